@@ -22,10 +22,10 @@ from load.rig import report, servers
 from load.rig.inputs import MIXTURE_OF_EXPERTS, Inputs
 from load.rig.rows import Row
 from sublet.cpu_backend import _native
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
-from tests.support import models
-from tests.support.local import prompt_logits
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.local import prompt_logits
 
 MEAN_ERROR_NATS = 0.02  # of `exact`
 KL_NATS = {"int8": 0.01, "bf16": None}

@@ -23,7 +23,7 @@ from load.rig import report, resources, servers
 from load.rig.client import OUTPUT_TOKENS, PROMPT_TOKENS, random_prompt
 from load.rig.inputs import Inputs
 from load.rig.rows import Row, compare
-from tests.support import batches
+from testbed import batches
 
 THROUGHPUT_TARGET = 0.9
 LINE_CHARS = 4000

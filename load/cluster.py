@@ -18,8 +18,8 @@ from load.programs import Missing
 from load.services import HOST, Minio, Postgres, Redis, Service
 from sublet.cli.client import Client
 from sublet.cli.credentials import Credentials
-from sublet.worker.security import CERTIFICATE_NAME
-from tests.support.server import SUBLET, Server, wait_until
+from sublet.worker.rpc.security import CERTIFICATE_NAME
+from testbed.server import SUBLET, Server, wait_until
 
 START_S = 120
 BACKBONE_NAME = "base"

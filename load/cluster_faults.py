@@ -24,8 +24,8 @@ from load.receipts import Plan, Receipt
 from load.rig import report
 from load.rig.rows import Row, none
 from sublet.cli import builds
-from tests.support import models
-from tests.support.server import Tenant
+from testbed import models
+from testbed.server import Tenant
 
 RESUME_S = 5
 AT_ONCE, CALL_TOKENS = 50, 8

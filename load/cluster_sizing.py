@@ -34,8 +34,8 @@ from load.rig.inputs import tiny_inputs
 from load.rig.rows import Row, compare, none
 from load.services import HOST
 from sublet import system
-from sublet.allocator.admission import MAX_RUNNING
-from tests.support import models
+from sublet.allocator.cache.manager import MAX_RUNNING
+from testbed import models
 
 STREAM_TOKENS, STREAMS_PER_TENANT, FEW_STREAMS = 2000, 250, 16
 LETTER = {"70": 100}  # so that each token is whole text, and so an event of its own

@@ -21,7 +21,7 @@ from load.rig import bursts, report, resources, servers
 from load.rig.client import random_prompt
 from load.rig.inputs import Inputs, adapter_name
 from load.rig.rows import Row, compare, median
-from tests.support.server import wait_until
+from testbed.server import wait_until
 
 FURTHER_INSTANCES = 8
 TRACE_TARGETS = {"key": "ttft", "at_most": 0.14}, {"key": "memory", "at_most": 0.11}

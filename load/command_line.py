@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from load.rig import report
 from load.rig.rows import Row
-from tests.support.server import SUBLET
+from testbed.server import SUBLET
 
 TARGET_MS = 300
 

@@ -32,12 +32,12 @@ from sublet import system
 from sublet.deltas import finetune
 from sublet.deltas.budget import Recipe
 from sublet.deltas.samples import Sampler
-from sublet.engine.text_build import pack_text
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.matrix import CodedFormat
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
-from tests.support import finetunes, models
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.config_build import pack_text
+from testbed import finetunes, models
 
 TARGETS = {"quality": (3.5, 0.004), "balanced": (6, 0.016), "smallest": (8, 0.03)}  # ratio, KL
 JOB_TARGET_S, JOB_TARGET_MB = 240, 2000

@@ -28,8 +28,8 @@ from load.rig import report
 from load.rig.rows import Row, compare
 from load.rig.servers import LONG_KEEP_ALIVE_S
 from sublet import system
-from tests.support.graphs import minilm_folder
-from tests.support.server import Server, Tenant
+from testbed.graphs import minilm_folder
+from testbed.server import Server, Tenant
 
 TEXTS = 32
 TOKENS = {"even": (32, 32), "long": (128, 128), "mixed": (8, 64)}

@@ -16,7 +16,7 @@ from load.rig.client import Endpoint
 from load.rig.inputs import Inputs
 from load.rig.rows import Row, compare, within
 from load.rig.servers import BACKBONE_NAME, Sublet
-from sublet.allocator.slo import Slo
+from sublet.protocol.slo import Slo
 
 WEIGHTS = (1, 3)
 TOLERANCE = 0.1

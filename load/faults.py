@@ -25,8 +25,8 @@ from load.rig import report, resources
 from load.rig.inputs import tiny_inputs
 from load.rig.rows import Row, none
 from sublet.errors import SubletError
-from tests.support import batches
-from tests.support.server import Server, Tenant, wait_until
+from testbed import batches
+from testbed.server import Server, Tenant, wait_until
 
 ROLES = ("gateway", "worker", "jobs")
 PAUSE_S = (0.2, 3.6)

@@ -1,6 +1,6 @@
 """Token goodput under mixed SLOs at 1.5 times capacity, on the real server and in the simulator.
 
-The workload is sublet.allocator.workload's, on 20 LoRAs. Capacity is how fast the server, under
+The workload is sublet.simulation.workload's, on 20 LoRAs. Capacity is how fast the server, under
 FCFS, drains the same calls when they all come at once. The simulator gets the same arrivals and
 the costs that the server had learned by the end of that first run.
 
@@ -18,9 +18,9 @@ from typing import NamedTuple
 from load.rig import calls, report, servers
 from load.rig.inputs import Inputs
 from load.rig.rows import Row, compare, median, within
-from sublet.allocator import simulator, workload
-from sublet.allocator.workload import Call
-from sublet.cli import simulate, traces
+from sublet.cli import simulate
+from sublet.simulation import simulator, traces, workload
+from sublet.simulation.workload import WorkloadCall
 
 POLICIES = ("goodput", "fcfs", "edf", "shortest")
 LENGTHS_TOLERANCE, SIMULATOR_TOLERANCE = 0.1, 0.15
@@ -34,7 +34,7 @@ class Run(NamedTuple):
     length_coverage: float
 
 
-def workloads(options: argparse.Namespace, calls_per_s: float) -> list[list[Call]]:
+def workloads(options: argparse.Namespace, calls_per_s: float) -> list[list[WorkloadCall]]:
     """One for each repeat: the next stretch of the trace, or the generator's next seed."""
     count, seeds = options.calls, range(options.repeats)
     if options.trace:
@@ -47,22 +47,24 @@ def workloads(options: argparse.Namespace, calls_per_s: float) -> list[list[Call
     return [workload.mix(stretches[seed], calls_per_s, seed) for seed in seeds]
 
 
-def backlog(options: argparse.Namespace) -> list[Call]:
+def backlog(options: argparse.Namespace) -> list[WorkloadCall]:
     return workload.backlog(workloads(options, 1)[0])[: workload.CAPACITY_CALLS]
 
 
-def run(serve: servers.Serve, mixes: list[list[Call]], policy: str, repeat: int) -> Run:
+def run(serve: servers.Serve, mixes: list[list[WorkloadCall]], policy: str, repeat: int) -> Run:
     with serve(SUBLET_POLICY=policy) as ours:
         outcomes = calls.replay(ours.endpoint, mixes[repeat], str(repeat))
         status = ours.server.worker_status()
     return Run(workload.goodput(outcomes), status["latency_error"], status["length_coverage"])
 
 
-def simulated(mixes: list[list[Call]], device: simulator.Device, **how: object) -> list[int]:
+def simulated(
+    mixes: list[list[WorkloadCall]], device: simulator.Device, **how: object
+) -> list[int]:
     return [workload.goodput(simulator.simulate(mix, device, **how)) for mix in mixes]
 
 
-def policy_rows(label: str, goodputs: Goodputs, mixes: list[list[Call]]) -> Iterator[Row]:
+def policy_rows(label: str, goodputs: Goodputs, mixes: list[list[WorkloadCall]]) -> Iterator[Row]:
     ours, possible = goodputs["goodput"], median(map(workload.possible_goodput, mixes))
     if "fcfs" in goodputs:
         measure, notes = f"{label}goodput against FCFS (tokens)", f"of {possible} possible"

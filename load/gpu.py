@@ -28,17 +28,17 @@ import numpy as np
 
 from load.rig import report
 from load.rig.rows import Row, compare
-from sublet.allocator.blocks import blocks_for
-from sublet.allocator.swap import Run
+from sublet.allocator.cache.blocks import blocks_for
+from sublet.allocator.cache.swap import Run
 from sublet.cpu_backend.ops import NativeOps
 from sublet.engine.runner import Engine, LoadedVariant, Slice, finish
 from sublet.errors import SubletError
 from sublet.gpu_backend.probe import Gpu, find_gpu
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.matrix import pack_bf16
+from sublet.store.artifacts import FolderArtifacts
 from sublet.worker.profiles import GREEDY
-from tests.support import seeded
-from tests.support.backends import Backend, normal
+from testbed import seeded
+from testbed.backends import Backend, normal
 
 CASES = ("parity", "products", "passes", "fine-tunes", "swaps", "memory")
 PARITY = ["tests/conformance", "tests/gpu_backend", "-k", "cuda or (gpu_backend and not vllm)"]

@@ -36,14 +36,14 @@ from sublet.billing.money import Prices
 from sublet.billing.usage import Usage
 from sublet.billing.verify import verify
 from sublet.functions import routing
-from sublet.platform import tenants
+from sublet.platform.tenants import tenants
+from sublet.protocol.messages import Generate
 from sublet.settings import Settings
 from sublet.store import guards
 from sublet.store.database import Database, new_id
 from sublet.store.migrate import migrate
-from sublet.worker.client import WorkerClient
-from sublet.worker.protocol import Generate
-from tests.support.server import Server, Tenant
+from sublet.worker.rpc.client import WorkerClient
+from testbed.server import Server, Tenant
 
 PROMPT = list(range(10, 18))
 CALLERS, TENANTS, WARM_UP_CALLS = 64, 8, 50

@@ -28,14 +28,21 @@ from load.rig import calls, mesh_workload, report, resources
 from load.rig.client import Endpoint
 from load.rig.mesh_workload import LATENCIES_MS, Arrival
 from load.rig.rows import Row, compare, median
-from sublet.allocator.blocks import BLOCK_TOKENS
-from sublet.allocator.latency import Costs
-from sublet.allocator.mesh_simulator import Answer, Mesh, ModelOnDevice, Node, OneModelEach
-from sublet.allocator.placement import Need, Placement, Report
-from sublet.allocator.workload import Call
+from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.placement.router import Need, Placement
+from sublet.allocator.prediction.latency import Costs
 from sublet.limits import MAX_STOP_CHARS
+from sublet.protocol.messages import LoadReport
 from sublet.settings import Settings, parse_size
-from tests.support.server import Server
+from sublet.simulation.mesh_simulator import (
+    Mesh,
+    ModelOnDevice,
+    Node,
+    OneModelEach,
+    SimulatedRequest,
+)
+from sublet.simulation.workload import WorkloadCall
+from testbed.server import Server
 
 BACKBONES = ("SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "SmolLM2-135M")
 BUDGET_BYTES = 724_000_000 + 269_000_000 + 150_000_000 + parse_size(Settings().overhead)
@@ -89,7 +96,9 @@ def _serve(folder: str, key: str, arrivals: Callable, sharing: str, seed: int) -
             outcomes = calls.replay(endpoint, sent, f"{sharing}/{seed}")
         loads = server.worker_status()["counters"]["model_loads"]
     answers = (
-        Answer(each.call, [at_s - each.sent_s + each.call.arrival_s for at_s in each.token_times_s])
+        SimulatedRequest(
+            each.call, [at_s - each.sent_s + each.call.arrival_s for at_s in each.token_times_s]
+        )
         for each in outcomes
     )
     inside = sum(answer.is_within_slo(forgives_cold=False) for answer in answers)
@@ -97,7 +106,7 @@ def _serve(folder: str, key: str, arrivals: Callable, sharing: str, seed: int) -
 
 
 def simulated(options: argparse.Namespace) -> Iterator[Row]:
-    def run(kind: type[Mesh], devices: tuple[str, ...], seed: int) -> list[Answer]:
+    def run(kind: type[Mesh], devices: tuple[str, ...], seed: int) -> list[SimulatedRequest]:
         arrivals = mesh_workload.published(MODELS, 60 * options.minutes, seed)
         nodes = [_node(device) for device in devices for _ in range(4)]
         return kind(nodes).run(
@@ -118,8 +127,8 @@ def simulated(options: argparse.Namespace) -> Iterator[Row]:
             yield compare(measure, *counts, at_least=target, notes=notes, key=key)
 
 
-def _call(arrival: Arrival, function: str) -> Call:
-    return Call(
+def _call(arrival: Arrival, function: str) -> WorkloadCall:
+    return WorkloadCall(
         arrival_s=arrival.at_s,
         tenant="",
         function=function,
@@ -156,7 +165,7 @@ def placement(_: argparse.Namespace) -> Iterator[Row]:
         sizes = {"requests": sum(models.values()), "spare": draw.randrange(-4, 5)}
         device = "cuda" if worker % 2 else "cpu"
         placing.update(
-            str(worker), Report(device=device, load=draw.random(), models=models, **sizes)
+            str(worker), LoadReport(device=device, load=draw.random(), models=models, **sizes)
         )
 
     for worker in range(WORKERS):

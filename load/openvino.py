@@ -25,15 +25,15 @@ from load.rig import report, resources, servers
 from load.rig.client import PROMPT_TOKENS, random_prompt
 from load.rig.inputs import BACKBONE, Inputs
 from load.rig.rows import Row, compare
-from sublet.allocator.blocks import blocks_for
+from sublet.allocator.cache.blocks import blocks_for
 from sublet.cpu_backend.openvino import products, runtime
 from sublet.cpu_backend.openvino.device import OpenVinoDevice, multiplied
 from sublet.engine.runner import Engine, Slice, finish
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
 from sublet.settings import Settings
+from sublet.store.artifacts import FolderArtifacts
 
 CASES = (*yardstick.WORKLOADS, "prefill")
 PRECISIONS = ("bf16", "int8", "exact")

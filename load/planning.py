@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from load.rig import calls, report
 from load.rig.rows import Row
 from sublet import limits
-from sublet.allocator import simulator, workload
+from sublet.simulation import simulator, workload
 
 MOST_STEPS = 300
 
@@ -39,7 +39,7 @@ class Run(NamedTuple):
     steps: int
 
 
-def burst(count: int, seed: int) -> list[workload.Call]:
+def burst(count: int, seed: int) -> list[workload.WorkloadCall]:
     mixed = workload.mix(workload.conversations(3 * count, seed), 1, seed)[:count]
     return [
         replace(call, arrival_s=0.0, tenant=f"t{index // limits.MAX_QUEUED_PER_TENANT}", then=())

@@ -21,7 +21,7 @@ from load.rig.client import Endpoint, random_prompt
 from load.rig.inputs import BACKBONE, MIXTURE_OF_EXPERTS, Inputs
 from load.rig.rows import Row, compare
 from load.rig.servers import BACKBONE_NAME, Sublet
-from tests.support.server import Tenant, wait_until
+from testbed.server import Tenant, wait_until
 
 CASES = {"dense": BACKBONE, "experts": MIXTURE_OF_EXPERTS}
 SIDES = ({}, {"SUBLET_POLICY": "fcfs"}, {"SUBLET_PREEMPTION": "passes"})

@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from tests.support import models
+from testbed import models
+from testbed.server import Server
 
 # Read when Triton is first imported. load/gpu.py sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
-pytest_plugins = ["tests.support.server", "tests.support.services"]
+pytest_plugins = ["tests.support.services"]
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +20,15 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol_instruct():
     return models.smol_instruct_folder()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, tiny_llama):
+    """Shared by all tests, with the backbone `tiny`. Make a tenant of your own, and kill nothing.
+
+    Remove any backbone that you add: a second one that fits makes others' deploys ambiguous.
+    """
+    with Server(tmp_path_factory.mktemp("server")) as running:
+        running.add_backbone("tiny", tiny_llama)
+        yield running
+    assert "Traceback" not in running.log, running.log

@@ -5,7 +5,7 @@ import httpx
 import psutil
 
 from load.services import Nginx
-from tests.support.server import is_gone, wait_until
+from testbed.server import is_gone, wait_until
 from tests.support.services import required
 
 

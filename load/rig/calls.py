@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from load.rig.client import TIMEOUT_S, Endpoint, RequestFailed, random_prompt
-from sublet.allocator.workload import Call, Outcome
+from sublet.simulation.workload import Outcome, WorkloadCall
 
 FORCED_TOKEN = 70  # one character, in any vocabulary that starts with the bytes
 
 
-def send(endpoint: Endpoint, call: Call, prompt: list[int], until_s: float = math.inf) -> Outcome:
+def send(
+    endpoint: Endpoint, call: WorkloadCall, prompt: list[int], until_s: float = math.inf
+) -> Outcome:
     """Hangs up at `until_s` on `time.perf_counter`, with the tokens that had come by then."""
     body = _body(endpoint, call) | {"prompt": prompt}
     sent_s, times_s = time.perf_counter(), []
@@ -31,7 +33,7 @@ def send(endpoint: Endpoint, call: Call, prompt: list[int], until_s: float = mat
     return Outcome(call, sent_s, times_s)
 
 
-def send_stages(endpoint: Endpoint, first: Call, seed: str) -> list[Outcome]:
+def send_stages(endpoint: Endpoint, first: WorkloadCall, seed: str) -> list[Outcome]:
     """A call, then the later stages of its workflow, unless one is refused."""
     outcomes = []
     for stage in (first, *first.then):
@@ -44,7 +46,7 @@ def send_stages(endpoint: Endpoint, first: Call, seed: str) -> list[Outcome]:
     return outcomes
 
 
-def replay(endpoint: Endpoint, calls: Sequence[Call], seed: str) -> list[Outcome]:
+def replay(endpoint: Endpoint, calls: Sequence[WorkloadCall], seed: str) -> list[Outcome]:
     """Sends each call on time, whatever has become of the others, and waits for them all."""
     _forced_text(endpoint, calls[0].function)
     started_s, sent = time.perf_counter(), []
@@ -56,7 +58,9 @@ def replay(endpoint: Endpoint, calls: Sequence[Call], seed: str) -> list[Outcome
 
 
 @contextlib.contextmanager
-def flood(endpoint: Endpoint, call: Call, clients: int, until_s: float) -> Iterator[list[Outcome]]:
+def flood(
+    endpoint: Endpoint, call: WorkloadCall, clients: int, until_s: float
+) -> Iterator[list[Outcome]]:
     """Each client repeats the call with new prompts. The list is whole after the block."""
     outcomes: list[Outcome] = []
 
@@ -72,9 +76,9 @@ def flood(endpoint: Endpoint, call: Call, clients: int, until_s: float) -> Itera
         each.result()
 
 
-def fixed(function: str, prompt_tokens: int, output_tokens: int, **fields: object) -> Call:
+def fixed(function: str, prompt_tokens: int, output_tokens: int, **fields: object) -> WorkloadCall:
     """A call that states its length. The endpoint's key decides the tenant."""
-    return Call(
+    return WorkloadCall(
         arrival_s=0.0,
         tenant="",
         function=function,
@@ -98,7 +102,7 @@ def percentile(values: Iterable[float], percent: float) -> float:
     return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else math.nan
 
 
-def _body(endpoint: Endpoint, call: Call) -> dict:
+def _body(endpoint: Endpoint, call: WorkloadCall) -> dict:
     body = endpoint.choose(call.function) | {
         "max_tokens": call.max_tokens,
         "service_tier": call.tier,

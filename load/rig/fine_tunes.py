@@ -19,13 +19,13 @@ from sqlalchemy import select
 
 from load.rig import servers
 from load.rig.inputs import Inputs
-from sublet.allocator.slo import Slo
 from sublet.functions import backbones, collection, releases
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.config import read_architecture
 from sublet.loader.matrix import PANEL_ROWS
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Patch, Term, Variant
+from sublet.protocol.slo import Slo
+from sublet.store.artifacts import FolderArtifacts
 from sublet.store.database import Database, new_id
 from sublet.store.tables.tenancy import tenants
 

@@ -20,7 +20,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from sublet.loader.config import read_architecture
-from tests.support import models
+from testbed import models
 
 BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_BACKBONE = "HuggingFaceTB/SmolLM2-360M-Instruct"

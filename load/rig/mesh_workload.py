@@ -7,7 +7,7 @@ trace of 2019 and whose lengths are from the Azure conversation trace. Both are 
 import random
 from typing import NamedTuple
 
-from sublet.allocator import workload
+from sublet.simulation import workload
 
 # The busiest tenth of 128 models then gets about half of the calls.
 POPULARITY_EXPONENT = 0.9

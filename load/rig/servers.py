@@ -14,7 +14,7 @@ from load.rig.client import Endpoint
 from load.rig.inputs import Inputs, adapter_name
 from load.services import HOST, free_port
 from sublet import system
-from tests.support.server import Server, Tenant, wait_until
+from testbed.server import Server, Tenant, wait_until
 
 BACKBONE_NAME, TENANT_NAME = "base", "bench"
 TUNING_VARIABLES = ("SUBLET_ISA", "SUBLET_THREADS", "SUBLET_PRELOAD")  # passed on to Sublet

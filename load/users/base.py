@@ -15,15 +15,15 @@ from msgspec.structs import replace
 from load.rig import calls
 from load.rig.client import Endpoint
 from load.rig.rows import heading, line
-from sublet.allocator import workload
-from sublet.allocator.slo import TIERS, Tier
-from sublet.allocator.workload import Call, Outcome
+from sublet.protocol.slo import TIERS, Tier
+from sublet.simulation import workload
+from sublet.simulation.workload import Outcome, WorkloadCall
 
 REQUESTS = workload.mix(workload.conversations(3000), calls_per_s=1)
 HEADINGS = ("tier", "calls", "TTFT p50", "TTFT p95", "TBT p50", "TBT p99", "goodput", "of possible")
 
 _outcomes: defaultdict[Tier, list[Outcome]] = defaultdict(list)
-_offered: defaultdict[Tier, list[Call]] = defaultdict(list)
+_offered: defaultdict[Tier, list[WorkloadCall]] = defaultdict(list)
 _seeds = count()
 
 
@@ -39,14 +39,14 @@ class Caller(locust.User):
         self.endpoint = Endpoint(self.host, key, lambda _: {"model": model})
         self.draw = random.Random(next(_seeds))
 
-    def pick(self, kind: str) -> Call:
+    def pick(self, kind: str) -> WorkloadCall:
         """A request of the mixed workload, under a workflow id of its own if it has one."""
         call = self.draw.choice([each for each in REQUESTS if workload.kind(each) == kind])
         workflow = call.workflow and replace(call.workflow, id=uuid.uuid4().hex)
         then = tuple(replace(stage, workflow=workflow) for stage in call.then)
         return replace(call, workflow=workflow, then=then)
 
-    def send(self, call: Call) -> None:
+    def send(self, call: WorkloadCall) -> None:
         name = f"{call.tier}: {type(self).__name__}"
         with self.environment.events.request.measure("whole", name):
             outcomes = calls.send_stages(self.endpoint, call, uuid.uuid4().hex)

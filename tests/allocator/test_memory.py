@@ -1,8 +1,8 @@
-from sublet.allocator.blocks import BlockPool, chain, scope_of
-from sublet.allocator.instances import Instance, Instances
-from sublet.allocator.latency import Latency
-from sublet.allocator.memory import Caps, Item, Memory
-from sublet.allocator.simulator import Device
+from sublet.allocator.cache.blocks import BlockPool, chain, scope_of
+from sublet.allocator.prediction.latency import Latency
+from sublet.allocator.residency.instances import Instance, Instances
+from sublet.allocator.residency.memory import Caps, Item, Memory
+from sublet.simulation.simulator import Device
 
 
 def test_requests_that_grow_in_turn_keep_their_blocks_together_until_addresses_run_out():

@@ -6,11 +6,18 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from sublet.allocator.latency import Costs
-from sublet.allocator.mesh_simulator import Answer, Mesh, ModelOnDevice, Node, OneModelEach
-from sublet.allocator.placement import Need, Offer, Placement, Report
-from sublet.allocator.slo import Slo
-from sublet.allocator.workload import Call
+from sublet.allocator.placement.router import Need, Offer, Placement
+from sublet.allocator.prediction.latency import Costs
+from sublet.protocol.messages import LoadReport
+from sublet.protocol.slo import Slo
+from sublet.simulation.mesh_simulator import (
+    Mesh,
+    ModelOnDevice,
+    Node,
+    OneModelEach,
+    SimulatedRequest,
+)
+from sublet.simulation.workload import WorkloadCall
 
 NEED = Need("m", version=1, prefix=2)
 MB = 1_000_000
@@ -23,7 +30,9 @@ def placement_of(**reports):
     placement = Placement()
     for name, fields in reports.items():
         fields = {"device": "cpu", "spare": 3} | fields
-        placement.update(name, Report(requests=sum(fields.get("models", {}).values()), **fields))
+        placement.update(
+            name, LoadReport(requests=sum(fields.get("models", {}).values()), **fields)
+        )
     return placement
 
 
@@ -70,7 +79,7 @@ def test_a_burst_that_all_decline_queues_nowhere_while_a_worker_has_a_place():
 
 def call(at_s, function, prompt=64, output=100):
     sizes = {"prompt_tokens": prompt, "output_tokens": output, "max_tokens": output}
-    return Call(arrival_s=at_s, tenant="t", function=function, **sizes)
+    return WorkloadCall(arrival_s=at_s, tenant="t", function=function, **sizes)
 
 
 def node(device="cpu", memory_mb=1000, **models):
@@ -133,7 +142,7 @@ def test_no_device_commits_more_than_its_memory_and_every_call_is_answered(seed)
     nodes = [Checked("cpu", draw.choice([120, 215, 330]) * MB, models) for _ in range(2)]
     times_s = sorted(draw.uniform(0, 20) for _ in range(50))
     calls = [call(at_s, draw.choice("aaabbcdef"), draw.choice([9, 900]), 40) for at_s in times_s]
-    answers: list[Answer] = Mesh(nodes).run(calls, 200)
+    answers: list[SimulatedRequest] = Mesh(nodes).run(calls, 200)
     assert [len(answer.token_times_s) for answer in answers] == [40] * 50
     assert not any(
         pool.planned_blocks or pool.spare for n in nodes for pool in n.memory.pools.values()
@@ -141,7 +150,9 @@ def test_no_device_commits_more_than_its_memory_and_every_call_is_answered(seed)
 
 
 def request_on(node, function, prompt=64, output=100, generated=0, is_validated=True, **fields):
-    answer = Answer(replace(call(node.now_s, function, prompt, output), **fields), [0] * generated)
+    answer = SimulatedRequest(
+        replace(call(node.now_s, function, prompt, output), **fields), [0] * generated
+    )
     node.take(answer, request := node.request_of(answer), is_validated)
     return request
 
@@ -186,7 +197,7 @@ def test_a_long_queue_is_not_tried_on_paper(monkeypatch):
     only = node()
     for _ in range(300):
         request_on(only, "a")
-    monkeypatch.delattr("sublet.allocator.entry.Shadow")
+    monkeypatch.delattr("sublet.allocator.admission.FeasibilityCheck")
     assert verdict_of(only, "a").harm_s
     assert not request_on(only, "b", is_validated=False).is_admitted
 

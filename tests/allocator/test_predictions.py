@@ -2,18 +2,18 @@ import random
 
 import pytest
 
-from sublet.allocator.latency import Latency, Part, Shape
-from sublet.allocator.lengths import Lengths
-from sublet.allocator.simulator import Device
-from sublet.allocator.slo import Workflow
-from sublet.allocator.workflows import Stage, Workflows
+from sublet.allocator.prediction.latency import Latency, RequestWork, Shape
+from sublet.allocator.prediction.lengths import Lengths
+from sublet.allocator.prediction.workflows import Stage, Workflows
+from sublet.protocol.slo import Workflow
+from sublet.simulation.simulator import Device
 
 SHAPE = Shape(269_000_000, 106_000_000, 28_000_000, 34_560, 23_040)
 
 
 def random_parts(draw):
-    streams = [Part(draw.randrange(1000), 1) for _ in range(draw.choice([1, 4, 30]))]
-    return streams + [Part(draw.randrange(1000), draw.randrange(300))] * draw.randrange(2)
+    streams = [RequestWork(draw.randrange(1000), 1) for _ in range(draw.choice([1, 4, 30]))]
+    return streams + [RequestWork(draw.randrange(1000), draw.randrange(300))] * draw.randrange(2)
 
 
 def mean_error(latency, truth, draw):

@@ -6,18 +6,18 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from sublet.allocator import workload
-from sublet.allocator.memory import Caps
-from sublet.allocator.simulator import Device, Simulation, simulate
-from sublet.allocator.slo import Slo
-from sublet.allocator.workload import Call
+from sublet.allocator.residency.memory import Caps
+from sublet.protocol.slo import Slo
+from sublet.simulation import workload
+from sublet.simulation.simulator import Device, Simulation, simulate
+from sublet.simulation.workload import WorkloadCall
 
 DEVICE = Device(yields=30)
 
 
 def call(at_s=0.0, prompt=32, output=16, tenant="a", function="f", **fields):
     sizes = {"prompt_tokens": prompt, "output_tokens": output, "max_tokens": output}
-    return Call(arrival_s=at_s, tenant=tenant, function=function, **sizes, **fields)
+    return WorkloadCall(arrival_s=at_s, tenant=tenant, function=function, **sizes, **fields)
 
 
 def outcome_of(wanted, others, device=DEVICE):

@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from sublet.allocator.instances import Instance
-from sublet.allocator.latency import Costs, Latency
-from sublet.allocator.memory import Item
+from sublet.allocator.prediction.latency import Costs, Latency
 from sublet.allocator.request import Request
+from sublet.allocator.residency.instances import Instance
+from sublet.allocator.residency.memory import Item
 from sublet.allocator.slots import MOST_UNREAD_TOKENS, Room, Slots
 
 MODEL = Item("model", "model", 0, latency=Latency(Costs(*[1e-3] * 8)))

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet import limits
-from sublet.api import bodies, structure
-from sublet.api.shares import Share, Shares
+from sublet.api.common import bodies, structure
+from sublet.api.common.shares import Share, Shares
 from sublet.errors import InvalidInput, Overloaded, TooLarge, Unavailable
 
 TEXT = st.text('[]{}":,\\a')

@@ -10,9 +10,10 @@ from fastapi import Response
 
 from sublet import limits
 from sublet.api import server as http
-from sublet.platform import admin_key, data_folder
+from sublet.platform import data_folder
+from sublet.platform.tenants import admin_key
 from sublet.settings import Settings
-from tests.support.server import wait_until
+from testbed.server import wait_until
 
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
 

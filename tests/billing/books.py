@@ -8,7 +8,7 @@ from sublet.billing.holds import Ending, Hold
 from sublet.billing.ledger import Ledger
 from sublet.billing.usage import Usage
 from sublet.errors import Conflict, CreditHeld, InsufficientQuota, InvalidInput, NotFound
-from sublet.platform import tenants
+from sublet.platform.tenants import tenants
 
 
 def at(text):

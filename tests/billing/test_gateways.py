@@ -11,7 +11,7 @@ from sublet.billing import accounts, budgets, holds, invoices, leases, usage
 from sublet.billing.holds import Ending
 from sublet.billing.verify import verify
 from sublet.errors import CreditHeld, Unavailable
-from sublet.platform import keys
+from sublet.platform.tenants import keys
 from tests.billing.books import at, charge, hold, new_tenant, outcome, read, started, used, write
 
 on_postgresql = pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)

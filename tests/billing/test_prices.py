@@ -8,7 +8,7 @@ import pytest
 from sublet.billing.money import Prices
 from sublet.billing.tiers import whole_model_prices
 from sublet.errors import InvalidInput
-from sublet.platform import call_costs
+from sublet.platform.calls import costs
 from sublet.settings import Settings
 from tests.support.control import acme, open_plane, plane
 
@@ -65,7 +65,7 @@ def test_the_narrowest_rule_wins_from_its_date(plane, acme, monkeypatch):
     }
     assert quote(other) == theirs
     assert list(quote(acme).values()) == [f"3.00 3.00 9.00 {m}" for m in ("1.50", "1.00", "0.50")]
-    monkeypatch.setattr(call_costs, "time", SimpleNamespace(time=lambda: later))
+    monkeypatch.setattr(costs, "time", SimpleNamespace(time=lambda: later))
     assert (quote(other), quote(acme)) == (theirs, theirs | {"priority": "1.00 1.00 9.00 1.50"})
 
     assert plane.admin.send("DELETE", f"prices/{begun}").status_code == 409

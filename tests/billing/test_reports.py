@@ -12,7 +12,7 @@ from sublet.billing import accounts, invoices
 from sublet.cli.client import Client
 from sublet.cli.credentials import Credentials
 from sublet.cli.main import app
-from sublet.platform import tenants
+from sublet.platform.tenants import tenants
 from tests.billing.books import at, charge
 from tests.support.control import Account, plane
 

@@ -21,7 +21,7 @@ from sublet.errors import (
     NotFound,
     Unavailable,
 )
-from sublet.platform import keys
+from sublet.platform.tenants import keys
 from tests.billing.books import at, hold, new_tenant, outcome, read, started, used, write
 
 STEPS = 120

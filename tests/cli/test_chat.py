@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.server import SUBLET, TIMEOUT_S, Tenant
+from testbed.server import SUBLET, TIMEOUT_S, Tenant
 
 HOSTILE = "a\x1b]0;title\x07\x9b2J\r\u202eb\u2028\tc\u200d"
 

@@ -3,7 +3,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
-from tests.support.server import SUBLET
+from testbed.server import SUBLET
 
 ROOT = Path(__file__).parents[2]
 

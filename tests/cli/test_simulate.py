@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from sublet.allocator.simulator import Device
-from tests.support.server import SUBLET
+from sublet.simulation.simulator import Device
+from testbed.server import SUBLET
 
 
 def simulate(*arguments):

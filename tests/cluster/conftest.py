@@ -1,7 +1,7 @@
 import pytest
 
 from load.cluster import Cluster
-from tests.support import models
+from testbed import models
 from tests.support.cluster import PUBLIC_URL
 from tests.support.services import required
 

@@ -16,9 +16,9 @@ from load.rig.client import Endpoint
 from load.services import HOST, Nginx
 from sublet.cli import builds
 from sublet.errors import SubletError
-from tests.support import models
+from testbed import models
+from testbed.server import wait_until
 from tests.support.cluster import PUBLIC_URL, drained, frozen_workers, held, through, total
-from tests.support.server import wait_until
 from tests.support.services import required
 from tests.support.streams import LONG_TOKENS, Stream, answer
 

@@ -9,9 +9,9 @@ import pytest
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.device import CpuDevice
 from sublet.cpu_backend.openvino.device import OpenVinoDevice
-from sublet.loader.artifacts import FolderArtifacts
+from sublet.store.artifacts import FolderArtifacts
+from testbed.backends import RANDOM, Backend
 from tests.support import gpu
-from tests.support.backends import RANDOM, Backend
 
 
 def native(isa, artifacts):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sublet.engine.ops import Span
-from tests.support.backends import attention_shape, normal
+from testbed.backends import attention_shape, normal
 
 
 def reference(qkv, shape, window):

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from sublet.allocator.swap import Run
+from sublet.allocator.cache.swap import Run
 from sublet.deltas.lora import pack_adapter
 from sublet.engine.runner import Slice, finish
-from sublet.engine.sampling import Draw, Sampling
+from sublet.engine.sampler import SamplingMetadata
 from sublet.loader.models import pack_model
+from sublet.protocol.sampling import Sampling
 from sublet.worker.copier import SwapFile
-from tests.support import models
+from testbed import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -139,7 +140,7 @@ def test_kv_that_was_swapped_out_and_released_continues_in_other_blocks(backend,
     (rest,) = logits(engine, piece(TOKENS[18:], [8, 9], 18))
 
     assert np.abs(models.log_softmax(rest) - case.expected[18:]).mean() < 0.003
-    greedy = Draw(Sampling(temperature=0), 0.0, [], [])
+    greedy = SamplingMetadata(Sampling(temperature=0), 0.0, [], [])
     (result,) = finish(engine.run([Slice(TOKENS, 0, [4, 3], draw=greedy, top_logprobs=1)]))
     assert result.token == case.expected[-1].argmax()
     assert result.score.logprob == pytest.approx(case.expected[-1].max(), abs=0.01)

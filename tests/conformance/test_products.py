@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from sublet.loader.architecture import EMBED
 from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8, unpack
-from tests.support.backends import DELTA_FORMATS, normal, random_delta
+from sublet.models.spec import EMBED
+from testbed.backends import DELTA_FORMATS, normal, random_delta
 
 PACKERS = {
     "f32": pack_exact,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8
-from tests.support.backends import normal
+from testbed.backends import normal
 
 EXPERTS, HIDDEN, MLP = 5, 50, 19
 GATE_UPS, DOWNS = normal(EXPERTS, 2 * MLP, HIDDEN) / 7, normal(EXPERTS, HIDDEN, MLP) / 4

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from sublet.engine.sampling import Draw, Sampling, adjusted
-from tests.support.models import log_softmax
+from sublet.engine.sampler import SamplingMetadata, adjusted
+from sublet.protocol.sampling import Sampling
+from testbed.models import log_softmax
 
 LOGITS = np.random.default_rng(2).standard_normal(1003, np.float32) * 3
 
@@ -40,7 +41,9 @@ def expected_shares(sampling, prompt=()):
 )
 def test_evenly_spread_noise_draws_each_token_its_share(backend, settings):
     sampling, prompt, count = Sampling(**settings), list(range(0, 1003, 2)), 2000
-    draws = [Draw(sampling, (index + 0.5) / count, prompt, []) for index in range(count)]
+    draws = [
+        SamplingMetadata(sampling, (index + 0.5) / count, prompt, []) for index in range(count)
+    ]
     logits = adjusted(LOGITS.copy(), draws[0])
     shares = (
         np.bincount(backend.ops.sample([(logits, draw) for draw in draws]), minlength=1003) / count
@@ -52,13 +55,13 @@ def test_evenly_spread_noise_draws_each_token_its_share(backend, settings):
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 1e-300])
 def test_no_temperature_takes_the_likeliest(backend, temperature):
-    draw = Draw(Sampling(temperature=temperature), 0.99, [], [])
+    draw = SamplingMetadata(Sampling(temperature=temperature), 0.99, [], [])
     assert backend.ops.sample([(LOGITS, draw)]) == [LOGITS.argmax()]
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_logits_that_are_not_finite_give_no_token(backend, poison):
-    draw = Draw(Sampling(), 0.5, [], [])
+    draw = SamplingMetadata(Sampling(), 0.5, [], [])
     tokens = backend.ops.sample([(np.append(LOGITS, np.float32(poison)), draw), (LOGITS, draw)])
     assert [token is None for token in tokens] == [True, False]
 

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from load import programs
-from tests.support.server import Server
+from testbed.server import Server
 from tests.support.services import required
 
 PREFIX = "/some/prefix"

@@ -13,10 +13,10 @@ from playwright.sync_api import expect
 from sublet.billing import invoices
 from sublet.billing.money import format_usd
 from sublet.loader import files
-from sublet.platform import tenants
+from sublet.platform.tenants import tenants
 from sublet.store.database import Database
+from testbed import finetunes, models
 from tests.billing import books
-from tests.support import finetunes, models
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 RECORD_STAGES = """() => {

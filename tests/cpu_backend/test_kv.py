@@ -5,7 +5,7 @@ import pytest
 
 from sublet.cpu_backend.kv import MappedKvCache, block_bytes
 from sublet.engine.ops import Span
-from tests.support.backends import attention_shape
+from testbed.backends import attention_shape
 
 
 @pytest.mark.parametrize(

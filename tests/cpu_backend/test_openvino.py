@@ -13,14 +13,14 @@ from sublet.cpu_backend.openvino import auto, products, runtime
 from sublet.cpu_backend.openvino import device as openvino_device
 from sublet.cpu_backend.openvino.ops import OpenVinoOps
 from sublet.errors import Unavailable
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.matrix import pack_bf16, pack_int8, unpack
 from sublet.loader.models import PACKERS
 from sublet.loader.packed import PackedWriter
 from sublet.loader.weights import Model
 from sublet.settings import Settings
+from sublet.store.artifacts import FolderArtifacts
 from sublet.worker.devices import open_device
-from tests.support.backends import Backend, attention_shape, normal
+from testbed.backends import Backend, attention_shape, normal
 
 pytestmark = pytest.mark.skipif(not find_spec("openvino"), reason="it is for Linux on x86-64")
 

@@ -6,7 +6,7 @@ from sublet.cpu_backend import _native
 from sublet.cpu_backend.ops import NativeOps
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import pack_exact
-from tests.support.backends import normal
+from testbed.backends import normal
 
 
 def linear(ops, x, matrix, runs=None, bias=None):

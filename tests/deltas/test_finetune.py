@@ -9,18 +9,18 @@ from tokenizers import Tokenizer
 
 from sublet.deltas import budget, finetune, prompts
 from sublet.deltas.lora import pack_adapter
-from sublet.deltas.presets import Preset, Report
+from sublet.deltas.presets import CompressionReport, Preset
 from sublet.deltas.samples import Sampler, Samples
-from sublet.engine.text_build import pack_text
 from sublet.errors import InvalidInput
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Variant
-from tests.support import finetunes, models
-from tests.support.folders import edit_json, edit_tensors
-from tests.support.local import prompt_logits
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.config_build import pack_text
+from testbed import finetunes, models
+from testbed.folders import edit_json, edit_tensors
+from testbed.local import prompt_logits
 from tests.support.tools import TEMPLATES
 
 GROWN, SHRUNK = models.VOCAB_SIZE + 20, 3000
@@ -48,7 +48,7 @@ CASES = {
 class Delta(NamedTuple):
     digest: str
     vocab_size: int
-    report: Report
+    report: CompressionReport
     file: PackedFile
     texts: Samples
     stages: list[tuple[str, float]]

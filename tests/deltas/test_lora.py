@@ -15,15 +15,15 @@ from sublet.deltas.lora import base_model, is_adapter, misfits, pack_adapter
 from sublet.deltas.lora_config import Config, read_config
 from sublet.deltas.lora_tensors import ROLES, WRAPPERS, plan_changes
 from sublet.errors import DamagedArtifact, InvalidInput
-from sublet.loader.architecture import EMBED, HEAD, Module
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.config import read_architecture
 from sublet.loader.matrix import pack_exact, pack_int8, unpack
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Variant
-from tests.support import models
-from tests.support.folders import JSON_VALUES, edit_json, edit_tensors
+from sublet.models.spec import EMBED, HEAD, Module
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.folders import JSON_VALUES, edit_json, edit_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from sublet.deltas.lora import misfits, pack_adapter
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
-from tests.support import models
-from tests.support.local import prompt_logits
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.local import prompt_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 

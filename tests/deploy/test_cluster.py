@@ -20,9 +20,9 @@ from load.services import HOST, free_port
 from sublet.cli import builds
 from sublet.cli.client import Client
 from sublet.cli.credentials import Credentials
+from testbed.server import SUBLET, Tenant, wait_until
 from tests.support.kubernetes import CHART, DEPLOY, EVERYTHING, NAMESPACE, one, pods, render
 from tests.support.observers import Collector, Prometheus
-from tests.support.server import SUBLET, Tenant, wait_until
 from tests.support.services import required
 
 PROMPT = "my diagnosis"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.batches import check_accounted, jsonl, strict_client, submit, wait_for
-from tests.support.server import Server
+from testbed.batches import check_accounted, jsonl, strict_client, submit, wait_for
+from testbed.server import Server
 
 LINES = 640
 BODY = {"model": "tiny", "prompt": "Hello", "max_tokens": 80, "ignore_eos": True}

@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from sublet import limits
-from tests.support import models
-from tests.support.batches import (
+from testbed import models
+from testbed.batches import (
     CHAT,
     COMPLETIONS,
     check_accounted,
@@ -22,7 +22,7 @@ from tests.support.batches import (
     submit,
     wait_for,
 )
-from tests.support.server import wait_until
+from testbed.server import wait_until
 
 SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 2, "ignore_eos": True}
 ENDLESS = jsonl([SHORT] * 4 + [SHORT | {"max_tokens": 200}] * 3000)

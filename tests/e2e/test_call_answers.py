@@ -7,8 +7,8 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support import models
-from tests.support.server import Server
+from testbed import models
+from testbed.server import Server
 
 PROMPT = list(range(10, 110))
 

@@ -11,7 +11,7 @@ import pytest
 
 from sublet.billing.money import DEFAULT_PRICES
 from sublet.errors import SubletError
-from tests.support.server import Server, is_gone, wait_until
+from testbed.server import Server, is_gone, wait_until
 
 PROMPT = list(range(10, 110))
 # Many seconds of work, so that it is certain to be running when it is interrupted.

@@ -16,9 +16,9 @@ import pytest
 
 from sublet.cli import builds
 from sublet.errors import SubletError
-from tests.support import models
+from testbed import models
+from testbed.server import Server, Tenant, wait_until
 from tests.support.hub import MockHub
-from tests.support.server import Server, Tenant, wait_until
 from tests.support.streams import answer
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -13,9 +13,9 @@ from openai.types import CreateEmbeddingResponse
 
 from sublet import limits
 from sublet.errors import SubletError
-from tests.support import batches, graphs
-from tests.support.graphs import DIMENSIONS, POSITIONS, expected, save_graph
-from tests.support.server import is_gone, wait_until
+from testbed import batches, graphs
+from testbed.graphs import DIMENSIONS, POSITIONS, expected, save_graph
+from testbed.server import is_gone, wait_until
 
 TEXTS = ["a much longer text than all of the others", "Hi", "Héllo, 世界", "one two"]
 # The state of the token 4 is not finite.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support import models
+from testbed import models
 
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 40).tolist()
 

@@ -15,14 +15,14 @@ from tokenizers import Tokenizer
 
 from sublet.billing.money import DEFAULT_PRICES
 from sublet.errors import SubletError
-from sublet.loader.architecture import EMBED, HEAD
 from sublet.loader.matrix import unpack
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Variant
-from tests.support import folders, models
+from sublet.models.spec import EMBED, HEAD
+from testbed import folders, models
+from testbed.models import VOCAB_SIZE
+from testbed.server import Server, is_gone, wait_until
 from tests.support.hub import MockHub
-from tests.support.models import VOCAB_SIZE
-from tests.support.server import Server, is_gone, wait_until
 
 PROMPT = list(range(10, 50))
 TEMPLATE = "{% for m in messages %}<ask>{{ m['content'] }}{% endfor %}<answer>"

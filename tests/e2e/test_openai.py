@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer
 
-from tests.support.models import CONTEXT_TOKENS, END, END_ID, VOCAB_SIZE
+from testbed.models import CONTEXT_TOKENS, END, END_ID, VOCAB_SIZE
 
 HELLO = [{"role": "user", "content": "Hello there!"}]
 ENDLESS = {"ignore_eos": True}

@@ -17,9 +17,9 @@ from hypothesis import HealthCheck, Phase
 from schemathesis import GenerationMode
 
 from sublet.api.openai import schemas
-from tests.support import graphs, models
+from testbed import graphs, models
+from testbed.server import Server
 from tests.support.hub import MockHub
-from tests.support.server import Server
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 2))
 SEED = int(os.environ.get("FUZZ_SEED", 0))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from sublet.cpu_backend import _native
-from tests.support import models
-from tests.support.server import Server
+from testbed import models
+from testbed.server import Server
 
 PROMPT = list(range(10, 50))
 

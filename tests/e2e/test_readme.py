@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import models
+from testbed import models
+from testbed.server import SUBLET, TIMEOUT_S, wait_until
 from tests.support.hub import MockHub
-from tests.support.server import SUBLET, TIMEOUT_S, wait_until
 
 ROOT = Path(__file__).parents[2]
 GREETING = "Kettle & Co. support here!"  # only the example adapter says this

@@ -10,10 +10,10 @@ import pytest
 
 from sublet.cli import builds
 from sublet.errors import SubletError
-from sublet.platform.background.jobs import MAX_KILLS
-from tests.support import models
+from sublet.platform.jobs.jobs import MAX_KILLS
+from testbed import models
+from testbed.server import Server, is_gone, wait_until
 from tests.support.hub import MockHub
-from tests.support.server import Server, is_gone, wait_until
 from tests.support.streams import LONG_TOKENS, answer, frozen_stream
 
 OPERATORS_TOKEN, TENANTS_TOKEN = "hf_of_the_operator", "hf_of_the_tenant"

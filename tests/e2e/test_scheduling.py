@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import models
-from tests.support.server import Server
+from testbed import models
+from testbed.server import Server
 
 KV_BYTES_PER_TOKEN = 8 * 2 * 2 * 32 * 2
 KV_TOKENS = 4000

@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import models
-from tests.support.server import Server, is_gone, wait_until
+from testbed import models
+from testbed.server import Server, is_gone, wait_until
 from tests.support.streams import LONG_TOKENS, answer, frozen_stream
 
 SECRETS = {"HF_TOKEN": "hf_operators_secret", "AWS_SECRET_ACCESS_KEY": "operators-cloud-secret"}

@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from sublet import limits
-from tests.support import models
-from tests.support.server import Tenant, wait_until
+from testbed import models
+from testbed.server import Tenant, wait_until
 
 ENDLESS = {"n": limits.MAX_CHOICES, "stream": True, "extra_body": {"ignore_eos": True}}
 

@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sublet import limits
 from sublet.errors import SubletError
-from tests.support import models
-from tests.support.server import Server, wait_until
+from testbed import models
+from testbed.server import Server, wait_until
 
 AMPLE = {"ttft_ms": 60_000, "tbt_ms": 10_000}
 SUSPENDED_S = 1.0

@@ -14,7 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 
 from sublet import limits
-from tests.support import finetunes, models
+from testbed import finetunes, models
 from tests.support.tools import CITY, TEMPLATES, TOOLS, assert_valid, scripted_model, strictly
 
 ASKED = [{"role": "developer", "content": "Help."}, {"role": "user", "content": "Warm in Nice?"}]

@@ -8,8 +8,8 @@ import openai
 import psutil
 import pytest
 
-from tests.support import models
-from tests.support.server import Server, is_gone, wait_until
+from testbed import models
+from testbed.server import Server, is_gone, wait_until
 from tests.support.streams import LONG_TOKENS, Stream, answer
 
 POISON = [7, 7, 7, 7, 7]

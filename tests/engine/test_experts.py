@@ -10,11 +10,11 @@ from sublet.cpu_backend import _native
 from sublet.deltas.lora import pack_adapter
 from sublet.engine.runner import Slice, finish
 from sublet.errors import InvalidInput
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
-from tests.support import models
-from tests.support.local import load_engine, prompt_logits
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.local import load_engine, prompt_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 

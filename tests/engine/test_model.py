@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from sublet.cpu_backend import _native
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
-from tests.support import models
-from tests.support.local import prompt_logits
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.local import prompt_logits
 
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 90).tolist()
 CHAT = (

@@ -9,8 +9,8 @@ import pytest
 from sublet import limits
 from sublet.deltas import finetune
 from sublet.functions import compression
-from sublet.worker import errands
-from tests.support import models
+from sublet.worker.rpc import build_client
+from testbed import models
 
 
 def test_a_job_that_could_never_fit_is_refused_with_the_figure(plane, acme, tiny_llama):
@@ -38,7 +38,7 @@ def test_memory_is_reserved_while_the_process_runs_and_given_back_if_it_fails(
         events.append("ran")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(errands, "reserve", reserve)
+    monkeypatch.setattr(build_client, "reserve", reserve)
     monkeypatch.setattr(compression, "_run_process", run_process)
     assert "disk is full" in acme.deploy(tiny_llama, "f", backbone="base")["error"]["message"]
     assert events == [finetune.needed_memory_bytes(tiny_llama), "ran", "freed"]
@@ -57,7 +57,7 @@ def test_backbones_and_whole_models_are_profiled(plane, acme, two_adapters, tmp_
     async def profile(_, digest):
         profiled.append(digest)
 
-    monkeypatch.setattr(errands, "profile", profile)
+    monkeypatch.setattr(build_client, "profile", profile)
     acme.deploy(two_adapters[0], "lora")
     acme.deploy(model, "whole")
     plane.admin.deploy(model, "small", precision="int8")

@@ -10,16 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet import limits
-from sublet.allocator.slo import Slo
 from sublet.engine.runner import finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding
 from sublet.functions.specs import FunctionSpec
 from sublet.loader import files, hub
-from sublet.loader.artifacts import FolderArtifacts
-from sublet.platform.embeddings import pack
-from sublet.worker.embedder import Embedder, Texts
-from tests.support.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
+from sublet.platform.calls.embeddings import pack
+from sublet.protocol.slo import Slo
+from sublet.store.artifacts import FolderArtifacts
+from sublet.worker.embedding.embedder import Embedder, Texts
+from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
 from tests.support.hub import MockHub
 
 TEXTS = [[2, 9, 3], [2, *range(4, 20), 3], [2, 30, 31, 3]]

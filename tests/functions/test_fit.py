@@ -12,8 +12,8 @@ from sublet import limits
 from sublet.deltas import finetune
 from sublet.functions import compression
 from sublet.platform.building import builds
-from sublet.worker.isolation import PROCESS_BYTES
-from tests.support.server import wait_until
+from sublet.worker.isolation.runner import PROCESS_BYTES
+from testbed.server import wait_until
 
 
 def set_memory(plane, size_bytes):

@@ -11,10 +11,10 @@ from sublet.billing import holds
 from sublet.billing.holds import Ending, Hold
 from sublet.errors import NotFound
 from sublet.functions import collection, releases
-from sublet.platform import tenants
-from sublet.platform.background import jobs
-from sublet.worker.protocol import InstanceStatus
-from tests.support import folders, models
+from sublet.platform.jobs import jobs
+from sublet.platform.tenants import tenants
+from sublet.protocol.messages import InstanceStatus
+from testbed import folders, models
 from tests.support.hub import MockHub
 
 
@@ -103,8 +103,8 @@ def test_a_name_used_again_is_another_target_and_workers_hear_of_deletes(
         released.extend(targets)
 
     assert acme.ok("GET", "functions/support")["state"] == "cold"
-    monkeypatch.setattr("sublet.platform.nodes.Nodes.statuses", statuses)
-    monkeypatch.setattr("sublet.platform.nodes.Nodes.release", release)
+    monkeypatch.setattr("sublet.platform.calls.nodes.Nodes.statuses", statuses)
+    monkeypatch.setattr("sublet.platform.calls.nodes.Nodes.release", release)
     assert acme.ok("GET", "functions/support")["state"] == "warm"
     acme.ok("DELETE", "functions/support")
     assert released == [old]

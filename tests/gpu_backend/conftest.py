@@ -1,8 +1,8 @@
 import pytest
 
-from sublet.loader.artifacts import FolderArtifacts
+from sublet.store.artifacts import FolderArtifacts
+from testbed.backends import Backend
 from tests.support import gpu
-from tests.support.backends import Backend
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import pytest
 
 from sublet.cpu_backend.ops import NativeOps
 from sublet.engine.runner import Slice, finish
-from sublet.loader.artifacts import FolderArtifacts
-from tests.support import seeded
-from tests.support.backends import Backend
+from sublet.store.artifacts import FolderArtifacts
+from testbed import seeded
+from testbed.backends import Backend
 
 CAPABILITIES = (80, 90)
 SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU since Ampere

@@ -7,9 +7,9 @@ import pytest
 
 from sublet.engine.ops import Span
 from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8, unpack
+from testbed.backends import DELTA_FORMATS, attention_shape, normal, random_delta
 from tests.conformance.test_attention import reference
 from tests.support import gpu
-from tests.support.backends import DELTA_FORMATS, attention_shape, normal, random_delta
 
 
 def test_any_ranks_and_bits_share_launches(cuda, monkeypatch):

@@ -7,9 +7,9 @@ import weakref
 import numpy as np
 import pytest
 
-from sublet.allocator.swap import Run
+from sublet.allocator.cache.swap import Run
 from sublet.engine.runner import Slice, finish
-from tests.support import seeded
+from testbed import seeded
 
 SHAPE = seeded.llama(32, 16, 16, 2, 1, 1, 6)
 BLOCK_BYTES, SLAB_BLOCKS = 768, 3

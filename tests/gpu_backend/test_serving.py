@@ -5,17 +5,17 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from sublet.allocator.memory import Memory
-from sublet.allocator.swap import Swap
+from sublet.allocator.cache.swap import Swap
+from sublet.allocator.residency.memory import Memory
 from sublet.cpu_backend.device import CpuDevice
-from sublet.engine.sampling import Sampling
-from sublet.engine.text_build import pack_text
+from sublet.protocol.messages import Generate, Target, Tenant
+from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
-from sublet.worker.answers import Session
+from sublet.text.config_build import pack_text
 from sublet.worker.loop import Loop
 from sublet.worker.profiles import Profiler
-from sublet.worker.protocol import Generate, Target, Tenant
-from tests.support import models, seeded
+from sublet.worker.request_table import Session
+from testbed import models, seeded
 
 SHAPE = seeded.llama(models.VOCAB_SIZE, 16, 16, 1, 1, 1, 16)
 BLOCK_BYTES, KV_BLOCKS = 1024, 5

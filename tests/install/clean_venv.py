@@ -16,8 +16,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support import models
-from tests.support.server import Server, Tenant
+from testbed import models
+from testbed.server import Server, Tenant
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT_S = 1800
@@ -82,7 +82,7 @@ def test_an_install_serves_and_bills(way, request, tmp_path, monkeypatch, tiny_l
     assert "numpy" in installed and not installed & {"torch", "transformers"}
 
     adapter = models.tiny_adapter(tmp_path / "adapter", tiny_llama)
-    monkeypatch.setattr("tests.support.server.SUBLET", str(programs / "sublet"))
+    monkeypatch.setattr("testbed.server.SUBLET", str(programs / "sublet"))
     path = f"{programs}{os.pathsep}{os.defpath}"
     with Server(tmp_path, PATH=path, PYTHONDONTWRITEBYTECODE="") as server:
         assert Path(server.child("worker").cmdline()[0]).parent == programs

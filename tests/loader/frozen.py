@@ -12,15 +12,16 @@ import tempfile
 from pathlib import Path
 
 from sublet.deltas.lora import pack_adapter
-from sublet.engine.tokenizer_build import pack_tokenizer
-from sublet.loader import graphs, kept, packed
-from sublet.loader.artifacts import FolderArtifacts
+from sublet.loader import graphs, packed, passthrough
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
-from tests.support import finetunes, models, tokenizers
-from tests.support import graphs as tiny_graphs
-from tests.support.backends import DELTA_FORMATS, random_delta
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.tokenizer_build import pack_tokenizer
+from testbed import finetunes, models
+from testbed import graphs as tiny_graphs
+from testbed.backends import DELTA_FORMATS, random_delta
+from tests.support import tokenizers
 
 FOLDER = Path(__file__).with_name("archives")
 CURRENT = FOLDER / f"packed{packed.FORMAT_VERSION}.tar.xz"
@@ -95,7 +96,9 @@ def graph(work, artifacts):
 
 
 def kept_checkpoint(folder, artifacts):
-    digest = kept.keep_checkpoint(folder, kept.read_foreign(folder), artifacts, lambda _: None)
+    digest = passthrough.keep_checkpoint(
+        folder, passthrough.read_foreign(folder), artifacts, lambda _: None
+    )
     return digest.digest, json.loads((folder / "config.json").read_text())
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
 from sublet.loader.config import NEUTRAL_VALUES, Config, read_architecture
-from tests.support.folders import JSON_VALUES
+from testbed.folders import JSON_VALUES
 
 BASE = {
     "model_type": "llama",

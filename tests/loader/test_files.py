@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
 from sublet.loader.files import check_listing, check_name, is_wanted, read_json
-from tests.support.folders import JSON_VALUES
+from testbed.folders import JSON_VALUES
 
 
 def test_the_cli_can_import_it_without_tensor_libraries():

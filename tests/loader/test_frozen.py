@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from sublet.engine.detokenizer import Detokenizer, Vocabulary
-from sublet.engine.encoder import Encoder
 from sublet.engine.runner import finish
 from sublet.errors import DamagedArtifact
-from sublet.gpu_backend.vllm.export import Exports
 from sublet.loader import packed
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.packed import PackedFile
-from sublet.worker.embedder import Embedder, Texts
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.detokenizer import Detokenizer, Vocabulary
+from sublet.text.encoder import Encoder
+from sublet.vllm_backend.export import Exports
+from sublet.worker.embedding.embedder import Embedder, Texts
+from testbed import models
+from testbed.local import prompt_logits
 from tests.loader.frozen import CURRENT, FOLDER, TEXT, TOKENS
-from tests.support import models
-from tests.support.local import prompt_logits
 
 
 @pytest.fixture(scope="module", params=sorted(FOLDER.glob("*.xz")), ids=lambda path: path.name)

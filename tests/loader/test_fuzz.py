@@ -11,15 +11,16 @@ import xxhash
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.ops import NativeOps
 from sublet.engine.runner import Engine, LoadedVariant, Slice, finish
-from sublet.engine.sampling import Draw, Sampling
+from sublet.engine.sampler import SamplingMetadata
 from sublet.errors import SubletError
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.matrix import STEPS, pack_exact
 from sublet.loader.models import pack_model
 from sublet.loader.packed import TRAILER, PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
-from tests.support import models
-from tests.support.backends import DELTA_FORMATS, normal, random_delta
+from sublet.protocol.sampling import Sampling
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.backends import DELTA_FORMATS, normal, random_delta
 
 ROUNDS = 600
 NUMBERS = [0, 1, -1, -64, 63, 64, 1 << 16, (1 << 24) + 1, 1 << 32, (1 << 63) - 1, (1 << 64) - 1]
@@ -99,7 +100,7 @@ def crafted(whole, chance):
 def serve(ops, model, variant):
     variants = {"tuned": LoadedVariant.load(ops, PackedFile.open(variant).verify())}
     engine = Engine(ops, PackedFile.open(model).verify(), 2, variants)
-    draw = Draw(Sampling(), 0.5, [], [])
+    draw = SamplingMetadata(Sampling(), 0.5, [], [])
     tuned = Slice([0, 7, models.VOCAB_SIZE - 1], 0, [0], "tuned", draw, top_logprobs=2)
     return finish(engine.run([tuned, Slice([4], 0, [1], draw=draw)]))
 

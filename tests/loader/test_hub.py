@@ -6,8 +6,8 @@ import pytest
 from sublet import limits
 from sublet.errors import InvalidInput, TooLarge, Unavailable
 from sublet.loader.hub import check_id, fetch
-from tests.support import models
-from tests.support.folders import edit_json
+from testbed import models
+from testbed.folders import edit_json
 from tests.support.hub import MockHub
 
 REPO, WEIGHTS = "acme/tiny", "model.safetensors"

@@ -8,14 +8,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import EMBED, HEAD
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.matrix import unpack
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from tests.support import models
-from tests.support.folders import edit_json, edit_tensors
+from sublet.models.spec import EMBED, HEAD
+from sublet.store.artifacts import FolderArtifacts
+from testbed import models
+from testbed.folders import edit_json, edit_tensors
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 K = "model.layers.1.self_attn.k_proj.weight"

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from sublet.errors import DamagedArtifact
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.packed import ALIGNMENT_BYTES, ArrayRef, PackedFile, PackedWriter
+from sublet.store.artifacts import FolderArtifacts
 
 ARRAYS = [np.arange(5, dtype=np.uint8), np.arange(7, dtype=np.float32)]
 

@@ -8,12 +8,12 @@ import pytest
 from sublet.billing.holds import Hold
 from sublet.billing.usage import Usage
 from sublet.errors import Unavailable
-from sublet.platform import keys, tenants
 from sublet.platform.batch import batches, line_calls
 from sublet.platform.batch.inputs import Line, Survey
 from sublet.platform.batch.line_calls import LineCall
+from sublet.platform.tenants import keys, tenants
 from sublet.store.database import OUTAGE
-from tests.support.batches import COMPLETIONS, line
+from testbed.batches import COMPLETIONS, line
 from tests.support.control import plane
 
 __all__ = ["plane"]  # a fixture

@@ -5,7 +5,7 @@ import pytest
 
 from sublet import limits
 from sublet.platform.batch import inputs
-from tests.support.batches import COMPLETIONS, jsonl, line
+from testbed.batches import COMPLETIONS, jsonl, line
 
 # The last two would end a line for `str.splitlines`.
 BODIES = [{"model": "m", "prompt": text} for text in ("plain", "naïve 🙂", "a\u2028b", "a\x85b")]

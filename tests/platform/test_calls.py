@@ -6,23 +6,24 @@ import msgspec
 import pytest
 
 from sublet import limits
-from sublet.allocator.slo import Slo, Workflow
-from sublet.api.failures import error_response
+from sublet.api.common.failures import error_response
 from sublet.api.openai.completions import CompletionBody, CompletionReply
 from sublet.api.openai.transport import CallResponse
 from sublet.billing import accounts
 from sublet.billing.holds import Hold
 from sublet.billing.money import Prices
-from sublet.engine.text import Text
 from sublet.errors import InvalidInput, Overloaded, SubletError, Unavailable
 from sublet.functions.routing import Model
-from sublet.platform import data_folder, tenants
-from sublet.platform.calls import Call
-from sublet.platform.keys import Caller
-from sublet.platform.requests import Request, answer_limits, slo_of
+from sublet.platform import data_folder
+from sublet.platform.calls.call import Call
+from sublet.platform.calls.requests import Request, answer_limits, slo_of
 from sublet.platform.services import Services
+from sublet.platform.tenants import tenants
+from sublet.platform.tenants.keys import Caller
+from sublet.protocol.messages import Failure, Finish, Output, Start, Target
+from sublet.protocol.slo import Slo, Workflow
 from sublet.settings import Settings
-from sublet.worker.protocol import Failure, Finish, Output, Start, Target
+from sublet.text.config import TextConfig
 from tests.support.generation import scripted
 
 CREDIT = 10**6
@@ -32,7 +33,7 @@ MODEL = Model(
     version=None,
     backbone="m",
     target=Target(id="m", model="", tokenizer="", keep_alive_s=1),
-    text=Text(tokenizer="", size_bytes=0),
+    text=TextConfig(tokenizer="", size_bytes=0),
     vocab_size=10,
     context_tokens=100,
     prices=Prices(input_picousd=100, cached_picousd=10, output_picousd=1),

@@ -9,11 +9,11 @@ import psutil
 import pytest
 from redis import Redis
 
-from sublet.loader.blobs import open_blobs
-from sublet.platform.background import broker, jobs, runner
+from sublet.platform.jobs import broker, jobs, runner
+from sublet.store.opening import open_blobs
+from testbed.server import is_gone, wait_until
 from tests.support import hub as mock_hub
 from tests.support.control import open_plane, two_adapters
-from tests.support.server import is_gone, wait_until
 
 __all__ = ["two_adapters"]  # a fixture
 

@@ -3,8 +3,8 @@ import time
 import pytest
 
 from sublet.platform import clock
-from sublet.platform.background import chores
 from sublet.platform.batch import batches, files
+from sublet.platform.jobs import chores
 from tests.support.control import Account, plane
 
 __all__ = ["plane"]  # a fixture

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from sublet.platform import shared_counts
-from sublet.platform.counts import LocalCounts
-from sublet.platform.shared_counts import SharedCounts
+from sublet.platform.tenants import shared_counts
+from sublet.platform.tenants.counts import LocalCounts
+from sublet.platform.tenants.shared_counts import SharedCounts
 
 
 async def until(condition):

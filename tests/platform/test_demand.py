@@ -1,20 +1,19 @@
 import pytest
 
-from sublet.allocator.placement import Report
-from sublet.platform.demand import FULL_LOAD, Demand
-from sublet.platform.dispatch import Dispatcher
-from sublet.worker.protocol import Finish, Generate, Output, Target, Tenant
+from sublet.platform.calls.demand import FULL_LOAD, Demand
+from sublet.platform.calls.dispatch import Dispatcher
+from sublet.protocol.messages import Finish, Generate, LoadReport, Output, Target, Tenant
 
 
 def gateway(calls, report=None, **fields):
     dispatcher = Dispatcher(lambda *_: None, wait_s=60)
     target = Target(id="t", model="m", tokenizer="", keep_alive_s=1, **fields)
     if report:
-        dispatcher.receive("w", Report(**report))
+        dispatcher.receive("w", LoadReport(**report))
     common = {"tenant": Tenant(id="a"), "target": target, "prompt": [1], "max_tokens": 1}
     dispatcher.generate([Generate(id=str(number), **common) for number in range(calls)])
     if report:
-        dispatcher.receive("w", Report(**report))
+        dispatcher.receive("w", LoadReport(**report))
     return dispatcher
 
 

@@ -6,9 +6,17 @@ from collections import defaultdict
 
 import pytest
 
-from sublet.allocator.placement import Report
-from sublet.platform.dispatch import Dispatcher
-from sublet.worker.protocol import Cancel, Finish, Generate, Output, Start, Target, Tenant
+from sublet.platform.calls.dispatch import Dispatcher
+from sublet.protocol.messages import (
+    Cancel,
+    Finish,
+    Generate,
+    LoadReport,
+    Output,
+    Start,
+    Target,
+    Tenant,
+)
 
 START = Start(False, 0, 0, 0)
 PROMPT = [1] * 20
@@ -34,7 +42,7 @@ class Workers:
         self.dispatcher = Dispatcher(self.take, wait_s)
 
     def start(self, name, device="cpu"):
-        self.dispatcher.receive(name, Report(device=device, spare=2))
+        self.dispatcher.receive(name, LoadReport(device=device, spare=2))
 
     def crash(self, name):
         self.running[name].clear()
@@ -92,7 +100,7 @@ def test_every_request_ends_once_with_each_token_once_and_its_first_cache_count(
         assert not last.finish.failure or "kept stopping" in last.finish.failure.message
         counts = last.finish.input_tokens, last.finish.cached_tokens, last.finish.output_tokens
         assert counts == ((len(PROMPT), 3, len(tokens)) if tokens else (0, 0, 0))
-    assert dispatcher.failovers and not dispatcher.homeless
+    assert dispatcher.failovers and not dispatcher.pending
 
 
 def test_a_version_that_was_present_at_two_crashes_is_a_suspect_until_it_answers():
@@ -121,7 +129,7 @@ def test_a_call_that_no_worker_can_run_is_held_and_then_refused(need, device, ca
     workers = Workers(0, wait_s=0)
     workers.start("x", device)
     generation = workers.dispatcher.generate([command("a", **need)])
-    assert list(workers.dispatcher.homeless) == ["a"]
+    assert list(workers.dispatcher.pending) == ["a"]
     workers.dispatcher.review()
     [output] = outputs_of(generation)
     assert cause in output.finish.failure.message

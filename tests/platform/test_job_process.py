@@ -8,9 +8,9 @@ import sys
 import psutil
 import pytest
 
-from sublet.platform.background import jobs
+from sublet.platform.jobs import jobs
+from testbed.server import is_gone, wait_until
 from tests.support.control import acme, plane, two_adapters
-from tests.support.server import is_gone, wait_until
 
 __all__ = ["acme", "plane", "two_adapters"]  # fixtures
 

@@ -6,7 +6,7 @@ import sys
 FIRST, SECOND, KEY = "req_" + "1" * 32, "req_" + "2" * 32, "sk-sublet-" + "ab" * 32
 PROGRAM = f"""
 import logging, warnings
-from sublet.platform import log_format
+from sublet.platform.observability import log_format
 log_format.start("gateway")
 warnings.warn("old")
 log_format.request_id.set("{FIRST}")

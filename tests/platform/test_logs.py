@@ -1,12 +1,12 @@
 import logging
 
 from sublet.platform import faults
-from sublet.platform.logs import Discreet
+from sublet.platform.observability.logs import RedactingFilter
 
 
 def test_a_traceback_names_the_place_and_quotes_no_text_or_key(caplog):
     prompt, key = "my diagnosis", "sk-sublet-" + "ab" * 32
-    caplog.handler.addFilter(discreet := Discreet())
+    caplog.handler.addFilter(discreet := RedactingFilter())
     try:
         try:
             int(prompt)

@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from sublet import limits
-from sublet.engine.chat import Chat
-from sublet.engine.text_build import pack_text
 from sublet.errors import InvalidInput
-from sublet.loader.artifacts import FolderArtifacts
-from sublet.platform import prompts as prompts_module
-from sublet.platform.prompts import Prompts
-from tests.support import models
+from sublet.platform.calls import prompts as prompts_module
+from sublet.platform.calls.prompts import Prompts
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.chat import Chat
+from sublet.text.config_build import pack_text
+from testbed import models
+from testbed.server import wait_until
 from tests.support.control import acme, plane, two_adapters
-from tests.support.server import wait_until
 
 __all__ = ["acme", "plane", "two_adapters"]  # fixtures
 

@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from sublet import limits
 from sublet.errors import NotFound
-from sublet.platform import responses
+from sublet.platform.calls import responses
 from sublet.store.tables.responses import responses as table
 from tests.support.control import plane  # noqa: F401
 

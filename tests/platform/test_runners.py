@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sublet.platform.background import chores, jobs, lanes, runner
-from sublet.platform.background.jobs import Job
+from sublet.platform.jobs import chores, jobs, lanes, runner
+from sublet.platform.jobs.jobs import Job
 
 numbers = itertools.count()
 

@@ -13,27 +13,28 @@ import time
 from pathlib import Path
 
 from sublet.billing import holds, invoices, journal
-from sublet.engine import text
 from sublet.loader import packed
-from sublet.platform import responses, tenants
 from sublet.platform.backups import manifest
 from sublet.platform.batch import batches
 from sublet.platform.batch.inputs import Survey
+from sublet.platform.calls import responses
+from sublet.platform.tenants import tenants
 from sublet.settings import Settings
 from sublet.store import migrate
 from sublet.store.database import Database
+from sublet.text import config
+from testbed import finetunes, graphs, models
+from testbed.batches import COMPLETIONS, jsonl, submit, wait_for
+from testbed.server import Server
 from tests.billing import books
-from tests.support import finetunes, graphs, models
-from tests.support.batches import COMPLETIONS, jsonl, submit, wait_for
 from tests.support.control import Account, open_plane
-from tests.support.server import Server
 
 FOLDER = Path(__file__).with_name("archives")
 VERSIONS = {
     "backup": manifest.FORMAT_VERSION,
     "schema": migrate.revisions()[-1],
     "packed": packed.FORMAT_VERSION,
-    "text": text.FORMAT_VERSION,
+    "text": config.FORMAT_VERSION,
     "invoice": invoices.FORMAT,
     "journal": journal.FORMAT_VERSION,
     "response": responses.FORMAT_VERSION,

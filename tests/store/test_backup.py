@@ -13,19 +13,19 @@ from sublet.billing import holds, journal
 from sublet.billing.holds import Hold
 from sublet.billing.usage import Usage
 from sublet.errors import Conflict, InvalidInput, Unavailable
-from sublet.loader.artifacts import open_artifacts
-from sublet.loader.blobs import FolderBlobs, open_blobs
-from sublet.platform import tenants
 from sublet.platform.backups import manifest
 from sublet.platform.backups.backup import backup
 from sublet.platform.backups.restore import restore
+from sublet.platform.tenants import tenants
 from sublet.settings import Settings
 from sublet.store import rows
+from sublet.store.blobs import FolderBlobs
 from sublet.store.database import Database
+from sublet.store.opening import open_artifacts, open_blobs
 from sublet.store.tables.batches import files
 from sublet.store.tables.ledger import entries
+from testbed.server import Server, Tenant, wait_until
 from tests.support.control import Account, acme, open_plane, plane, two_adapters
-from tests.support.server import Server, Tenant, wait_until
 
 __all__ = ["acme", "plane", "two_adapters"]
 

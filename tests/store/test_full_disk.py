@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sublet.errors import SubletError
-from tests.support.server import Server
+from testbed.server import Server
 
 PRIVATELY = ["unshare", "--map-root-user", "--mount"]
 ROOMY = "size=2g"  # more than the reserve. Only what is written takes memory

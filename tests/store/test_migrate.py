@@ -18,7 +18,7 @@ from sublet.store.database import Database
 from sublet.store.migrate import check_schema, migrate
 from sublet.store.tables import metadata
 from sublet.store.tables.ledger import gateways
-from tests.support.server import SUBLET
+from testbed.server import SUBLET
 
 GATEWAY = {"id": "a", "seat": "a", "beats": 0}
 

@@ -9,10 +9,10 @@ import pytest
 from sublet.billing.money import format_usd
 from sublet.store import rows
 from sublet.store.database import Database
+from testbed.batches import wait_for
+from testbed.server import Server, Tenant, wait_until
 from tests.billing.books import read
 from tests.store import stored
-from tests.support.batches import wait_for
-from tests.support.server import Server, Tenant, wait_until
 
 
 def unpack(archive, folder):

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import psutil
 
-from tests.support.server import Tenant, wait_until
+from testbed.server import Tenant, wait_until
 
 PUBLIC_URL = "https://llm.example.com/sublet"
 

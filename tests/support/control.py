@@ -9,11 +9,12 @@ from starlette.testclient import TestClient
 
 from sublet.api.app import create_app
 from sublet.functions import collection, routing
-from sublet.platform import admin_key, data_folder, tenants
-from sublet.platform.background import jobs
+from sublet.platform import data_folder
 from sublet.platform.building import builds
+from sublet.platform.jobs import jobs
+from sublet.platform.tenants import admin_key, tenants
 from sublet.settings import Settings
-from tests.support import models
+from testbed import models
 
 
 class Account:

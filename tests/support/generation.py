@@ -1,7 +1,7 @@
 """A generation whose outputs the test gives, with `deliver`. Its cancels arrive in a queue."""
 
-from sublet.platform.generation import Generation
-from sublet.worker.protocol import Cancel
+from sublet.platform.calls.generation import Generation
+from sublet.protocol.messages import Cancel
 
 
 def scripted(ids, cancels):

@@ -12,12 +12,12 @@ from tokenizers import (
     trainers,
 )
 
-from sublet.engine.detokenizer import Detokenizer, Vocabulary
-from sublet.engine.encoder import Encoder
-from sublet.engine.text_build import pack_text
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.packed import PackedFile
-from tests.support.models import CORPUS
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.config_build import pack_text
+from sublet.text.detokenizer import Detokenizer, Vocabulary
+from sublet.text.encoder import Encoder
+from testbed.models import CORPUS
 
 STYLES = ["byte-level", "metaspace", "prepend"]
 CONTROLS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<|im_start|>", "<|im_end|>"]

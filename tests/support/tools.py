@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 
-from tests.support import models
+from testbed import models
 
 CITY = {
     "type": "object",

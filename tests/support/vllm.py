@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from tests.support import models
+from testbed import models
 from tests.vllm import standin
 
 # vLLM's attention on a CPU takes no head smaller than 32.

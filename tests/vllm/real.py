@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from sublet.loader.packed import PackedFile
-from tests.support import finetunes, models, streams
-from tests.support.server import Server, is_gone, wait_until
+from testbed import finetunes, models
+from testbed.server import Server, is_gone, wait_until
+from tests.support import streams
 from tests.support.vllm import SIZES, foreign_model
 
 PROMPT = list(range(3, 303))  # two of the blocks that vLLM caches on a CPU, and a part

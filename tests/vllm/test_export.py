@@ -8,15 +8,15 @@ from safetensors.numpy import load_file, save_file
 
 from sublet.deltas import foreign_lora
 from sublet.deltas.lora import pack_adapter
-from sublet.engine.text_build import pack_text
 from sublet.errors import DamagedArtifact, InvalidInput
-from sublet.gpu_backend.vllm.export import Exports
-from sublet.loader import kept
-from sublet.loader.artifacts import FolderArtifacts
+from sublet.loader import passthrough
 from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
-from tests.support import models
-from tests.support.folders import edit_json
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.config_build import pack_text
+from sublet.vllm_backend.export import Exports
+from testbed import models
+from testbed.folders import edit_json
 from tests.support.vllm import foreign_model
 
 TOKENS = list(range(3, 300, 9))
@@ -37,7 +37,9 @@ def pack(folder, artifacts):
 
 
 def keep(folder, artifacts):
-    return kept.keep_checkpoint(folder, kept.read_foreign(folder), artifacts, lambda _: None).digest
+    return passthrough.keep_checkpoint(
+        folder, passthrough.read_foreign(folder), artifacts, lambda _: None
+    ).digest
 
 
 def tensors(folder):
@@ -92,7 +94,7 @@ def test_a_kept_checkpoint_and_its_adapters_match_peft(tmp_path, artifacts, toke
     expected = models.reference_logprobs(base, TOKENS, adapter)
     edit_json(base / "config.json", auto_map={"AutoConfig": "mine.Config"})
     model, exports = keep(base, artifacts), Exports(artifacts)
-    assert not foreign_lora.misfits(adapter, kept.read_kept(model, artifacts))
+    assert not foreign_lora.misfits(adapter, passthrough.read_passthrough(model, artifacts))
     variant = foreign_lora.pack_adapter(adapter, model, artifacts).digest
     exports.write_model(model, variant, tokenizer, tmp_path / "merged")
     exports.write_model(model, None, tokenizer, tmp_path / "bare")
@@ -101,7 +103,9 @@ def test_a_kept_checkpoint_and_its_adapters_match_peft(tmp_path, artifacts, toke
     assert_alike(models.reference_logprobs(tmp_path / "merged", TOKENS), expected)
     assert_alike(models.reference_logprobs(tmp_path / "bare", TOKENS, tmp_path / "plain"), expected)
 
-    with artifacts.path(kept.read_kept(model, artifacts).shards[0].digest).open("ab") as file:
+    with artifacts.path(passthrough.read_passthrough(model, artifacts).shards[0].digest).open(
+        "ab"
+    ) as file:
         file.write(b"\0")
     with pytest.raises(DamagedArtifact):
         exports.write_model(model, None, tokenizer, tmp_path / "damaged")
@@ -124,6 +128,6 @@ def test_a_quantised_matrix_has_its_true_shape(tmp_path, tiny_llama, artifacts, 
     save_file({f"q_proj.{k}": v for k, v in saved.items()}, tmp_path / "model.safetensors")
     with pytest.raises(InvalidInput, match="quantised"):
         read_architecture(tmp_path)
-    found = kept.read_kept(keep(tmp_path, artifacts), artifacts)
+    found = passthrough.read_passthrough(keep(tmp_path, artifacts), artifacts)
     assert found.linears == {"q_proj": (40, 72)}
     assert json.loads(found.config)["quantization_config"] == {"quant_method": method, "bits": 4}

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from sublet.errors import SubletError
-from sublet.worker import errands
-from tests.support import models
-from tests.support.folders import edit_json
-from tests.support.server import Server, is_gone, wait_until
+from sublet.worker.rpc import build_client
+from testbed import models
+from testbed.folders import edit_json
+from testbed.server import Server, is_gone, wait_until
 from tests.support.vllm import StandIn, foreign_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,7 +30,7 @@ def have_workers(monkeypatch, **sizes_bytes):
     async def capacities(_):
         return list(sizes_bytes.items())
 
-    monkeypatch.setattr(errands, "capacities", capacities)
+    monkeypatch.setattr(build_client, "capacities", capacities)
 
 
 def test_through_sublet_serve(tmp_path, gpt2, adapter):

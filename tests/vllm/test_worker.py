@@ -13,24 +13,24 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from sublet.allocator.slo import Slo
 from sublet.deltas.lora import pack_adapter
-from sublet.engine.detokenizer import Detokenizer, Vocabulary
-from sublet.engine.sampling import Sampling
-from sublet.engine.text_build import pack_text
 from sublet.errors import SubletError
-from sublet.gpu_backend.vllm import setup
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
+from sublet.protocol.messages import Cancel, Generate, Target, Tenant
+from sublet.protocol.sampling import Sampling
+from sublet.protocol.slo import Slo
 from sublet.settings import Settings
-from sublet.worker.answers import Session
-from sublet.worker.protocol import Cancel, Generate, Target, Tenant
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.config_build import pack_text
+from sublet.text.detokenizer import Detokenizer, Vocabulary
+from sublet.vllm_backend import setup
+from sublet.worker.request_table import Session
 from sublet.worker.vllm import hosts as vllm_hosts
 from sublet.worker.vllm import loop as vllm_loop
 from sublet.worker.vllm.loop import VllmLoop
-from tests.support import models
-from tests.support.server import is_gone, wait_until
+from testbed import models
+from testbed.server import is_gone, wait_until
 from tests.support.vllm import StandIn
 from tests.vllm.standin import HELD_AFTER, MAX_TOKENS, greedy
 

@@ -10,20 +10,20 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
-from sublet.allocator.slo import TIERS, Slo, Workflow
-from sublet.allocator.swap import Swap
+from sublet.allocator.cache.swap import Swap
 from sublet.cpu_backend.device import CpuDevice
 from sublet.deltas.lora import pack_adapter
-from sublet.engine.sampling import Sampling
-from sublet.engine.text_build import pack_text
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
+from sublet.protocol.messages import Cancel, Generate, Target, Tenant
+from sublet.protocol.sampling import Sampling
+from sublet.protocol.slo import TIERS, Slo, Workflow
 from sublet.settings import Settings
-from sublet.worker import answers, copier, residents
-from sublet.worker.answers import Session
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.config_build import pack_text
+from sublet.worker import copier, model_registry, request_table
 from sublet.worker.loop import Loop
-from sublet.worker.protocol import Cancel, Generate, Target, Tenant
-from tests.support import models
+from sublet.worker.request_table import Session
+from testbed import models
 
 CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
@@ -62,8 +62,8 @@ def targets(tiny_llama, artifacts, tmp_path_factory):
 def tiny_scale(monkeypatch):
     """Have a tiny model swap, yield in its own process, and compete with processes for memory."""
     monkeypatch.setattr(Swap, "pays_for", lambda _, runner: runner.kv.swaps)
-    monkeypatch.setattr(residents, "PROCESS_BYTES", PROCESS_BYTES)
-    monkeypatch.setattr(residents, "TEMPLATE_BYTES", PROCESS_BYTES)
+    monkeypatch.setattr(model_registry, "PROCESS_BYTES", PROCESS_BYTES)
+    monkeypatch.setattr(model_registry, "TEMPLATE_BYTES", PROCESS_BYTES)
     monkeypatch.setattr(copier, "DISK_RESERVE_BYTES", 0)
 
 
@@ -228,7 +228,7 @@ def test_a_request_resumes_from_tokens_that_were_delivered_elsewhere(artifacts, 
 def test_tokens_in_mid_answer_share_a_message_unless_they_are_urgent(
     artifacts, targets, tmp_path, monkeypatch, fields, sizes
 ):
-    monkeypatch.setattr(answers, "HOLD_S", TIMEOUT_S)
+    monkeypatch.setattr(request_table, "HOLD_S", TIMEOUT_S)
     loop = Loop(CpuDevice(None, 1), artifacts, Settings(data=str(tmp_path), memory="64MB"))
     loop.obey(session := Session(), calls_to(targets[0], 1, **fields))
     loop.stop()

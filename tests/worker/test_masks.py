@@ -11,21 +11,21 @@ import pytest
 from msgspec.structs import replace
 
 from sublet.cpu_backend.device import CpuDevice
-from sublet.engine.chat import Chat
-from sublet.engine.dialects import PLAIN
-from sublet.engine.grammar import grammar_of
-from sublet.engine.sampling import Sampling
-from sublet.engine.text_build import pack_text
-from sublet.loader.artifacts import FolderArtifacts
 from sublet.loader.models import pack_model
+from sublet.protocol.messages import Generate, Target, Tenant
+from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
-from sublet.worker import mask_process
-from sublet.worker.answers import Session
+from sublet.store.artifacts import FolderArtifacts
+from sublet.text.chat import Chat
+from sublet.text.config_build import pack_text
+from sublet.text.grammar import grammar_of
+from sublet.text.tool_formats import PLAIN
+from sublet.worker.grammar import mask_process
+from sublet.worker.grammar.masks import Matchers
 from sublet.worker.loop import Loop
-from sublet.worker.masks import Matchers
-from sublet.worker.protocol import Generate, Target, Tenant
-from tests.support import models
-from tests.support.server import wait_until
+from sublet.worker.request_table import Session
+from testbed import models
+from testbed.server import wait_until
 from tests.support.tools import CITY
 
 CITIES = {"type": "array", "items": CITY, "minItems": 3, "maxItems": 3, "$defs": CITY["$defs"]}

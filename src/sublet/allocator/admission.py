@@ -1,180 +1,94 @@
-"""Gives requests their memory, and takes it back.
+"""Whether a device takes a request, and with what promise (LLM-Mesh's admission).
 
-A running request holds its instance's items and its KV blocks. A waiting one holds nothing, and
-resumes from whatever the prefix cache and its lower tier still have.
+One that would make others late is declined, if another worker may have room. If it must stay and
+several models share the device, it gets only what the admitted ones leave, until it fits.
 """
 
+import math
 from collections import Counter
-from typing import Literal
+from itertools import islice
+from typing import NamedTuple
 
-from sublet.allocator.blocks import BLOCK_TOKENS, blocks_for
-from sublet.allocator.memory import Item, Memory
-from sublet.allocator.promises import look_ahead
+from sublet.allocator.cache.manager import MAX_RUNNING
+from sublet.allocator.feasibility import FeasibilityCheck
+from sublet.allocator.queues import LATE_S, Queues
 from sublet.allocator.request import Request
-from sublet.allocator.swap import Swap, Transfer
+from sublet.allocator.residency.memory import Item, Memory
 
-MAX_RUNNING = 256
-# Left free by lower tiers, so that a short `priority` call rarely has to take anybody's KV.
-RESERVE_TOKENS, MOST_RESERVE_SHARE = 256, 0.02
-
-# Why a request cannot start: memory that others hold, its tenant's cap, or a cause of its own.
-Obstacle = Literal["memory", "cap", "own"]
+RETRY_EVERY_S, RETRIED = 0.05, 4
+# One that is late already may fill only this share of the pace, as it would keep out timely ones.
+LATE_MARGIN = 0.5
 
 
-class Admission:
-    def __init__(self, memory: Memory, swap: Swap) -> None:
-        self.running: dict[Request, None] = {}  # in the order that they started
-        self.lack_bytes = 0  # what the last request to be refused for memory lacked
+class Verdict(NamedTuple):
+    harm_s: float | None  # None if it is taken
+    victims: list[Request]  # who must go elsewhere for it
+
+
+class AdmissionController:
+    def __init__(self, queues: Queues, memory: Memory) -> None:
+        self.runners: Counter[Item] = Counter()  # with their requests
+        self._queues = queues
         self._memory = memory
-        self._swap = swap
+        self._deferred: dict[Request, None] = {}
+        self._retry_s = 0.0
 
-    @property
-    def is_lone(self) -> bool:
-        """Whether only one runner is in memory, and no answer is under way."""
-        return len(self._memory.pools) <= 1 and not any(r.output_tokens for r in self.running)
+    def consider(self, request: Request, may_evict: bool, now_s: float) -> Verdict:
+        """For one that may be declined. It must have its promises, and not be queued yet."""
+        if (promised := self._count_promised()) >= MAX_RUNNING:
+            return Verdict(float(promised), [])
+        shadow = FeasibilityCheck(self._queues, self._memory, now_s)
+        if not shadow.harm_s(request, counts_load=True):
+            return Verdict(None, [])
+        if may_evict and (victims := shadow.victims(request)):
+            return Verdict(None, victims)
+        return Verdict(shadow.harm_s(request), [])
 
-    def start(self, request: Request, now_s: float) -> Obstacle | None:
-        """Take all that the request needs for its known tokens, or nothing."""
-        memory, instance, pool = self._memory, request.instance, request.instance.runner.kv
-        found = self._find_prefix(request)
-        if self._is_coming(request, len(found)) or _most_bytes(request) > memory.unreserved_bytes:
-            return "own"
-        cached = [block for block in found if block is not None]
-        absent = [item for item in instance.items if item.state == "absent"]
-        blocks = blocks_for(len(request.tokens))
-        unheld_bytes = (blocks - sum(block not in pool.idle for block in cached)) * pool.block_bytes
-        load_bytes = sum(item.size_bytes for item in absent)
-        self._pin(request, 1)
-        if obstacle := self._clear_way(request, absent, load_bytes + unheld_bytes, now_s):
-            self._pin(request, -1)
-            return obstacle
-        pool.hold(cached)
-        memory.make_room(load_bytes, now_s)
-        for item in absent:
-            memory.load(item)
-        loading = [item for item in instance.items if item.state != "ready"]
-        request.ready_s = now_s + sum(item.load_s for item in loading)
-        self._fill(request, found + [None] * (blocks - len(found)), len(found), now_s)
-        self.running[request] = None
-        look_ahead(request, now_s)
-        self._expect(request, request.expected_blocks)
-        return None
+    def add(self, request: Request, is_validated: bool, now_s: float) -> None:
+        self.runners[request.instance.runner] += 1
+        # Between the requests of one model the goodput policy chooses, and knows better.
+        is_promised = is_validated or request.output_tokens > 0  # a resumed stream would freeze
+        if not is_promised and len(self.runners) > 1 and request.tier == "default":
+            request.is_admitted = False
+            self._deferred[request] = None
+            self._retry(request, now_s)
 
-    def grow(self, request: Request, now_s: float) -> bool:
-        """Make sure that the request has a block for its newest token."""
-        if len(request.tokens) > len(request.blocks) * BLOCK_TOKENS:
-            pool = request.instance.runner.kv
-            self.lack_bytes = self._memory.lack_bytes(pool.block_bytes)
-            if self.lack_bytes:
-                return False
-            request.blocks.append(self._memory.take_block(pool, request.blocks[-1], now_s))
-            self._expect(request, request.expected_blocks)
-        return True
+    def remove(self, request: Request) -> None:
+        self._deferred.pop(request, None)
+        self.runners[request.instance.runner] -= 1
+        if not self.runners[request.instance.runner]:
+            del self.runners[request.instance.runner]
 
-    def stop(self, request: Request, now_s: float) -> None:
-        del self.running[request]
-        self._expect(request, 0)
-        self._memory.drop_blocks(request.instance.runner.kv, request.blocks)
-        request.blocks, request.computed, request.restoring = [], 0, None
-        self._pin(request, -1)
-        look_ahead(request, now_s)
+    def review(self, now_s: float) -> None:
+        if not self._deferred or now_s < self._retry_s:
+            return
+        self._retry_s = now_s + RETRY_EVERY_S
+        # An aged one brings passes of its own, which the rest of its burst can share. All of its
+        # version's late calls would keep timely ones out for as long as an overload lasts.
+        bursts_s = {r.instance: r.arrival_s + LATE_S for r in self._deferred if r.is_aged}
+        for request in list(self._deferred):
+            is_along = request.arrival_s <= bursts_s.get(request.instance, -math.inf)
+            if is_along or len(self.runners) == 1:
+                self._admit(request)
+        newest = islice(reversed(self._deferred), RETRIED)
+        for request in dict.fromkeys([*newest, *islice(self._deferred, RETRIED)]):
+            self._retry(request, now_s)
 
-    def restored(self, transfer: Transfer, has_failed: bool, now_s: float) -> None:
-        for request in [r for r in self.running if r.restoring is transfer]:
-            request.restoring = None
-            if has_failed:
-                self.stop(request, now_s)
+    def _count_promised(self) -> int:
+        """With more than can run at once there is no room, and a trial on paper would be slow."""
+        flex = sum(map(len, self._queues.lanes["flex"].values()))
+        return len(self._queues) - flex - len(self._deferred)
 
-    def reserve(self, size_bytes: int, now_s: float) -> bool:
-        """Lend memory to a job, unless a running request could then never end."""
-        left_bytes = self._memory.unreserved_bytes - size_bytes
-        if any(_most_bytes(request) > left_bytes for request in self.running):
-            return False
-        return self._memory.reserve(size_bytes, now_s)
-
-    def frees_bytes(self, victims: list[Request], request: Request) -> int:
-        """What stopping these would give the request. A save holds blocks too, but ends soon."""
-        if self._swap.is_saving:
-            return 0
-        pins = Counter(item for victim in victims for item in victim.instance.items)
-        holds = Counter((v.instance.runner.kv, block) for v in victims for block in v.blocks)
-        # What it shares with them is not counted in what it lacks.
-        for item in request.instance.items:
-            del pins[item]
-        for block in request.blocks or self._find_prefix(request):
-            if block is not None:
-                del holds[request.instance.runner.kv, block]
-        kv_bytes = sum(
-            pool.block_bytes for (pool, b), count in holds.items() if pool.holders[b] == count
+    def _retry(self, request: Request, now_s: float) -> None:
+        if self._count_promised() > MAX_RUNNING:
+            return
+        can_be_on_time = request.is_on_time and (
+            request.output_tokens or now_s < request.first_token_s
         )
-        return kv_bytes + sum(item.size_bytes for item, count in pins.items() if item.pins == count)
+        margin = 1.0 if can_be_on_time else LATE_MARGIN
+        if not FeasibilityCheck(self._queues, self._memory, now_s).harm_s(request, margin=margin):
+            self._admit(request)
 
-    def resume_s(self, request: Request) -> float:
-        """What a running request would cost to bring back if its KV left memory."""
-        runner = request.instance.runner
-        if self._swap.pays_for(runner):
-            return 2 * self._swap.copy_s(len(request.blocks) * runner.kv.block_bytes)
-        return request.part_s(0, request.computed)
-
-    def _clear_way(
-        self, request: Request, absent: list[Item], need_bytes: int, now_s: float
-    ) -> Obstacle | None:
-        memory, instance = self._memory, request.instance
-        is_ordinary = request.tier != "priority"
-        if self.running and is_ordinary:
-            reserve_bytes = blocks_for(RESERVE_TOKENS) * instance.runner.kv.block_bytes
-            need_bytes += min(reserve_bytes, int(memory.capacity_bytes * MOST_RESERVE_SHARE))
-        self.lack_bytes = memory.lack_bytes(need_bytes)
-        if self.lack_bytes or (is_ordinary and len(self.running) >= MAX_RUNNING):
-            return "memory"
-        return None if memory.enforce_caps(instance.tenant, instance.caps, absent, now_s) else "cap"
-
-    def _find_prefix(self, request: Request) -> list[int | None]:
-        """For each reusable block: where it is in memory, or None if in the lower tier."""
-        runner, found = request.instance.runner, list[int | None]()
-        restores = runner.state == "ready" and self._swap.pays_for(runner)
-        for key in request.reusable_keys():
-            block = runner.kv.find(key)
-            if block is None and not (restores and self._swap.has(key)):
-                break
-            found.append(block)
-        return found
-
-    def _is_coming(self, request: Request, index: int) -> bool:
-        """Whether a running request is about to compute the next block that this one needs."""
-        if request.instance.requests == 1 or index >= len(keys := request.reusable_keys()):
-            return False
-        return any(
-            other.instance is request.instance
-            and other.tier == request.tier
-            and not other.is_decoding
-            and other.computed // BLOCK_TOKENS <= index
-            and other.keys(len(other.tokens))[index : index + 1] == [keys[index]]
-            for other in self.running
-        )
-
-    def _fill(self, request: Request, places: list[int | None], found: int, now_s: float) -> None:
-        runner, blocks = request.instance.runner, request.blocks
-        for block in places:
-            after = blocks[-1] if blocks else None
-            blocks.append(
-                self._memory.take_block(runner.kv, after, now_s) if block is None else block
-            )
-        request.computed = found * BLOCK_TOKENS
-        keys = request.keys(request.computed)
-        if swapped := {blocks[at]: key for at, key in enumerate(keys) if places[at] is None}:
-            transfer = request.restoring = self._swap.restore(runner, swapped)
-            request.ready_s += self._swap.copy_s(transfer.size_bytes, len(transfer.runs))
-
-    def _expect(self, request: Request, blocks: int) -> None:
-        self._memory.expect(request.instance.runner.kv, blocks - request.planned_blocks)
-        request.planned_blocks = blocks
-
-    def _pin(self, request: Request, change: int) -> None:
-        for item in request.instance.items:
-            item.pins += change
-
-
-def _most_bytes(request: Request) -> int:
-    blocks = blocks_for(request.prompt_tokens + request.max_tokens)
-    return request.instance.size_bytes + blocks * request.instance.runner.kv.block_bytes
+    def _admit(self, request: Request) -> None:
+        request.is_admitted = True
+        del self._deferred[request]

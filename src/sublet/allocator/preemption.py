@@ -3,17 +3,17 @@
 import math
 from bisect import bisect_left
 
-from sublet.allocator.admission import Admission
+from sublet.allocator.cache.manager import KVCacheManager
+from sublet.allocator.fairness import STARVED_S, FairShares
 from sublet.allocator.request import Request
-from sublet.allocator.shares import STARVED_S, Shares
-from sublet.allocator.slo import RANKS
+from sublet.protocol.slo import RANKS
 
 # Within a tier, a request runs at least this long between preemptions, so that it makes progress.
 LEAST_TURN_S = 0.5
 ADVANTAGE = 1.1
 
 
-def for_growth(request: Request, admission: Admission) -> list[Request]:
+def for_growth(request: Request, admission: KVCacheManager) -> list[Request]:
     """Lower tiers, then newer requests. So the oldest always ends, as each fits when alone."""
     running, rank = list(admission.running), RANKS[request.tier]
     newer = set(running[running.index(request) + 1 :])
@@ -23,14 +23,14 @@ def for_growth(request: Request, admission: Admission) -> list[Request]:
     return _enough(victims, request, admission)
 
 
-def for_trial(request: Request, admission: Admission) -> list[Request]:
+def for_trial(request: Request, admission: KVCacheManager) -> list[Request]:
     """Anybody. If others ran while it waited, it would be blamed for their crashes."""
     others = [other for other in admission.running if other is not request]
     return _enough(others, request, admission) or others  # alone, it needs no reserve
 
 
 def for_start(
-    request: Request, is_promised: bool, admission: Admission, shares: Shares, now_s: float
+    request: Request, is_promised: bool, admission: KVCacheManager, shares: FairShares, now_s: float
 ) -> list[Request]:
     """Lower tiers, the unadmitted, tenants far ahead of their share, and those who lose less."""
     tenant = request.instance.tenant
@@ -54,7 +54,9 @@ def for_start(
     return _enough([r for r in admission.running if yields(r)], request, admission)
 
 
-def _enough(candidates: list[Request], request: Request, admission: Admission) -> list[Request]:
+def _enough(
+    candidates: list[Request], request: Request, admission: KVCacheManager
+) -> list[Request]:
     """The fewest that free what lacks, the least important first. None, if all would not do."""
     if not candidates or admission.frees_bytes(candidates, request) < admission.lack_bytes:
         return []

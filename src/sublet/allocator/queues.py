@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sublet import limits
-from sublet.allocator.promises import cannot_be_on_time
 from sublet.allocator.request import Request
-from sublet.allocator.slo import TIERS, Tier
+from sublet.allocator.slo_tracker import cannot_be_on_time
 from sublet.errors import Overloaded
+from sublet.protocol.slo import TIERS, Tier
 
 # Requests too late to earn anything get this share of the device, oldest first.
 AGING_SHARE = 0.05

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from sublet.allocator.blocks import BLOCK_TOKENS, blocks_for, chain
-from sublet.allocator.instances import Instance
-from sublet.allocator.lengths import FIRST_GUESS, Estimate
-from sublet.allocator.slo import Slo, Tier, Workflow
-from sublet.allocator.swap import Transfer
-from sublet.allocator.workflows import Progress
+from sublet.allocator.cache.blocks import BLOCK_TOKENS, blocks_for, chain
+from sublet.allocator.cache.swap import Transfer
+from sublet.allocator.prediction.lengths import FIRST_GUESS, Estimate
+from sublet.allocator.prediction.workflows import WorkflowState
+from sublet.allocator.residency.instances import Instance
+from sublet.protocol.slo import Slo, Tier, Workflow
 
 
 @dataclass(eq=False, slots=True)
@@ -39,16 +39,16 @@ class Request:
     served_s: float = 0.0
     _keys: list[bytes] = field(default_factory=list)
 
-    # What it was promised: see promises.py
+    # What it was promised: see slo_tracker.py
     first_token_s: float = math.inf
     tbt_s: float = math.inf
     deadline_s: float = math.inf
     stage_deadline_s: float = math.inf
-    progress: Progress | None = None
+    progress: WorkflowState | None = None
     stake_tokens: float = 0.0  # of its workflow's other calls, which count only if this is in time
     is_on_time: bool = True
     is_aged: bool = False
-    is_admitted: bool = True  # see entry.py
+    is_admitted: bool = True  # see admission.py
 
     # Its outlook, as of its last step
     length: Estimate = FIRST_GUESS

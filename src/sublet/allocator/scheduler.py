@@ -9,21 +9,21 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from sublet.allocator.admission import Admission
-from sublet.allocator.batch import Batch
-from sublet.allocator.blocks import BLOCK_TOKENS
-from sublet.allocator.entry import Entry, Verdict
-from sublet.allocator.instances import Instances
-from sublet.allocator.memory import Memory
-from sublet.allocator.planning import RIDE_FACTOR, Planning
-from sublet.allocator.policies import POLICIES, PolicyName, oldest_first
-from sublet.allocator.promises import Promises, look_ahead, note_token, promise
+from sublet.allocator.admission import AdmissionController, Verdict
+from sublet.allocator.batch_builder import RIDE_FACTOR, BatchBuilder
+from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.manager import KVCacheManager
+from sublet.allocator.cache.swap import Swap, Transfer
+from sublet.allocator.fairness import FairShares
+from sublet.allocator.placement.trials import CrashTrials
+from sublet.allocator.policy import POLICIES, PolicyName, oldest_first
 from sublet.allocator.queues import Queues
 from sublet.allocator.request import Request
-from sublet.allocator.shares import Shares
-from sublet.allocator.slo import TIERS, Tier
-from sublet.allocator.swap import Swap, Transfer
-from sublet.allocator.trials import Trials
+from sublet.allocator.residency.instances import Instances
+from sublet.allocator.residency.memory import Memory
+from sublet.allocator.slo_tracker import SloTracker, look_ahead, note_token, promise
+from sublet.allocator.step_plan import StepPlan
+from sublet.protocol.slo import TIERS, Tier
 
 # Of the device's time, what a tier is guaranteed while those above it could use it all.
 GUARANTEED_SHARES: dict[Tier, float] = {"default": 0.2, "flex": 0.05}
@@ -45,11 +45,11 @@ class Scheduler:
     ) -> None:
         """Without `shares_device`, a baseline, a model keeps the device until it has no request."""
         self.queues = Queues()
-        self.entry = Entry(self.queues, memory)
-        self.trials = Trials()
-        self.admission = Admission(memory, swap)
-        self.promises = Promises()
-        self.parked: Batch | None = None  # a pass that gave way to `priority`
+        self.entry = AdmissionController(self.queues, memory)
+        self.trials = CrashTrials()
+        self.admission = KVCacheManager(memory, swap)
+        self.promises = SloTracker()
+        self.parked: StepPlan | None = None  # a pass that gave way to `priority`
         self.preempted: list[Request] = []  # by the last plan
         self.wake_s = math.inf  # when to plan again, if nothing happens before
         self.counters: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class Scheduler:
         self._is_baseline = policy != "goodput"  # no tiers and no shares
         self._parks = parks and not self._is_baseline
         self._shares_device = shares_device
-        self._shares = {tier: Shares() for tier in TIERS}
+        self._shares = {tier: FairShares() for tier in TIERS}
         self._owed_s = dict.fromkeys(GUARANTEED_SHARES, 0.0)
         self._undisturbed_until_s = 0.0
 
@@ -94,7 +94,7 @@ class Scheduler:
         self.device_s.pop(tenant, None)
         self.promises.workflows.forget(tenant)
 
-    def plan(self, now_s: float) -> Batch | None:
+    def plan(self, now_s: float) -> StepPlan | None:
         """A new batch, or the parked one to go on with. Nothing waits for a fuller batch."""
         self.wake_s, self._undisturbed_until_s = math.inf, now_s
         self.preempted = []
@@ -118,7 +118,7 @@ class Scheduler:
         self._swap.save(now_s)
         return batch
 
-    def interrupts(self, batch: Batch, now_s: float) -> bool:
+    def interrupts(self, batch: StepPlan, now_s: float) -> bool:
         """Asked wherever a pass yields."""
         lanes = self.queues.lanes["priority"]
         if not lanes or not self._parks or batch.tier == "priority":
@@ -126,18 +126,18 @@ class Scheduler:
         has_work = any(not r.is_in_pass for lane in lanes.values() for r in lane)
         return has_work and now_s >= self._undisturbed_until_s
 
-    def park(self, batch: Batch) -> None:
+    def park(self, batch: StepPlan) -> None:
         self.parked, self._owed_s[batch.tier] = batch, 0.0
         self.counters["parked_passes"] += 1
 
-    def abandon(self, batch: Batch) -> None:
+    def abandon(self, batch: StepPlan) -> None:
         """Nothing of this pass counts. Its requests compute the same tokens again."""
         for request in batch.work:
             request.is_in_pass = False
         if batch is self.parked:
             self.parked = None
 
-    def finished(self, batch: Batch, seconds: float) -> None:
+    def finished(self, batch: StepPlan, seconds: float) -> None:
         """Learn from a pass and charge for it. Then `commit` each of its requests."""
         assert batch.runner
         latency, counts = batch.runner.timing, batch.counts()
@@ -181,11 +181,11 @@ class Scheduler:
         self._swap.ended(transfer, seconds, now_s)
         self.admission.restored(transfer, seconds is None, now_s)
 
-    def _try_alone(self, suspect: Request, now_s: float) -> Batch | None:
+    def _try_alone(self, suspect: Request, now_s: float) -> StepPlan | None:
         if now_s < self.trials.begins_s:
             self.wake_s = self.trials.begins_s
             return None
-        planning = Planning(self.admission, self._shares, now_s, is_trial=True)
+        planning = BatchBuilder(self.admission, self._shares, now_s, is_trial=True)
         planning.offer(suspect.tier, oldest_first([suspect], now_s), math.inf)
         self._undisturbed_until_s = math.inf
         return self._conclude(planning, now_s)
@@ -204,7 +204,7 @@ class Scheduler:
         has_prompt = any(not request.is_decoding for lane in lanes for request in lane)
         return self._owed_s[self.parked.tier] >= (OWED_STEP_S if has_prompt else OWED_STEP_S / 5)
 
-    def _groups(self, tiers: list[Tier], batch: Batch) -> Iterator[tuple[Tier, list[str]]]:
+    def _groups(self, tiers: list[Tier], batch: StepPlan) -> Iterator[tuple[Tier, list[str]]]:
         for tier in tiers:
             for tenants in self._shares[tier].groups(self.queues.lanes[tier]):
                 yield tier, tenants
@@ -212,8 +212,8 @@ class Scheduler:
                 if len(tenants) > 1 and not batch.work:
                     yield from ((tier, [tenant]) for tenant in tenants)
 
-    def _fill(self, tiers: list[Tier], now_s: float) -> Batch | None:
-        planning = Planning(self.admission, None if self._is_baseline else self._shares, now_s)
+    def _fill(self, tiers: list[Tier], now_s: float) -> StepPlan | None:
+        planning = BatchBuilder(self.admission, None if self._is_baseline else self._shares, now_s)
         batch = planning.batch
         if self._is_baseline:
             requests = self._eligible(list(self.queues))
@@ -229,7 +229,7 @@ class Scheduler:
                     break
         return self._conclude(planning, now_s)
 
-    def _conclude(self, planning: Planning, now_s: float) -> Batch | None:
+    def _conclude(self, planning: BatchBuilder, now_s: float) -> StepPlan | None:
         for request, load_s in planning.loads_s:
             self._charge(request.tier, request.instance.tenant, load_s)
         self.preempted += planning.victims
@@ -247,7 +247,7 @@ class Scheduler:
             request.is_in_pass = True
         return batch
 
-    def _is_backlogged(self, batch: Batch) -> bool:
+    def _is_backlogged(self, batch: StepPlan) -> bool:
         """Whether a tenant in the batch could use the device well by itself."""
         assert batch.runner
         has_prompt = any(not request.is_decoding for request in batch.work)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from sublet.allocator.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.fairness import LEAD_S, FairShares
 from sublet.allocator.queues import Queues
 from sublet.allocator.request import Request
-from sublet.allocator.shares import LEAD_S, Shares
-from sublet.allocator.slo import RANKS, TIERS, Tier
+from sublet.protocol.slo import RANKS, TIERS, Tier
 
 PRIORITY_SHARE = 1 / 8  # of the slots, which other tiers leave free
 FLEX_SHARE = 1 / 16  # of the slots, which flex gets ahead of the default tier
@@ -58,7 +58,7 @@ class Room:
 class Slots:
     def __init__(self) -> None:
         self.queues = Queues()
-        self.shares = {tier: Shares() for tier in TIERS}
+        self.shares = {tier: FairShares() for tier in TIERS}
         self.rooms: dict[Request, Room] = {}
         self.device_s: defaultdict[str, float] = defaultdict(float)
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from sublet.api import auth, failures
+from sublet.api.common import auth, failures
 from sublet.api.console import routes as console
 from sublet.api.management import audit, backbones, billing, functions, keys, operations, tenants
 from sublet.api.openai import batches, files, routes

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from sublet import limits
 from sublet.api.app import create_app
-from sublet.api.failures import error_response
+from sublet.api.common.failures import error_response
 from sublet.errors import SubletError, TooLarge, Unavailable
 from sublet.settings import Settings
 

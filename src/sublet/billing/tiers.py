@@ -2,8 +2,8 @@
 
 import msgspec
 
-from sublet.allocator.slo import TIERS, Tier
 from sublet.billing.money import DEFAULT_PRICES, Prices, parse_multiplier, parse_price
+from sublet.protocol.slo import TIERS, Tier
 from sublet.settings import Settings
 
 

@@ -24,7 +24,7 @@ from sublet.store.tables.tenancy import tenants
 MAX_PROBLEMS = 100
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class VerifyReport(msgspec.Struct, frozen=True, kw_only=True):
     ok: bool
     problems: list[str]
     entries: int
@@ -34,7 +34,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     balance: str
 
 
-def verify(connection: Connection) -> Report:
+def verify(connection: Connection) -> VerifyReport:
     net: Counter[tuple[str, str]] = Counter()
     sides = entries.c["tenant_id", "debit_account", "credit_account"]
     flows = select(*sides, *sum_halves(entries.c.amount_picousd)).group_by(*sides)
@@ -53,7 +53,7 @@ def verify(connection: Connection) -> Report:
         invoices.differences(connection),
     )
     problems = list(itertools.islice(found, MAX_PROBLEMS))
-    return Report(
+    return VerifyReport(
         ok=not problems,
         problems=problems,
         entries=connection.execute(select(func.count()).select_from(entries)).scalar_one(),

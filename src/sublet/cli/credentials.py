@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sublet.cli import lock
 from sublet.errors import InvalidInput, Unauthorized
-from sublet.platform import admin_key
+from sublet.platform.tenants import admin_key
 from sublet.settings import Settings
 
 DEFAULT_URL = "http://127.0.0.1:8000"

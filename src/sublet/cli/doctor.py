@@ -60,7 +60,7 @@ def _machine() -> Record:
 
 def _worker(slot: topology.Slot, settings: Settings) -> Record:
     """Opens the device as its worker would, so that what is missing shows now."""
-    from sublet.gpu_backend.vllm.setup import Setup
+    from sublet.vllm_backend.setup import Setup
     from sublet.worker.devices import open_device
 
     view: Record = {"name": slot.name, "backend": slot.device, "cores": slot.cores}

@@ -9,7 +9,7 @@ from typer import Option
 
 from sublet.cli.options import Config, Data, Device, read_settings
 from sublet.errors import InvalidInput
-from sublet.platform import admin_key
+from sublet.platform.tenants import admin_key
 from sublet.settings import CONFIG_VARIABLE, Settings
 
 Host = Annotated[str | None, Option(help="The address to bind.  [default: 127.0.0.1]")]
@@ -98,7 +98,7 @@ def _check_services(settings: Settings, *needed: str) -> None:
 
 def _check_security(settings: Settings) -> None:
     """Or the process would start, and then reach no worker."""
-    from sublet.worker import security
+    from sublet.worker.rpc import security
 
     security.metadata(settings)
     security.trust(settings)

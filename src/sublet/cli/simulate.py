@@ -7,15 +7,15 @@ import msgspec
 from typer import Option
 
 from sublet import limits
-from sublet.allocator import workload
-from sublet.allocator.workload import Call, Outcome
-from sublet.cli import output, traces
+from sublet.cli import output
 from sublet.cli.options import Json
 from sublet.errors import InvalidInput
 from sublet.settings import Policy
+from sublet.simulation import traces, workload
+from sublet.simulation.workload import Outcome, WorkloadCall
 
 if TYPE_CHECKING:
-    from sublet.allocator.simulator import Device
+    from sublet.simulation.simulator import Device
 
 GENERATED_CALLS = 300
 LOADS = (0.01, 100)
@@ -56,7 +56,7 @@ def simulate(
     Lengths are cut to a quarter, and arrivals are scaled to the load. The requests become streams,
     calls with a deadline and workflows, a third each. Goodput is the tokens that met their SLO.
     """
-    from sublet.allocator import simulator  # here, or every other command would wait for it
+    from sublet.simulation import simulator  # here, or every other command would wait for it
 
     if not LOADS[0] <= load <= LOADS[1]:
         raise InvalidInput(f"--load must be between {LOADS[0]} and {LOADS[1]}.")
@@ -82,8 +82,8 @@ def simulate(
 
 
 def read_device(profile: Path) -> "Device":
-    from sublet.allocator.latency import Costs
-    from sublet.allocator.simulator import Device
+    from sublet.allocator.prediction.latency import Costs
+    from sublet.simulation.simulator import Device
     from sublet.worker.profiles import FORMAT_VERSION, Saved  # slow, as it brings the engine
 
     with profile.open("rb") as file:
@@ -101,7 +101,7 @@ def read_device(profile: Path) -> "Device":
     return Device(costs=costs)
 
 
-def _summary(calls: list[Call], outcomes: list[Outcome], *kinds: str) -> output.Record:
+def _summary(calls: list[WorkloadCall], outcomes: list[Outcome], *kinds: str) -> output.Record:
     import statistics
 
     chosen = [each for each in outcomes if workload.kind(each.call) in kinds]

@@ -9,7 +9,7 @@ from typer import Argument, Typer
 from sublet.cli import lock, output
 from sublet.cli.options import Config, Data, Json, read_settings
 from sublet.errors import SubletError
-from sublet.platform import admin_key
+from sublet.platform.tenants import admin_key
 
 if TYPE_CHECKING:
     from sublet.platform.backups.manifest import Manifest

@@ -4,8 +4,8 @@ from functools import cached_property
 
 from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps, rounds_activations
-from sublet.loader.architecture import Architecture
 from sublet.loader.packed import PackedFile
+from sublet.models.spec import Architecture
 
 
 class CpuDevice:

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from sublet.allocator.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.cpu_backend import _native
 from sublet.engine.ops import Span
-from sublet.loader.architecture import Architecture
 from sublet.loader.matrix import PANEL_ROWS
+from sublet.models.spec import Architecture
 
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13
 

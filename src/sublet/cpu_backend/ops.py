@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from sublet import system
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.kv import MappedKvCache
-from sublet.engine.sampling import Draw, Score
+from sublet.engine.sampler import SamplingMetadata
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import ROUTER, Architecture
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Patch
+from sublet.models.spec import ROUTER, Architecture
+from sublet.protocol.sampling import Logprobs
 
 
 def rounds_activations(model: PackedFile) -> bool:
@@ -67,7 +68,7 @@ class NativeOps(_native.Device):
     def to_host(self, x: _native.Rows) -> Floats:
         return x.numpy()
 
-    def sample(self, draws: Sequence[tuple[Floats, Draw]]) -> list[int | None]:
+    def sample(self, draws: Sequence[tuple[Floats, SamplingMetadata]]) -> list[int | None]:
         arguments = []
         for logits, draw in draws:
             how = draw.sampling
@@ -76,5 +77,5 @@ class NativeOps(_native.Device):
             )
         return [None if token < 0 else token for token in self.draw(arguments)]
 
-    def score(self, logits: Floats, token: int, top: int) -> Score:
-        return Score(*self.rank(logits, token, top))
+    def score(self, logits: Floats, token: int, top: int) -> Logprobs:
+        return Logprobs(*self.rank(logits, token, top))

@@ -12,11 +12,11 @@ from sublet.deltas.presets import Preset
 from sublet.deltas.samples import Sample
 from sublet.engine.ops import Ops
 from sublet.engine.runner import LoadedVariant
-from sublet.loader.architecture import EMBED, HEAD
-from sublet.loader.artifacts import Artifacts, Progress
 from sublet.loader.matrix import CodedFormat, pack_codes
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Patch, Term, Variant
+from sublet.models.spec import EMBED, HEAD
+from sublet.store.artifacts import Artifacts, Progress
 
 # The squared error that is left of a normal variable, by the bits that it is rounded to.
 ERRORS = {1: 0.363, 2: 0.1175, 3: 0.0345, 4: 0.0095}

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sublet.deltas.rows import Rows
-from sublet.loader.architecture import EMBED, HEAD, Module
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.matrix import Floats
 from sublet.loader.models import EMBED_TENSOR, HEAD_TENSOR
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
+from sublet.models.spec import EMBED, HEAD, Module
 
 EXACT_SHARE = 1 / 16  # if no more of a matrix's rows changed, keeping them is as small as any code
 # Tokenizers number tokens from common to rare, and often put control tokens last. So a table is

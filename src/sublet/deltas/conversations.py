@@ -19,7 +19,7 @@ ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}  # other na
 EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, ...]}'
 
 
-class Part(msgspec.Struct):
+class SamplePart(msgspec.Struct):
     text: str
 
 
@@ -28,7 +28,7 @@ class Function(msgspec.Struct):
     arguments: str | dict[str, Any] = "{}"  # as OpenAI writes them, or as transformers does
 
 
-class Call(msgspec.Struct):
+class SampleToolCall(msgspec.Struct):
     function: Function
     id: str = ""
 
@@ -40,8 +40,8 @@ class Call(msgspec.Struct):
 
 class Message(msgspec.Struct):
     role: str
-    content: str | list[Part] | None = None
-    tool_calls: list[Call] | None = None
+    content: str | list[SamplePart] | None = None
+    tool_calls: list[SampleToolCall] | None = None
     tool_call_id: str = ""
     name: str | None = None
 

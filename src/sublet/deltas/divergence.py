@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sublet.allocator.blocks import blocks_for
+from sublet.allocator.cache.blocks import blocks_for
 from sublet.deltas.samples import SAMPLE_TOKENS, Sample, slices
 from sublet.engine.ops import Ops
 from sublet.engine.runner import Engine, LoadedVariant, finish

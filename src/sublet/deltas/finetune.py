@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sublet import limits
-from sublet.allocator.blocks import blocks_for
+from sublet.allocator.cache.blocks import blocks_for
 from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps
 from sublet.deltas import samples
@@ -17,20 +17,20 @@ from sublet.deltas.budget import RECIPES, Recipe, choose_formats, measure_harms
 from sublet.deltas.changes import MAX_BAND_ROWS, Pair
 from sublet.deltas.conversations import read_conversations
 from sublet.deltas.divergence import Divergence, answer_logprobs, divergence
-from sublet.deltas.presets import GENTLER, KL_LIMITS, Preset, Report
+from sublet.deltas.presets import GENTLER, KL_LIMITS, CompressionReport, Preset
 from sublet.deltas.rows import Rows
 from sublet.deltas.samples import Sample, Sampler
 from sublet.deltas.sweep import Sweep
 from sublet.engine.runner import LoadedVariant
-from sublet.engine.text import Text
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import HEAD, Architecture
-from sublet.loader.artifacts import Artifacts, FolderArtifacts, Stored
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Variant
+from sublet.models.spec import HEAD, Architecture
+from sublet.store.artifacts import Artifacts, FolderArtifacts, Stored
+from sublet.text.config import TextConfig
 
 StageProgress = Callable[[str, float], None]  # a stage's name, and from 0 to 1 within it
 
@@ -88,12 +88,12 @@ def compress(
     backbone_digest: str,
     artifacts: Artifacts,
     *,
-    text: Text,
+    text: TextConfig,
     preset: Preset,
     max_kl: float | None,
     calibration: Path | None,
     progress: StageProgress,
-) -> tuple[Stored, int, Report]:
+) -> tuple[Stored, int, CompressionReport]:
     """Returns the variant's artifact, its vocabulary size, and what compressing it cost."""
     if causes := misfits(folder, backbone_digest, artifacts):
         raise InvalidInput(
@@ -121,7 +121,7 @@ def compress(
             )
         artifacts.put(scratch.path(stored.digest), stored.digest)
     shape = job.pair.shape
-    report = Report(
+    report = CompressionReport(
         preset=preset,
         size_bytes=stored.size_bytes,
         original_bytes=bfloat16_bytes(shape),

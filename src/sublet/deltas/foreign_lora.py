@@ -7,22 +7,22 @@ from sublet.deltas import lora
 from sublet.deltas.lora_config import NO_EXPERTS, LowRank, rank_modules, read_config
 from sublet.deltas.lora_tensors import PREFIX, ROUTED, Role
 from sublet.errors import InvalidInput
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.files import ADAPTER_WEIGHTS, quoted
-from sublet.loader.kept import Kept, read_kept
 from sublet.loader.matrix import pack_exact
 from sublet.loader.packed import PackedWriter
+from sublet.loader.passthrough import PassthroughCheckpoint, read_passthrough
 from sublet.loader.weights import Patch, Term, Variant
+from sublet.store.artifacts import Artifacts, Stored
 
 
-def misfits(folder: Path, kept: Kept) -> list[str]:
+def misfits(folder: Path, kept: PassthroughCheckpoint) -> list[str]:
     return _plan(folder, kept)[2]
 
 
 def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> Stored:
     """Of an adapter that has no misfits."""
-    kept = read_kept(backbone_digest, artifacts)
+    kept = read_passthrough(backbone_digest, artifacts)
     adapter, low_ranks, _ = _plan(folder, kept)
     patches = {}
     with PackedWriter(artifacts) as writer:
@@ -35,7 +35,9 @@ def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> St
         return writer.finish(Variant(backbone_digest, kept.foreign.vocab_size, patches))
 
 
-def _plan(folder: Path, kept: Kept) -> tuple[Checkpoint, dict[str, LowRank], list[str]]:
+def _plan(
+    folder: Path, kept: PassthroughCheckpoint
+) -> tuple[Checkpoint, dict[str, LowRank], list[str]]:
     config, adapter = read_config(folder), Checkpoint([folder / ADAPTER_WEIGHTS])
     shapes: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     strays = []

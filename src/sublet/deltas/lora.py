@@ -10,11 +10,11 @@ from sublet.deltas.lora_patches import PatchWriter
 from sublet.deltas.lora_tensors import Plan, plan_changes
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.architecture import Architecture
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Variant
+from sublet.models.spec import Architecture
+from sublet.store.artifacts import Artifacts, Stored
 
 MISFITS_SHOWN = 4
 

@@ -10,8 +10,8 @@ from msgspec import Meta
 from sublet import limits
 from sublet.deltas.patterns import first_matches
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import Architecture
 from sublet.loader.files import ADAPTER_CONFIG, parse, quoted, read_json
+from sublet.models.spec import Architecture
 
 EMBED_MODULE, HEAD_MODULE = "model.embed_tokens", "lm_head"
 TABLES = (EMBED_MODULE, HEAD_MODULE)  # the modules with a row for each token

@@ -16,8 +16,8 @@ from sublet.deltas.lora_config import (
     find_targets,
 )
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import EMBED, Architecture, Module
 from sublet.loader.files import ADAPTER_CONFIG, quoted
+from sublet.models.spec import EMBED, Architecture, Module
 
 Shape = tuple[int, ...]
 

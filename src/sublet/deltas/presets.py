@@ -16,7 +16,7 @@ KL_LIMITS: dict[Preset, float] = {"quality": 0.02, "balanced": 0.08, "smallest":
 GENTLER: dict[Preset, str] = {"quality": "none", "balanced": "quality", "smallest": "balanced"}
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class CompressionReport(msgspec.Struct, frozen=True, kw_only=True):
     """The delta on its backbone against the uncompressed fine-tune, on held-out text."""
 
     preset: Preset

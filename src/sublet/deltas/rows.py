@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from sublet.loader.architecture import Module
 from sublet.loader.matrix import PANEL_ROWS, Floats, Matrix, pack_int8, unpack
+from sublet.models.spec import Module
 
 CHUNK_ROWS = 1024  # bounds the float32 temporaries
 MAX_RUNS = 256  # each run costs the kernels a term at every step

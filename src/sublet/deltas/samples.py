@@ -4,21 +4,22 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sublet.allocator.blocks import blocks_for
+from sublet.allocator.cache.blocks import blocks_for
 from sublet.deltas import prompts
 from sublet.deltas.conversations import Conversation, refusal
-from sublet.engine.chat import Chat, for_template
-from sublet.engine.encoder import Encoder
 from sublet.engine.ops import Ops
 from sublet.engine.runner import Engine, Slice, finish
-from sublet.engine.sampling import Sampling, next_draw
-from sublet.engine.templates import Renderer
-from sublet.engine.text import Text
+from sublet.engine.sampler import sampling_metadata
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import Architecture
-from sublet.loader.artifacts import Artifacts, Progress
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
+from sublet.models.spec import Architecture
+from sublet.protocol.sampling import Sampling
+from sublet.store.artifacts import Artifacts, Progress
+from sublet.text.chat import Chat, for_template
+from sublet.text.config import TextConfig
+from sublet.text.encoder import Encoder
+from sublet.text.templates import Renderer
 
 SAMPLE_TOKENS = 512  # a longer conversation is cut, so that many are seen
 ANSWER_TOKENS = 160  # of a generated answer
@@ -60,7 +61,7 @@ def slices(samples: Iterable[Sample], variant: str | None = None) -> list[Slice]
 class Sampler:
     """Conversations as tokens. Where one has no answer, the fine-tune writes it."""
 
-    def __init__(self, ops: Ops, model: PackedFile, text: Text, artifacts: Artifacts) -> None:
+    def __init__(self, ops: Ops, model: PackedFile, text: TextConfig, artifacts: Artifacts) -> None:
         self._ops, self._model, self._text = ops, model, text
         self._shape = model.index(Model).architecture
         self._room = min(SAMPLE_TOKENS, self._shape.max_positions)
@@ -165,4 +166,4 @@ def _take(samples: Iterator[Sample], tokens: int) -> list[Sample]:
 def _next_slice(sample: Sample, blocks: list[int], seed: int) -> Slice:
     tokens, prompt_tokens = sample
     start = 0 if len(tokens) == prompt_tokens else len(tokens) - 1
-    return Slice(tokens[start:], start, blocks, draw=next_draw(SAMPLING, seed, tokens, 0))
+    return Slice(tokens[start:], start, blocks, draw=sampling_metadata(SAMPLING, seed, tokens, 0))

@@ -19,11 +19,11 @@ from sublet.deltas.rows import narrowed
 from sublet.deltas.samples import Sample, slices
 from sublet.engine.runner import Engine, LoadedVariant, Pass, finish
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import EMBED, HEAD, Architecture
-from sublet.loader.artifacts import Progress
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_exact
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Patch, Term
+from sublet.models.spec import EMBED, HEAD, Architecture
+from sublet.store.artifacts import Progress
 
 DAMPING = 0.02  # of the inputs' typical strength
 TABLE_DAMPING = 0.3  # a tied head's errors are also the embedding's, where all directions count

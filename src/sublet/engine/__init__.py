@@ -1,1 +1,1 @@
-"""The model definition, its `Ops` and `Runner` protocols, sampling, templates and text."""
+"""The decoder, the sampler, and the `Ops` and `Runner` protocols of back ends."""

@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from sublet.engine.ops import Ops
-from sublet.loader.architecture import Architecture
 from sublet.loader.packed import PackedFile
+from sublet.models.spec import Architecture
 
 
 class Device(Protocol):

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from sublet.allocator.swap import Run
-from sublet.engine.sampling import Draw, Score
-from sublet.loader.architecture import Architecture
+from sublet.allocator.cache.swap import Run
+from sublet.engine.sampler import SamplingMetadata
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Patch
+from sublet.models.spec import Architecture
+from sublet.protocol.sampling import Logprobs
 
 # Handles that only the back end that made them can use.
 Rows = Any  # activations, a row for each token of the batch
@@ -55,10 +56,10 @@ class DeviceKvCache(KvCache, Protocol):
 
 
 class Sampler(Protocol):
-    def sample(self, draws: Sequence[tuple[Floats, Draw]]) -> list[int | None]:
+    def sample(self, draws: Sequence[tuple[Floats, SamplingMetadata]]) -> list[int | None]:
         """A token for each row of logits, or None where they are not finite."""
 
-    def score(self, logits: Floats, token: int, top: int) -> Score: ...
+    def score(self, logits: Floats, token: int, top: int) -> Logprobs: ...
 
 
 class Ops(Sampler, Protocol):

@@ -6,12 +6,13 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 
-from sublet.engine.model import Batch, Decoder
+from sublet.engine.decoder import Decoder, ForwardBatch
 from sublet.engine.ops import Ops, Patches, Span
-from sublet.engine.sampling import Draw, Score, adjusted
+from sublet.engine.sampler import SamplingMetadata, adjusted
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Variant
+from sublet.protocol.sampling import Logprobs
 
 Value = TypeVar("Value")
 Pass = Generator[None, None, Value]
@@ -24,15 +25,17 @@ class Slice(msgspec.Struct, array_like=True):
     start: int
     blocks: list[int]
     variant: str | None = None
-    draw: Draw | None = None  # for the token after the last, if the slice ends what is known
+    draw: SamplingMetadata | None = (
+        None  # for the token after the last, if the slice ends what is known
+    )
     top_logprobs: int | None = None
     scored: list[int] = []  # known tokens to score: the first follows `tokens[0]`, and so on
 
 
 class Result(msgspec.Struct, array_like=True):
     token: int | None = None
-    score: Score | None = None
-    scores: list[Score] = []
+    score: Logprobs | None = None
+    scores: list[Logprobs] = []
     finite: bool = True  # False if the weights overflowed for this request
 
 
@@ -96,7 +99,7 @@ class Engine:
         def segments(counts: Iterable[int]) -> object:
             return ops.segments((n, v.patches) for n, v in zip(counts, variants, strict=True) if n)
 
-        batch = Batch(
+        batch = ForwardBatch(
             tokens=tokens,
             segments=segments(len(one.tokens) for one in slices),
             paging=self.cache.paging(Span(s.start, len(s.tokens), s.blocks) for s in slices),

@@ -9,20 +9,20 @@ from sqlalchemy import Connection
 
 from sublet import limits
 from sublet.deltas import lora
-from sublet.engine.text_build import pack_text
 from sublet.errors import InvalidInput
 from sublet.functions import backbones, fit, pipeline
 from sublet.functions.backbones import Backbone
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.specs import BackboneSpec
-from sublet.loader import kept
-from sublet.loader.architecture import Architecture, Foreign
-from sublet.loader.artifacts import Stored
+from sublet.loader import passthrough
 from sublet.loader.checkpoint import weight_paths
 from sublet.loader.config import BeyondEngine, read_architecture
 from sublet.loader.files import MODEL_CONFIG
 from sublet.loader.models import pack_model
+from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
+from sublet.store.artifacts import Stored
+from sublet.text.config_build import pack_text
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
@@ -64,9 +64,9 @@ def read_shape(settings: Settings, folder: Path) -> Architecture | Foreign:
         return read_architecture(folder)
     except BeyondEngine as refusal:
         if pipeline.capacities(settings).vllm_bytes:
-            return kept.read_foreign(folder)
+            return passthrough.read_foreign(folder)
         try:
-            kept.read_foreign(folder)
+            passthrough.read_foreign(folder)
         except InvalidInput:
             raise refusal from None
         raise InvalidInput(
@@ -95,4 +95,4 @@ def _store(
             "Only vLLM runs this model, from the weights as they are. Leave out --precision.",
             param="precision",
         )
-    return kept.keep_checkpoint(folder, shape, build.artifacts, packing), shape
+    return passthrough.keep_checkpoint(folder, shape, build.artifacts, packing), shape

@@ -8,13 +8,13 @@ from sqlalchemy import Connection, Row, distinct, func, select
 
 from sublet.billing import prices
 from sublet.billing.money import Prices
-from sublet.engine.text import Text
 from sublet.errors import Conflict, NotFound
-from sublet.loader.architecture import Architecture, Foreign
+from sublet.models.spec import Architecture, Foreign
 from sublet.store.database import upsert
 from sublet.store.tables.functions import backbones, versions
+from sublet.text.config import TextConfig
 
-PARSED: dict[str, Any] = {"architecture": Architecture | Foreign, "text": Text}
+PARSED: dict[str, Any] = {"architecture": Architecture | Foreign, "text": TextConfig}
 
 
 class Backbone(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,7 +25,7 @@ class Backbone(msgspec.Struct, frozen=True, kw_only=True):
     digest: str
     size_bytes: int
     architecture: Architecture | Foreign
-    text: Text
+    text: TextConfig
     vocab_size: int
     context_tokens: int
     prices: Prices  # its first; the price book has any later ones

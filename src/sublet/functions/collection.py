@@ -13,7 +13,7 @@ from pathlib import Path
 from sqlalchemy import Connection, exists, select
 
 from sublet.billing.holds import IS_OPEN
-from sublet.loader.artifacts import Artifacts, Store
+from sublet.store.artifacts import Artifacts, Store
 from sublet.store.database import Database, upsert
 from sublet.store.tables.functions import artifact_uses as uses
 from sublet.store.tables.functions import artifacts, backbones, versions

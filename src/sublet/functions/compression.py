@@ -16,25 +16,25 @@ from pathlib import Path
 import msgspec
 
 from sublet import errors, system
-from sublet.deltas.presets import Preset, Report
-from sublet.engine.confined import bare_environment
-from sublet.engine.text import Text
+from sublet.deltas.presets import CompressionReport, Preset
 from sublet.errors import SubletError
 from sublet.functions import fit
 from sublet.functions.backbones import Backbone
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.packed import PackedFile
+from sublet.sandbox.confined import bare_environment
 from sublet.settings import Settings
+from sublet.store.artifacts import Artifacts, Stored
+from sublet.text.config import TextConfig
 
 MAX_AT_ONCE = 2
 
-Progress = Callable[[str, float], None]  # a stage, and from 0 to 1 within it
+StageProgress = Callable[[str, float], None]  # a stage, and from 0 to 1 within it
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     backbone: str  # its digest
-    text: Text
+    text: TextConfig
     preset: Preset
     max_kl: float | None
     calibration: str | None
@@ -53,7 +53,7 @@ class Advanced(msgspec.Struct, frozen=True, tag=True):
 
 class Finished(msgspec.Struct, frozen=True, tag=True):
     stored: Stored
-    report: Report
+    report: CompressionReport
 
 
 class Refused(msgspec.Struct, frozen=True, tag=True):
@@ -77,8 +77,8 @@ def run(
     caps: fit.Caps,
     settings: Settings,
     artifacts: Artifacts,
-    progress: Progress,
-) -> tuple[Stored, Report]:
+    progress: StageProgress,
+) -> tuple[Stored, CompressionReport]:
     from sublet.deltas import finetune  # here, so that the idle job process does without it
 
     needed_bytes = finetune.needed_memory_bytes(Path(task.folder))
@@ -104,15 +104,15 @@ def _turn(settings: Settings, alone: bool) -> Iterator[None]:
 
 
 async def _run_reserved(
-    order: Order, size_bytes: int, settings: Settings, progress: Progress
+    order: Order, size_bytes: int, settings: Settings, progress: StageProgress
 ) -> Finished:
-    from sublet.worker import errands  # here, as gRPC does not survive a fork
+    from sublet.worker.rpc import build_client  # here, as gRPC does not survive a fork
 
-    async with errands.reserve(settings, size_bytes):
+    async with build_client.reserve(settings, size_bytes):
         return await asyncio.to_thread(_run_process, order, settings, progress)
 
 
-def _run_process(order: Order, settings: Settings, progress: Progress) -> Finished:
+def _run_process(order: Order, settings: Settings, progress: StageProgress) -> Finished:
     threads = {"OPENBLAS_NUM_THREADS": str(settings.threads or system.usable_cores())}
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "sublet.functions.compression_process", str(os.getpid())],
@@ -139,7 +139,7 @@ def _run_process(order: Order, settings: Settings, progress: Progress) -> Finish
     )
 
 
-def _follow(news: News, progress: Progress) -> Finished | None:
+def _follow(news: News, progress: StageProgress) -> Finished | None:
     if isinstance(news, Refused):
         raise getattr(errors, news.kind)(news.message, param=news.param, code=news.code)
     if isinstance(news, SystemFailed):

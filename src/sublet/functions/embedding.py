@@ -10,15 +10,15 @@ import psutil
 from tokenizers import Tokenizer, decoders, normalizers
 
 from sublet import limits
-from sublet.engine import tokenizer_build
-from sublet.engine.text import Text
 from sublet.errors import InvalidInput
 from sublet.functions.specs import FunctionSpec
 from sublet.loader import files, graphs
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.graphs import Graph, Readout, Recipe
 from sublet.loader.matrix import Floats
-from sublet.worker.graph_process import GraphFailed, GraphLost, GraphProcess, Run
+from sublet.store.artifacts import Artifacts, Stored
+from sublet.text import tokenizer_build
+from sublet.text.config import TextConfig
+from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
 
 TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # Neither is trained to tell texts apart: a classifier's or a language model's head, and BERT's.
@@ -31,7 +31,7 @@ MEMORY_STEP_BYTES = 16 * limits.MIB
 class Embedding(NamedTuple):
     weights: Stored
     graph: Graph
-    text: Text
+    text: TextConfig
     context_tokens: int
     hint: str
 
@@ -48,7 +48,7 @@ def build(folder: Path, spec: FunctionSpec, threads: int, artifacts: Artifacts) 
         wanted = min(recipe.context_tokens, process.signature.fixed_tokens or recipe.context_tokens)
         graph, context_tokens = trial.run(wanted)
     stored = tokenizer_build.pack_tokenizer(tokenizer, set(), vocab_size, artifacts)
-    text = Text(tokenizer=stored.digest, size_bytes=stored.size_bytes)
+    text = TextConfig(tokenizer=stored.digest, size_bytes=stored.size_bytes)
     hint = _summary(graph, context_tokens, wanted)
     return Embedding(graphs.pack_graph(paths, graph, artifacts), graph, text, context_tokens, hint)
 

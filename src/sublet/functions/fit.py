@@ -5,12 +5,12 @@ from typing import NamedTuple, Self
 
 from sqlalchemy import Connection, select
 
-from sublet.allocator.blocks import blocks_for
-from sublet.allocator.placement import POOLS
+from sublet.allocator.cache.blocks import blocks_for
+from sublet.allocator.placement.router import POOLS
 from sublet.cpu_backend.kv import block_bytes
 from sublet.errors import Forbidden, InvalidInput, Unavailable
 from sublet.functions.backbones import Backbone
-from sublet.loader.architecture import Architecture, Foreign
+from sublet.models.spec import Architecture, Foreign
 from sublet.store.tables.tenancy import tenants
 
 # The KV that a compression leaves for calls, unless the backbone's context is shorter.
@@ -71,7 +71,9 @@ def check_version(
     """Counts as the worker does. The tokenizer and backbone are shared, and outside the caps."""
     memory_bytes = capacities.for_model(architecture)
     if isolated:
-        from sublet.worker import isolation  # here, so that the idle job process does without it
+        from sublet.worker.isolation import (
+            runner,  # here, so that the idle job process does without it
+        )
 
         if caps.max_isolated == 0:  # lowered since the deploy was accepted
             raise Forbidden("The operator allows you no isolated instances.", param="isolated")
@@ -82,8 +84,8 @@ def check_version(
                 param="isolated",
             )
         memory_bytes = capacities.cpu_bytes
-        own_bytes += isolation.PROCESS_BYTES
-        shared_bytes += isolation.TEMPLATE_BYTES
+        own_bytes += runner.PROCESS_BYTES
+        shared_bytes += runner.TEMPLATE_BYTES
     _check_function(own_bytes, shared_bytes + _kv_bytes(architecture, tokens=1), caps, memory_bytes)
 
 

@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 from sublet.deltas import foreign_lora, lora
 from sublet.errors import DamagedArtifact, InvalidInput
 from sublet.functions.backbones import Backbone
-from sublet.loader.architecture import Foreign
-from sublet.loader.artifacts import Artifacts
 from sublet.loader.config import read_architecture
-from sublet.loader.kept import read_kept
+from sublet.loader.passthrough import read_passthrough
+from sublet.models.spec import Foreign
+from sublet.store.artifacts import Artifacts
 
 BACKBONES_SHOWN = 5
 HUB_CACHE = re.compile(r"/models--[^/]{1,96}?--([^/]{1,96})/snapshots/")
@@ -106,7 +106,7 @@ def _adapter_misfits(folder: Path, backbone: Backbone, artifacts: Artifacts) -> 
     if not isinstance(backbone.architecture, Foreign):
         return lora.misfits(folder, backbone.architecture)
     try:
-        return foreign_lora.misfits(folder, read_kept(backbone.digest, artifacts))
+        return foreign_lora.misfits(folder, read_passthrough(backbone.digest, artifacts))
     except DamagedArtifact:  # which must not stop deploys on the others
         return ["the backbone is damaged, or was removed"]
 

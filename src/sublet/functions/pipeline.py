@@ -11,9 +11,9 @@ from typing import Any
 from sqlalchemy import Connection
 
 from sublet.functions import compression, fit
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.files import GRAPH, wanted_paths
 from sublet.settings import Settings
+from sublet.store.artifacts import Artifacts, Stored
 from sublet.store.database import Database
 
 # Writes the rows, and gives what the build's status then reports.
@@ -28,7 +28,7 @@ class Build:
     settings: Settings
     database: Database
     artifacts: Artifacts
-    progress: compression.Progress
+    progress: compression.StageProgress
 
     @property
     def is_graph(self) -> bool:
@@ -36,13 +36,13 @@ class Build:
 
 
 def capacities(settings: Settings) -> fit.Capacities:
-    from sublet.worker import errands  # here, as gRPC does not survive a fork
+    from sublet.worker.rpc import build_client  # here, as gRPC does not survive a fork
 
-    return fit.Capacities.of(asyncio.run(errands.capacities(settings)), settings.memory_bytes)
+    return fit.Capacities.of(asyncio.run(build_client.capacities(settings)), settings.memory_bytes)
 
 
 def profile(build: Build, model: Stored) -> None:
-    from sublet.worker import errands  # here, as gRPC does not survive a fork
+    from sublet.worker.rpc import build_client  # here, as gRPC does not survive a fork
 
     build.progress("profiling", 0.0)
-    asyncio.run(errands.profile(build.settings, model.digest))
+    asyncio.run(build_client.profile(build.settings, model.digest))

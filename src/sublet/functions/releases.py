@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, Select, func, select
 
-from sublet.allocator.slo import Slo
-from sublet.deltas.presets import Report
-from sublet.engine.text import Text
+from sublet.deltas.presets import CompressionReport
 from sublet.errors import Conflict, NotFound, TooLarge
 from sublet.functions.specs import Kind
+from sublet.protocol.slo import Slo
 from sublet.store.database import new_id, upsert
 from sublet.store.tables import batches
 from sublet.store.tables.functions import backbones, functions, versions
 from sublet.store.tables.tenancy import tenants
+from sublet.text.config import TextConfig
 
 _VERSIONS = select(
     functions.c.name,
@@ -38,14 +38,14 @@ class Built(msgspec.Struct, frozen=True, kw_only=True):
     digest: str
     size_bytes: int
     storage_bytes: int
-    text: Text
+    text: TextConfig
     vocab_size: int
     context_tokens: int
     dimensions: int | None = None
     isolated: bool
     keep_alive_s: float
     slo: Slo
-    report: Report | None
+    report: CompressionReport | None
     created_at: float
 
 
@@ -60,7 +60,7 @@ class Version(msgspec.Struct, frozen=True):
     keep_alive_s: float
     context_tokens: int
     slo: Slo
-    report: Report | None
+    report: CompressionReport | None
     created_at: float
     backbone: str | None
     live: bool

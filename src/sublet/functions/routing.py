@@ -8,15 +8,15 @@ import msgspec
 from sqlalchemy import Connection, Integer, bindparam, func, null, select
 
 from sublet import limits
-from sublet.allocator.slo import Slo
 from sublet.billing.money import Prices
-from sublet.engine.text import Text
 from sublet.errors import NotFound
 from sublet.functions.names import NAME
-from sublet.loader.architecture import Architecture, Foreign
+from sublet.models.spec import Architecture, Foreign
+from sublet.protocol.messages import Target
+from sublet.protocol.slo import Slo
 from sublet.store.prepared import Prepared
 from sublet.store.tables.functions import backbones, functions, versions
-from sublet.worker.protocol import Target
+from sublet.text.config import TextConfig
 
 REFERENCE = re.compile(rf"({NAME.pattern})(?:@([0-9]{{1,9}}))?")
 
@@ -53,8 +53,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     version: int | None  # None for a backbone
     backbone: str | None
     target: Target
-    text: Text
-    backbone_text: Text | None = None  # what the operator vouches for, unlike a tenant's own
+    text: TextConfig
+    backbone_text: TextConfig | None = None  # what the operator vouches for, unlike a tenant's own
     vocab_size: int
     context_tokens: int
     dimensions: int | None = None  # of its vectors, if it gives embeddings
@@ -166,8 +166,8 @@ def _model(name: str, row: Any, max_keep_alive_s: float, whole_prices: Prices) -
 
 
 @functools.lru_cache(maxsize=32)
-def _decode_text(stored: str) -> Text:
-    return msgspec.json.decode(stored, type=Text)
+def _decode_text(stored: str) -> TextConfig:
+    return msgspec.json.decode(stored, type=TextConfig)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,12 +4,12 @@ from typing import Literal
 
 import msgspec
 
-from sublet.allocator.slo import Slo
 from sublet.billing.money import Prices
 from sublet.deltas.presets import Preset
 from sublet.errors import InvalidInput
 from sublet.loader.files import Pooling
 from sublet.loader.weights import Precision
+from sublet.protocol.slo import Slo
 
 LanguageKind = Literal["lora", "delta", "model"]
 Kind = Literal[LanguageKind, "embedding"]

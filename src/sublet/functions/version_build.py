@@ -9,20 +9,20 @@ from sqlalchemy import Connection
 
 from sublet import limits, system
 from sublet.deltas import foreign_lora, lora
-from sublet.deltas.presets import DEFAULT_PRESET, Report
-from sublet.engine.text import Text
-from sublet.engine.text_build import pack_text
+from sublet.deltas.presets import DEFAULT_PRESET, CompressionReport
 from sublet.errors import InvalidInput
 from sublet.functions import backbones, collection, compression, fit, matching, pipeline, releases
 from sublet.functions.backbones import Backbone
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.specs import FunctionSpec, Kind
-from sublet.loader import kept
-from sublet.loader.architecture import Architecture, Foreign
-from sublet.loader.artifacts import Stored
+from sublet.loader import passthrough
 from sublet.loader.config import read_architecture
 from sublet.loader.graphs import Graph
 from sublet.loader.models import pack_model
+from sublet.models.spec import Architecture, Foreign
+from sublet.store.artifacts import Stored
+from sublet.text.config import TextConfig
+from sublet.text.config_build import pack_text
 
 
 class Packed(NamedTuple):
@@ -31,10 +31,10 @@ class Packed(NamedTuple):
     backbone: Backbone | None
     architecture: Architecture | Foreign | Graph
     weights: Stored
-    text: Text
+    text: TextConfig
     vocab_size: int
     context_tokens: int
-    report: Report | None = None
+    report: CompressionReport | None = None
     hint: str | None = None
 
 
@@ -180,7 +180,10 @@ def _claim(build: Build, backbone: Backbone) -> None:
     """For good: a call may outlive both its function and the backbone."""
     digests = [backbone.digest, backbone.text.tokenizer]
     if isinstance(backbone.architecture, Foreign):
-        digests += [one.digest for one in kept.read_kept(backbone.digest, build.artifacts).shards]
+        digests += [
+            one.digest
+            for one in passthrough.read_passthrough(backbone.digest, build.artifacts).shards
+        ]
     with build.database.writing() as connection:
         _check_present(connection, backbone)
         for digest in digests:

@@ -1,1 +1,1 @@
-"""GPUs: our engine on torch with Triton kernels, and vLLM."""
+"""GPUs: the engine on torch, with Triton kernels."""

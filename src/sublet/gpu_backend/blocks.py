@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sublet.allocator.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.weights import require
-from sublet.loader.architecture import Architecture
+from sublet.models.spec import Architecture
 
 SLAB_BYTES = 32 << 20
 

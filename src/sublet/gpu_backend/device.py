@@ -11,9 +11,9 @@ from sublet.gpu_backend.products import dot
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.swap import PinnedSwap
 from sublet.gpu_backend.weights import LAYOUTS
-from sublet.loader.architecture import Architecture
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
+from sublet.models.spec import Architecture
 
 
 class CudaDevice:

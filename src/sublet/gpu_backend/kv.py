@@ -7,13 +7,13 @@ import numpy as np
 import triton.language as tl  # type: ignore[import-untyped]
 from torch import Tensor
 
-from sublet.allocator.blocks import blocks_for
+from sublet.allocator.cache.blocks import blocks_for
 from sublet.engine.ops import Span, SwapSpace
 from sublet.gpu_backend.blocks import Blocks, Table
 from sublet.gpu_backend.kernels import attention as kernels
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.weights import require
-from sublet.loader.architecture import Architecture
+from sublet.models.spec import Architecture
 
 NO_WINDOW = 1 << 30
 STORED_ROWS = 16  # by one program

@@ -17,10 +17,10 @@ from sublet.gpu_backend.products import Products
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.segments import Segments
 from sublet.gpu_backend.weights import Norm, Packed, Patches, Site, require
-from sublet.loader.architecture import EMBED, HEAD, Architecture
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Patch
+from sublet.models.spec import EMBED, HEAD, Architecture
 
 KEPT_BATCHES = 8  # while streams decode, batch after batch has the same segments
 

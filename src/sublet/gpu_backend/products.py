@@ -17,7 +17,7 @@ from sublet.gpu_backend.kernels import products as kernels
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.segments import Segments
 from sublet.gpu_backend.weights import Packed, Site, require
-from sublet.loader.architecture import EMBED, ROUTER
+from sublet.models.spec import EMBED, ROUTER
 
 ALIGNMENT = 16  # of the columns that a job reads, so that they are loaded as vectors
 ALL_ROWS = 1 << 30

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sublet.allocator.swap import Run
+from sublet.allocator.cache.swap import Run
 from sublet.gpu_backend.kv import PagedKvCache
 from sublet.gpu_backend.runtime import Runtime
 

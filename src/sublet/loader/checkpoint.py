@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.expert_names import Part, parts
 from sublet.loader.files import quoted
 from sublet.loader.selection import shard_names
+from sublet.models.expert_names import ExpertTensor, parts
 
 DTYPES = ("BF16", "F16", "F32")
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
@@ -30,7 +30,7 @@ class Checkpoint:
 
     def __init__(self, paths: list[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._sources: dict[str, tuple[Any, str, Part]] = {}
+        self._sources: dict[str, tuple[Any, str, ExpertTensor]] = {}
         for path in paths:
             file = open_weights(path)
             for tensor in file.keys():  # noqa: SIM118  (it is not a dict)
@@ -57,7 +57,7 @@ class Checkpoint:
             )
         return values
 
-    def _add(self, file: Any, tensor: str, part: Part) -> None:
+    def _add(self, file: Any, tensor: str, part: ExpertTensor) -> None:
         if part.name in self.shapes:
             raise InvalidInput(
                 f"The tensor {quoted([tensor])} is in more than one shard, or under two names."

@@ -13,8 +13,6 @@ from msgspec import Meta
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader.architecture import Architecture, Experts, Multipliers
-from sublet.loader.families import FAMILIES, Family
 from sublet.loader.files import (
     CONVERT_QUANTISED,
     MODEL_CONFIG,
@@ -24,6 +22,8 @@ from sublet.loader.files import (
     read_json,
 )
 from sublet.loader.rope import ROPE_KEYS, Factor, Rope
+from sublet.models.families import FAMILIES, Family
+from sublet.models.spec import Architecture, Experts, Multipliers
 
 Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
 Positions = Annotated[int, Meta(ge=1, le=limits.MAX_POSITIONS)]

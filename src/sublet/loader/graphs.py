@@ -9,10 +9,10 @@ import numpy as np
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.files import Pooling
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import ArrayRef, PackedWriter
+from sublet.store.artifacts import Artifacts, Stored
 
 DEFAULT_CONTEXT_TOKENS = 512
 # By sentence-transformers' names: those of its flags, and then those of its `pooling_mode`.

@@ -25,9 +25,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from sublet import limits
 from sublet.errors import InvalidInput, SubletError, TooLarge, Unavailable
 from sublet.loader import files
-from sublet.loader.artifacts import Progress
 from sublet.loader.config import read_architecture
 from sublet.loader.selection import weight_names
+from sublet.store.artifacts import Progress
 
 SOURCE = re.compile(r"([\w.-]{1,96}/[\w.-]{1,96})(?:@(\w[\w./-]{0,127}))?", re.ASCII)
 TOKEN = re.compile(r"[!-~]{1,4096}")

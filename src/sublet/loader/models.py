@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.architecture import EMBED, HEAD, ROUTER, Architecture
-from sublet.loader.artifacts import Artifacts, Progress, Stored
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.config import read_architecture
 from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8
 from sublet.loader.packed import PackedWriter
 from sublet.loader.weights import Model, Precision
+from sublet.models.spec import EMBED, HEAD, ROUTER, Architecture
+from sublet.store.artifacts import Artifacts, Progress, Stored
 
 PACKERS = {"auto": pack_exact, "exact": pack_exact, "bf16": pack_bf16, "int8": pack_int8}
 EMBED_TENSOR, HEAD_TENSOR = "model.embed_tokens.weight", "lm_head.weight"

@@ -24,8 +24,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sublet.errors import DamagedArtifact
-from sublet.loader.artifacts import Artifacts, Stored
 from sublet.loader.matrix import Format, Matrix, size_bytes
+from sublet.store.artifacts import Artifacts, Stored, damaged
 
 FORMAT_VERSION = 1
 MAGIC = b"SUBLET\0\0"
@@ -155,7 +155,3 @@ class PackedFile:
 
 def _map(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-
-
-def damaged(cause: str) -> DamagedArtifact:
-    return DamagedArtifact(f"A stored file of this model {cause}. Deploy it again to repair it.")

@@ -8,10 +8,10 @@ from pathlib import Path
 from sublet import limits
 from sublet.errors import Forbidden, InvalidInput, NotFound, TooLarge
 from sublet.loader import files
-from sublet.loader.artifacts import Progress
-from sublet.loader.bucket import Bucket, split_url
 from sublet.loader.selection import weight_names
 from sublet.settings import Settings
+from sublet.store.artifacts import Progress
+from sublet.store.bucket import Bucket, split_url
 
 MAX_LISTED = 16 * limits.MAX_UPLOAD_FILES  # wanted or not, subfolders included
 

@@ -19,8 +19,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from sublet.loader.architecture import Architecture
-from sublet.loader.packed import MOST_DIMENSION, ArrayRef, Dimension, MatrixRef, damaged
+from sublet.loader.packed import MOST_DIMENSION, ArrayRef, Dimension, MatrixRef
+from sublet.models.spec import Architecture
+from sublet.store.artifacts import damaged
 
 # "auto" has the weights of "exact", and leaves it to each worker whether to round activations.
 Precision = Literal["auto", "exact", "bf16", "int8"]

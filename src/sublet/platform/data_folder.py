@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sublet.errors import InvalidInput
-from sublet.platform import admin_key
+from sublet.platform.tenants import admin_key
 from sublet.settings import Settings
 from sublet.store.database import locate
 from sublet.store.migrate import migrate

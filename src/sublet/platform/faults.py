@@ -6,8 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from sublet.errors import SubletError, Unavailable
-from sublet.loader import bucket
-from sublet.store import database
+from sublet.store import bucket, database
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 OUTAGES = (database.OUTAGE, bucket.OUTAGE)

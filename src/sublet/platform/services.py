@@ -9,19 +9,19 @@ from pathlib import Path
 from sublet.billing import tiers
 from sublet.billing.ledger import Ledger
 from sublet.functions import routing
-from sublet.loader.artifacts import Artifacts, open_artifacts
-from sublet.loader.blobs import open_blobs
-from sublet.platform import removal
-from sublet.platform.background import jobs, staging
-from sublet.platform.call_metrics import CallMetrics
-from sublet.platform.counts import open_counts
-from sublet.platform.demand import Demand
-from sublet.platform.keyring import Keyring
-from sublet.platform.keys import Caller
-from sublet.platform.nodes import Nodes
-from sublet.platform.prompts import Prompts
+from sublet.platform.calls.demand import Demand
+from sublet.platform.calls.nodes import Nodes
+from sublet.platform.calls.prompts import Prompts
+from sublet.platform.jobs import jobs, staging
+from sublet.platform.observability.call_metrics import CallMetrics
+from sublet.platform.tenants import removal
+from sublet.platform.tenants.keyring import Keyring
+from sublet.platform.tenants.keys import Caller
+from sublet.platform.tenants.rates import open_counts
 from sublet.settings import Settings
+from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
+from sublet.store.opening import open_artifacts, open_blobs
 
 # How long a stopping gateway waits for the worker's counts of the calls that it cut short.
 SETTLE_S = 3.0

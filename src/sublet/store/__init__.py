@@ -1,1 +1,1 @@
-"""Tables, migrations and transactions."""
+"""The database with its tables and migrations, and the stores of artifacts and blobs."""

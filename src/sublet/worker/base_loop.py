@@ -11,20 +11,20 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from sublet.errors import SubletError
-from sublet.loader.artifacts import Store
-from sublet.worker.answers import Answers, Session
-from sublet.worker.downloads import Downloads
-from sublet.worker.protocol import (
+from sublet.protocol.messages import (
     QUERY_TIMEOUT_S,
     Cancel,
     Command,
     Failure,
     Finish,
     Generate,
+    LoadReport,
     Output,
-    Report,
     Status,
 )
+from sublet.store.artifacts import Store
+from sublet.worker.downloads import Downloads
+from sublet.worker.request_table import RequestTable, Session
 from sublet.worker.timeline import Timeline
 
 Value = TypeVar("Value")
@@ -33,7 +33,7 @@ Value = TypeVar("Value")
 class WorkerLoop(ABC):
     """Its state belongs to one thread. Others may call only `post`, `ask` and `profile`."""
 
-    _answers: Answers
+    _answers: RequestTable
 
     def __init__(self, artifacts: Store) -> None:
         self.timeline = Timeline()
@@ -86,7 +86,7 @@ class WorkerLoop(ABC):
     def run(self) -> None: ...
 
     @abstractmethod
-    def report(self) -> Report: ...
+    def report(self) -> LoadReport: ...
 
     @abstractmethod
     def status(self, targets: list[str] | None) -> Status: ...

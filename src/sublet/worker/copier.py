@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
-from sublet.allocator.swap import Run, Transfer
+from sublet.allocator.cache.swap import Run, Transfer
 from sublet.engine.ops import DeviceKvCache, HostKvCache, KvCache, SwapSpace
 from sublet.limits import DISK_RESERVE_BYTES
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sublet.errors import SubletError, Unavailable
-from sublet.loader.artifacts import Store
-from sublet.worker.answers import Session
-from sublet.worker.protocol import Generate, Target
+from sublet.protocol.messages import Generate, Target
+from sublet.store.artifacts import Store
+from sublet.worker.request_table import Session
 
 THREADS = 8
 TRIM_EVERY_S = 600.0

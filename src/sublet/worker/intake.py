@@ -2,12 +2,12 @@
 
 import math
 
-from sublet.allocator.blocks import BLOCK_TOKENS
-from sublet.allocator.instances import Instance
-from sublet.allocator.memory import Caps, Memory
+from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.allocator.request import Request
+from sublet.allocator.residency.instances import Instance
+from sublet.allocator.residency.memory import Caps, Memory
 from sublet.errors import Forbidden, InvalidInput
-from sublet.worker.protocol import Generate
+from sublet.protocol.messages import Generate
 
 
 def check_caps(command: Generate, instance: Instance) -> None:

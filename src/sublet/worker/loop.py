@@ -8,27 +8,27 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from sublet.allocator import shadow
-from sublet.allocator.entry import Verdict
-from sublet.allocator.instances import Instances
-from sublet.allocator.memory import Memory
+from sublet.allocator import feasibility
+from sublet.allocator.admission import Verdict
+from sublet.allocator.cache.swap import Swap, Transfer
+from sublet.allocator.residency.instances import Instances
+from sublet.allocator.residency.memory import Memory
 from sublet.allocator.scheduler import Scheduler
-from sublet.allocator.swap import Swap, Transfer
 from sublet.engine.device import Device
 from sublet.errors import SubletError
-from sublet.loader.artifacts import Store
+from sublet.protocol.messages import Generate, InstanceStatus, LoadReport, Output, Status
 from sublet.settings import Settings, parse_size
-from sublet.worker.answer import Answer
-from sublet.worker.answers import Answers, Session
+from sublet.store.artifacts import Store
 from sublet.worker.base_loop import WorkerLoop
 from sublet.worker.copier import Copier
-from sublet.worker.embedder import EmbeddingAnswer
+from sublet.worker.embedding.embedder import EmbeddingAnswer
+from sublet.worker.executor import ModelExecutor
+from sublet.worker.grammar.masks import Masks
 from sublet.worker.intake import check_caps, fit, make_request
-from sublet.worker.masks import Masks
-from sublet.worker.passes import Passes
+from sublet.worker.model_registry import Loaded, ModelRegistry
 from sublet.worker.profiles import Profiler, Profiles
-from sublet.worker.protocol import Generate, InstanceStatus, Output, Report, Status
-from sublet.worker.residents import Loaded, Residents
+from sublet.worker.request_state import RequestState
+from sublet.worker.request_table import RequestTable, Session
 
 REVIEW_EVERY_S = 0.5
 
@@ -49,7 +49,7 @@ class Loop(WorkerLoop):
         profiles = Profiles(
             Path(settings.data) / "profiles", f"{device.name}-{device.isa}x{device.threads}"
         )
-        self._residents = Residents(
+        self._residents = ModelRegistry(
             device,
             artifacts,
             memory,
@@ -61,9 +61,11 @@ class Loop(WorkerLoop):
         self._copier = Copier(
             Path(settings.data), self._later(self._copied), settings.swapping == "blocks"
         )
-        self._answers = Answers(scheduler.remove, self.timeline)
+        self._answers = RequestTable(scheduler.remove, self.timeline)
         self._masks = Masks(artifacts, self._answers, self.post)
-        self._passes = Passes(scheduler, memory, self._residents, self._answers, self.timeline)
+        self._passes = ModelExecutor(
+            scheduler, memory, self._residents, self._answers, self.timeline
+        )
         instances.standby.append(self._residents.template)
         self._review_s = 0.0
 
@@ -93,8 +95,8 @@ class Loop(WorkerLoop):
     def unreserve(self, size_bytes: int) -> None:
         self._memory.reserved_bytes -= size_bytes
 
-    def report(self) -> Report:
-        return shadow.report(self._device.name, list(self._answers), self._memory)
+    def report(self) -> LoadReport:
+        return feasibility.report(self._device.name, list(self._answers), self._memory)
 
     def status(self, targets: list[str] | None) -> Status:
         wanted = None if targets is None else set(targets)
@@ -184,7 +186,7 @@ class Loop(WorkerLoop):
         instance = instance or self._residents.describe(tenant.id, target)
         check_caps(command, instance)
         request = make_request(command, instance, fit(command, instance, self._memory), now_s)
-        kind = EmbeddingAnswer if target.embeds else Answer
+        kind = EmbeddingAnswer if target.embeds else RequestState
         answer = kind(command, request, is_cold=instance.state != "warm")
         if command.may_decline:
             verdict = scheduler.consider(request, command.may_evict, now_s)

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import msgspec
 
-from sublet.allocator.admission import Admission
-from sublet.allocator.instances import Instance, Instances
-from sublet.allocator.latency import Costs, Latency, Part, Shape
-from sublet.allocator.memory import Item
+from sublet.allocator.cache.manager import KVCacheManager
+from sublet.allocator.prediction.latency import Costs, Latency, RequestWork, Shape
 from sublet.allocator.request import Request
+from sublet.allocator.residency.instances import Instance, Instances
+from sublet.allocator.residency.memory import Item
 from sublet.engine.runner import Engine, Slice
-from sublet.engine.sampling import Draw, Sampling
-from sublet.loader.architecture import Architecture
+from sublet.engine.sampler import SamplingMetadata
 from sublet.loader.graphs import Graph
+from sublet.models.spec import Architecture
+from sublet.protocol.sampling import Sampling
 
 FORMAT_VERSION = 1
 MOST_KEPT = 4096
@@ -27,7 +28,7 @@ CHUNK_S, CHUNK_ROWS = 0.15, (16, 128)
 CHUNKS, ROUNDS = 4, 2
 IDLE_S = 0.5  # before the device is used for a profile
 SAVE_EVERY_S = 10.0
-GREEDY = Draw(Sampling(temperature=0), 0.0, [], [])
+GREEDY = SamplingMetadata(Sampling(temperature=0), 0.0, [], [])
 
 
 class Saved(msgspec.Struct):
@@ -87,7 +88,7 @@ class Profiles:
 
 @dataclass
 class Job:
-    steps: list[list[Part]]
+    steps: list[list[RequestWork]]
     samples: list[tuple[Costs, float]] = field(default_factory=list)
     done: Future[bool] = field(default_factory=Future)
 
@@ -95,7 +96,7 @@ class Job:
 class Profiler:
     """Times passes while the device is idle. It lets go of everything when a request comes."""
 
-    def __init__(self, profiles: Profiles, instances: Instances, admission: Admission) -> None:
+    def __init__(self, profiles: Profiles, instances: Instances, admission: KVCacheManager) -> None:
         self.jobs: dict[Item, Job] = {}
         self.busy_s = 0.0  # when the device last had a request
         self._saved_s = 0.0
@@ -173,10 +174,10 @@ class Profiler:
             self.give_up(model)
 
 
-def _steps(latency: Latency) -> Iterator[list[Part]]:
+def _steps(latency: Latency) -> Iterator[list[RequestWork]]:
     rows = min(max(latency.rows_within(CHUNK_S, 0, 0), CHUNK_ROWS[0]), CHUNK_ROWS[1])
-    yield [Part(0, 1)]
-    yield from ([Part(chunk * rows, rows)] for chunk in range(CHUNKS))
-    yield from ([Part(start, 1) for start in range(streams)] for streams in (1, 4, 16))
-    yield [Part(0, 16)]
-    yield [Part(CHUNKS * rows + stream, 1) for stream in range(8)]
+    yield [RequestWork(0, 1)]
+    yield from ([RequestWork(chunk * rows, rows)] for chunk in range(CHUNKS))
+    yield from ([RequestWork(start, 1) for start in range(streams)] for streams in (1, 4, 16))
+    yield [RequestWork(0, 16)]
+    yield [RequestWork(CHUNKS * rows + stream, 1) for stream in range(8)]

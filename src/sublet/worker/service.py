@@ -15,14 +15,8 @@ from typing import Any
 import grpc
 import msgspec
 
-from sublet.loader.artifacts import open_artifacts
-from sublet.settings import Settings
-from sublet.worker import protocol, security
-from sublet.worker.base_loop import WorkerLoop
-from sublet.worker.devices import open_device
-from sublet.worker.front import Front
-from sublet.worker.loop import Loop
-from sublet.worker.protocol import (
+from sublet.protocol import messages
+from sublet.protocol.messages import (
     Command,
     Drain,
     Events,
@@ -33,13 +27,20 @@ from sublet.worker.protocol import (
     Status,
     StatusQuery,
 )
-from sublet.worker.registry import Leases
+from sublet.settings import Settings
+from sublet.store.opening import open_artifacts
+from sublet.worker.base_loop import WorkerLoop
+from sublet.worker.devices import open_device
+from sublet.worker.loop import Loop
+from sublet.worker.rpc import security
+from sublet.worker.rpc.registry import Leases
+from sublet.worker.rpc.servicer import WorkerServicer
 
 MAX_CALLS = 1024  # a session for each gateway, and their queries
 STOP_GRACE_S = 0.2
 RESERVE_POLL_S = 0.1
 # The standard health check's messages as protobuf encodes them, which saves loading that library.
-HEALTH_QUERIES = (b"", b"\n%c%s" % (len(protocol.SERVICE), protocol.SERVICE.encode()))
+HEALTH_QUERIES = (b"", b"\n%c%s" % (len(messages.SERVICE), messages.SERVICE.encode()))
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,12 @@ def serve(settings: Settings, beat: Callable[[], None]) -> None:
     server = grpc.server(
         ThreadPoolExecutor(MAX_CALLS, "grpc"),
         interceptors=[security.Guard(settings)],
-        options=[*protocol.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
+        options=[*messages.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
         maximum_concurrent_rpcs=MAX_CALLS,
     )
     port = security.listen(server, settings)
     loop = _open_loop(settings)
-    front = Front(loop, beat)
+    front = WorkerServicer(loop, beat)
     server.add_generic_rpc_handlers([_handlers(loop, front), _health(front)])
     signal.signal(signal.SIGTERM, lambda *_: front.stop_within(settings.drain_seconds))
     gc.freeze()  # a full collection would otherwise walk every module in the middle of a step
@@ -89,17 +90,17 @@ def _lease(settings: Settings, port: int) -> contextlib.AbstractContextManager[N
     return Leases(settings.redis_url).holding(str(settings.worker_name), f"{host}:{port}")
 
 
-def _health(front: Front) -> grpc.GenericRpcHandler:
+def _health(front: WorkerServicer) -> grpc.GenericRpcHandler:
     def check(query: bytes, context: grpc.ServicerContext) -> bytes:
         if query not in HEALTH_QUERIES:
-            context.abort(grpc.StatusCode.NOT_FOUND, f"The only service is {protocol.SERVICE}.")
+            context.abort(grpc.StatusCode.NOT_FOUND, f"The only service is {messages.SERVICE}.")
         return NOT_SERVING if front.is_draining else SERVING
 
     handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(check)
     return grpc.method_handlers_generic_handler(security.HEALTH_SERVICE, {"Check": handler})
 
 
-def _handlers(loop: WorkerLoop, front: Front) -> grpc.GenericRpcHandler:
+def _handlers(loop: WorkerLoop, front: WorkerServicer) -> grpc.GenericRpcHandler:
     def status(query: StatusQuery, _: grpc.ServicerContext) -> Status:
         found = loop.ask(partial(loop.status, query.targets))
         return msgspec.structs.replace(found, is_draining=front.is_draining)
@@ -117,7 +118,7 @@ def _handlers(loop: WorkerLoop, front: Front) -> grpc.GenericRpcHandler:
 
     def profile(query: Profile, _: grpc.ServicerContext) -> bool:
         done = loop.profile(query.model)
-        return done is not None and bool(wait([done], protocol.PROFILE_WAIT_S).done)
+        return done is not None and bool(wait([done], messages.PROFILE_WAIT_S).done)
 
     def reserve(query: Reserve, context: grpc.ServicerContext) -> Iterator[bool]:
         ended = threading.Event()
@@ -145,4 +146,4 @@ def _handlers(loop: WorkerLoop, front: Front) -> grpc.GenericRpcHandler:
         "Profile": grpc.unary_unary_rpc_method_handler(profile, *codec(Profile)),
         "Reserve": grpc.unary_stream_rpc_method_handler(reserve, *codec(Reserve)),
     }
-    return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
+    return grpc.method_handlers_generic_handler(messages.SERVICE, methods)

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from itertools import islice
 
 from sublet import limits
-from sublet.allocator.instances import Instance
 from sublet.allocator.request import Request
-from sublet.allocator.slo import Tier
-from sublet.worker.protocol import Event, EventKind, Events, Work
+from sublet.allocator.residency.instances import Instance
+from sublet.protocol.messages import Event, EventKind, Events, Work
+from sublet.protocol.slo import Tier
 
 Tokens = tuple[Request, int, int]  # with those that it had read, and those generated
 

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from sublet.errors import InvalidInput
-from sublet.worker.protocol import Command, Generate, Message, Output, Start
+from sublet.protocol.messages import Command, Generate, Message, Output, Start
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider

@@ -5,7 +5,7 @@ import re
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from sublet.platform.keys import SCOPES
+from sublet.platform.tenants.keys import SCOPES
 from tests.support.control import Account
 
 pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)

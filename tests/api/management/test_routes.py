@@ -7,7 +7,7 @@ from sublet import limits
 from sublet.billing import holds
 from sublet.billing.holds import Ending, Hold
 from sublet.billing.usage import Usage
-from sublet.platform import admin_key, tenants
+from sublet.platform.tenants import admin_key, tenants
 from tests.support.control import Account, open_plane
 
 

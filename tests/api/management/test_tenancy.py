@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from sublet import limits
 from sublet.billing import accounts
 from sublet.errors import Forbidden, Unauthorized, Unavailable
-from sublet.platform import clock, keyring, keys, removal, tenants
+from sublet.platform import clock
 from sublet.platform.batch import files
 from sublet.platform.services import Services
+from sublet.platform.tenants import keyring, keys, removal, tenants
 from sublet.store.tables.base import metadata
+from testbed.server import wait_until
 from tests.billing.books import hold
 from tests.support.control import Account, open_plane
-from tests.support.server import wait_until
 
 sqlite_only = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 

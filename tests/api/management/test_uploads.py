@@ -2,7 +2,7 @@ import pytest
 
 from sublet import limits
 from sublet.errors import TooLarge
-from sublet.platform.background.staging import Meter
+from sublet.platform.jobs.staging import Meter
 
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 

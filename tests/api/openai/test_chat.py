@@ -6,8 +6,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from sublet.api.openai.chat import ChatBody, ChatReply, Message
-from sublet.engine.dialects import PLAIN
-from sublet.worker.protocol import Finish, Output, Start
+from sublet.protocol.messages import Finish, Output, Start
+from sublet.text.tool_formats import PLAIN
 
 
 def test_choices_that_begin_out_of_order_are_assembled():

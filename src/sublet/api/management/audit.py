@@ -4,12 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from sublet.api.auth import Authenticated, services_of
-from sublet.api.bodies import describe
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.bodies import describe
 from sublet.api.management import shapes
 from sublet.api.management.shapes import Limit, Page
-from sublet.platform import audit, tenants
-from sublet.platform.audit import Entry
+from sublet.platform.tenants import audit, tenants
+from sublet.platform.tenants.audit import AuditEntry
 
 router = APIRouter(tags=["audit"])
 operator_router = APIRouter(prefix="/admin", tags=["audit"])
@@ -17,7 +17,7 @@ operator_router = APIRouter(prefix="/admin", tags=["audit"])
 After = Annotated[str, Query(description="The last id of the previous page")]
 
 
-@router.get("/audit", openapi_extra=describe(reply=Page[Entry]))
+@router.get("/audit", openapi_extra=describe(reply=Page[AuditEntry]))
 async def list_own_actions(
     request: Request, caller: Authenticated, after: After = "", limit: Limit = shapes.DEFAULT_LIMIT
 ) -> Response:
@@ -27,7 +27,7 @@ async def list_own_actions(
     return shapes.page_response(found, limit)
 
 
-@operator_router.get("/audit", openapi_extra=describe(reply=Page[Entry]))
+@operator_router.get("/audit", openapi_extra=describe(reply=Page[AuditEntry]))
 async def list_actions(
     request: Request,
     tenant: str | None = None,

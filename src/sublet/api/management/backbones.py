@@ -9,9 +9,9 @@ from msgspec import Meta
 from sqlalchemy import Connection
 
 from sublet import limits
-from sublet.api import uploads
-from sublet.api.auth import services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common import uploads
+from sublet.api.common.auth import services_of
+from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management import shapes
 from sublet.api.management.shapes import After, BuildView, Deleted, Fields, Limit, Money, Page
 from sublet.billing import prices
@@ -20,8 +20,8 @@ from sublet.functions import backbones
 from sublet.functions.backbones import Backbone
 from sublet.functions.specs import BackboneSpec
 from sublet.loader.weights import Precision
-from sublet.platform.background import jobs
 from sublet.platform.building import deploys
+from sublet.platform.jobs import jobs
 
 router = APIRouter(prefix="/admin/backbones", tags=["backbones"])
 

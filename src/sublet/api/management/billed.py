@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from sublet.api.auth import Authenticated, services_of
-from sublet.platform import tenants
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.platform.tenants import tenants
 
 
 async def own(request: Request, caller: Authenticated) -> None:

@@ -7,8 +7,8 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
-from sublet.api.auth import services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common.auth import services_of
+from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management import shapes
 from sublet.api.management.billed import CallingKeyId, TenantId
 from sublet.api.management.shapes import Fields, Limit, Money, Page

@@ -7,24 +7,24 @@ from fastapi import APIRouter, Path, Request, Response
 from msgspec import Meta
 
 from sublet import limits
-from sublet.allocator.slo import Slo
-from sublet.api import uploads
-from sublet.api.auth import Authenticated, services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common import uploads
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.bodies import describe, json_response, read_json
+from sublet.api.common.slo import SloFields
 from sublet.api.management import shapes
 from sublet.api.management.shapes import After, BuildView, Deleted, Fields, Limit, Page
-from sublet.api.slo import SloFields
-from sublet.deltas.presets import Report
+from sublet.deltas.presets import CompressionReport
 from sublet.errors import Forbidden
 from sublet.functions import releases
 from sublet.functions.releases import Version
 from sublet.functions.specs import Compression, FunctionSpec, Kind
 from sublet.loader.files import Pooling
-from sublet.platform.background import jobs
 from sublet.platform.building import deploys
+from sublet.platform.jobs import jobs
 from sublet.platform.services import Services
-from sublet.platform.tenants import Seconds, Tenant
-from sublet.worker.protocol import State
+from sublet.platform.tenants.tenants import Seconds, Tenant
+from sublet.protocol.messages import State
+from sublet.protocol.slo import Slo
 
 MAX_VERSION = (1 << 31) - 1
 
@@ -63,7 +63,7 @@ class VersionView(msgspec.Struct, kw_only=True):
     keep_alive_s: float
     context_tokens: int
     slo: Slo
-    report: Report | None
+    report: CompressionReport | None
     created_at: int
 
 

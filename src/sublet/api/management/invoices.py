@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
-from sublet.api.auth import services_of
-from sublet.api.bodies import describe, json_response
+from sublet.api.common.auth import services_of
+from sublet.api.common.bodies import describe, json_response
 from sublet.api.management import shapes
 from sublet.api.management.billed import TenantId
 from sublet.api.management.shapes import Limit, Page

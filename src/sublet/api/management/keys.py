@@ -10,12 +10,12 @@ from msgspec import UNSET, Meta, UnsetType
 from sqlalchemy import Connection
 
 from sublet import limits
-from sublet.api.auth import Authenticated, caller_now, note, services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common.auth import Authenticated, caller_now, note, services_of
+from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management.shapes import Fields, Page
 from sublet.billing import budgets
-from sublet.platform import keys, tenants
-from sublet.platform.keys import Caller, Key, Scope
+from sublet.platform.tenants import keys, tenants
+from sublet.platform.tenants.keys import Caller, Key, Scope
 
 LAST_TIME = 253_402_300_799  # of the year 9999, so a time in milliseconds is refused
 

@@ -7,15 +7,15 @@ from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from sublet import limits
-from sublet.api.auth import services_of
-from sublet.api.bodies import describe, json_response
+from sublet.api.common.auth import services_of
+from sublet.api.common.bodies import describe, json_response
 from sublet.api.management.shapes import Limit, Page
 from sublet.api.management.timeline import TimelineView, named
-from sublet.billing.verify import Report, open_holds, verify
+from sublet.billing.verify import VerifyReport, open_holds, verify
 from sublet.errors import Unavailable
-from sublet.platform import metrics
-from sublet.worker.client import if_up
-from sublet.worker.protocol import Status
+from sublet.platform.observability import metrics
+from sublet.protocol.messages import Status
+from sublet.worker.rpc.client import if_up
 
 router = APIRouter(tags=["operations"])
 public_router = APIRouter(tags=["health"])
@@ -64,7 +64,7 @@ async def undrain_worker(request: Request, name: str) -> Response:
     return await show_worker(request, name)
 
 
-@router.get("/admin/ledger", openapi_extra=describe(reply=Report))
+@router.get("/admin/ledger", openapi_extra=describe(reply=VerifyReport))
 async def verify_ledger(request: Request) -> Response:
     """Recompute every balance and roll-up from the entries. Serving goes on meanwhile."""
     return json_response(await services_of(request).database.read(verify))

@@ -8,9 +8,8 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec import Meta
 from sqlalchemy import Connection
 
-from sublet.allocator.slo import TIERS, Tier
-from sublet.api.auth import Authenticated, services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management import shapes
 from sublet.api.management.backbones import PriceFields
 from sublet.api.management.shapes import Limit, Money, Page
@@ -18,7 +17,9 @@ from sublet.billing import prices
 from sublet.billing.money import Prices, format_multiplier, format_price, parse_multiplier
 from sublet.errors import InvalidInput
 from sublet.functions import backbones
-from sublet.platform import call_costs, tenants
+from sublet.platform.calls import costs
+from sublet.platform.tenants import tenants
+from sublet.protocol.slo import TIERS, Tier
 
 YEAR_3000_S = 32_503_680_000  # a later time was surely meant in milliseconds
 
@@ -56,7 +57,7 @@ async def show_prices(request: Request, caller: Authenticated, model: str) -> Re
     services, views = services_of(request), []
     found = await services.resolve(caller, model)
     for tier in dict.fromkeys(map(caller.tenant.tier_for, TIERS)):
-        tariff = call_costs.tariff(services, caller, found, tier)
+        tariff = costs.tariff(services, caller, found, tier)
         views.append(PriceView(tier=tier, **_texts(tariff.prices, tariff.multiplier_percent)))
     return json_response(Page(views))
 

@@ -7,9 +7,9 @@ import msgspec
 from fastapi import Query, Response
 
 from sublet import limits
-from sublet.api.bodies import json_response
-from sublet.deltas.presets import Report
-from sublet.platform.background.jobs import Job
+from sublet.api.common.bodies import json_response
+from sublet.deltas.presets import CompressionReport
+from sublet.platform.jobs.jobs import Job
 
 # A JSON number is taken as the shortest decimal that gives it.
 Money = str | int | float
@@ -49,7 +49,7 @@ class BuildView(msgspec.Struct, kw_only=True):
     kind: str | None = None
     backbone: str | None = None
     size_bytes: int | None = None
-    report: Report | None = None  # of a delta
+    report: CompressionReport | None = None  # of a delta
     hint: str | None = None
 
 

@@ -6,19 +6,19 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
-from sublet.api.auth import Authenticated, note, public_url, services_of
-from sublet.api.bodies import convert, describe, json_response, read_json
-from sublet.api.failures import request_id
+from sublet.api.common.auth import Authenticated, note, public_url, services_of
+from sublet.api.common.bodies import convert, describe, json_response, read_json
+from sublet.api.common.failures import request_id
+from sublet.api.common.uploads import idempotency_key
 from sublet.api.management import shapes
 from sublet.api.management.keys import KeyView, key_view
 from sublet.api.management.shapes import After, Deleted, Fields, Limit, Money, Page
-from sublet.api.uploads import idempotency_key
 from sublet.billing import accounts
 from sublet.billing.money import format_usd, parse_usd
 from sublet.errors import InvalidInput
 from sublet.functions import releases
-from sublet.platform import audit, keys, removal, tenants
-from sublet.platform.tenants import Allowance, Status, Tenant
+from sublet.platform.tenants import audit, keys, removal, tenants
+from sublet.platform.tenants.tenants import Allowance, Status, Tenant
 from sublet.store.database import new_id
 
 router = APIRouter(prefix="/admin/tenants", tags=["tenants"])

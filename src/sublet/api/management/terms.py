@@ -6,11 +6,11 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
-from sublet.api.auth import note, services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common.auth import note, services_of
+from sublet.api.common.bodies import describe, json_response, read_json
+from sublet.api.common.uploads import idempotency_key
 from sublet.api.management.billed import TenantId
 from sublet.api.management.shapes import Fields, Money
-from sublet.api.uploads import idempotency_key
 from sublet.billing import accounts, budgets
 from sublet.billing.money import format_usd, parse_usd
 

@@ -3,10 +3,10 @@
 import msgspec
 from sqlalchemy import Connection, null, select
 
-from sublet.allocator.slo import Tier
+from sublet.protocol.messages import EventKind, Events, Work
+from sublet.protocol.slo import Tier
 from sublet.store.tables.functions import backbones, functions, versions
 from sublet.store.tables.tenancy import tenants
-from sublet.worker.protocol import EventKind, Events, Work
 
 IDS_AT_ONCE = 1000  # a statement takes only so many values
 

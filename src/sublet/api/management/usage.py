@@ -7,15 +7,15 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
 from sqlalchemy import Connection
 
-from sublet.allocator.slo import Tier
-from sublet.api.auth import services_of
-from sublet.api.bodies import describe, json_response
+from sublet.api.common.auth import services_of
+from sublet.api.common.bodies import describe, json_response
 from sublet.api.management import shapes
 from sublet.api.management.billed import TenantId
 from sublet.api.management.shapes import Limit, Page
 from sublet.billing import accounts, reports, usage
 from sublet.billing.money import format_multiplier, format_price, format_usd
 from sublet.errors import InvalidInput
+from sublet.protocol.slo import Tier
 
 COLUMNS = {"day": "day", "model": "model", "key": "key_id", "tier": "tier"}
 

@@ -7,8 +7,8 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
 from sublet import limits
-from sublet.api.auth import Authenticated, services_of
-from sublet.api.bodies import describe, json_response, read_json
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.openai.calls import ENDPOINTS
 from sublet.api.openai.files import After, Lifetime, Listing, View, listing_response
 from sublet.api.openai.parameters import Metadata

@@ -1,6 +1,6 @@
 """From a route and a body to a call and its reply, for HTTP and for the lines of a batch."""
 
-from sublet.api.bodies import parse_json
+from sublet.api.common.bodies import parse_json
 from sublet.api.openai import transport
 from sublet.api.openai.chat import ChatBody, ChatReply
 from sublet.api.openai.completions import CompletionBody, CompletionReply
@@ -10,9 +10,9 @@ from sublet.api.openai.replies import Json, Reply
 from sublet.api.openai.response_events import ResponseReply
 from sublet.api.openai.responses import ResponseBody, conversation
 from sublet.errors import InvalidInput
-from sublet.platform.calls import Call
-from sublet.platform.keys import Caller
+from sublet.platform.calls.call import Call
 from sublet.platform.services import Services
+from sublet.platform.tenants.keys import Caller
 
 CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS = ENDPOINTS = (
     "/v1/chat/completions",

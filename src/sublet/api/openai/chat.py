@@ -10,28 +10,28 @@ from sublet import limits
 from sublet.api.openai.parameters import Alternatives, ChoicesBody, MaxTokens, unsupported
 from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Json, finish_reason
 from sublet.api.openai.tools import (
-    Choice,
     Effort,
     FormatType,
     Function,
     Mode,
     Schema,
+    ToolChoice,
     check_results,
     make_chat,
     schema_of,
     tool_call,
 )
-from sublet.engine.parser import Parser, Piece
 from sublet.errors import InvalidInput
-from sublet.platform.calls import Call
-from sublet.platform.requests import Request
+from sublet.platform.calls.call import Call
+from sublet.platform.calls.requests import Request
+from sublet.protocol.messages import Output
 from sublet.store.database import new_id
-from sublet.worker.protocol import Output
+from sublet.text.parser import Parser, Piece
 
 FIELD_OF = {"reasoning": "reasoning_content", "text": "content"}
 
 
-class Part(Struct):
+class TextPart(Struct):
     type: Literal["text"]
     text: str
 
@@ -51,7 +51,7 @@ class Message(Struct):
     """Other fields are passed over, as clients send answers back with all that came with them."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[TextPart] | None = None
     name: str | None = None
     refusal: str | None = None  # in a conversation that began at OpenAI
     reasoning_content: str | None = None
@@ -97,7 +97,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
-    tool_choice: Mode | Choice | None = None
+    tool_choice: Mode | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: Format | None = None
     reasoning_effort: Effort | None = None

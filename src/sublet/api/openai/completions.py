@@ -5,13 +5,13 @@ from typing import NamedTuple, cast
 from sublet import limits
 from sublet.api.openai.parameters import Alternatives, ChoicesBody, MaxTokens
 from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Json, finish_reason
-from sublet.engine.detokenizer import Detokenizer
-from sublet.engine.sampling import Score
 from sublet.errors import InvalidInput
-from sublet.platform.calls import Call
-from sublet.platform.prompts import Prompt
-from sublet.platform.requests import Request
-from sublet.worker.protocol import Output
+from sublet.platform.calls.call import Call
+from sublet.platform.calls.prompts import Prompt
+from sublet.platform.calls.requests import Request
+from sublet.protocol.messages import Output
+from sublet.protocol.sampling import Logprobs
+from sublet.text.detokenizer import Detokenizer
 
 
 class CompletionBody(ChoicesBody, kw_only=True):
@@ -46,7 +46,7 @@ class Echo(NamedTuple):
 class Scored(NamedTuple):
     token: int
     offset: int
-    score: Score | None  # nothing predicts a prompt's first token
+    score: Logprobs | None  # nothing predicts a prompt's first token
 
 
 class CompletionReply(ChoicesReply):
@@ -92,7 +92,7 @@ class CompletionReply(ChoicesReply):
             "text_offset": [item.offset for item in scored],
         }
 
-    def _top(self, token: int, score: Score) -> dict[str, float]:
+    def _top(self, token: int, score: Logprobs) -> dict[str, float]:
         """With the token itself, as at OpenAI. Of two that read alike, the likelier counts."""
         top: dict[str, float] = {}
         for alternative, logprob in (*score.top, (token, score.logprob)):

@@ -7,16 +7,16 @@ import msgspec
 from msgspec import Meta
 
 from sublet import limits
+from sublet.api.common.slo import SloFields, WorkflowFields
 from sublet.api.openai.parameters import ServiceTier, scheduling
 from sublet.api.openai.replies import Json, Reply
-from sublet.api.slo import SloFields, WorkflowFields
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
-from sublet.platform.calls import Batch
-from sublet.platform.embeddings import EmbeddingCall, Inputs
-from sublet.platform.keys import Caller
-from sublet.platform.requests import Request
+from sublet.platform.calls.call import Outputs
+from sublet.platform.calls.embeddings import EmbeddingCall, Inputs
+from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
+from sublet.platform.tenants.keys import Caller
 
 INLINE_INPUTS = 64
 
@@ -57,7 +57,7 @@ class EmbeddingReply(Reply):
         self.is_bulky = len(inputs) > INLINE_INPUTS
         self._format = _base64 if body.encoding_format == "base64" else _floats
 
-    def whole(self, batch: Batch) -> Json:
+    def whole(self, batch: Outputs) -> Json:
         tokens = self.call.usage.input_tokens
         return {
             "object": "list",

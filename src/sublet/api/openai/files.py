@@ -14,15 +14,15 @@ from msgspec import Meta
 from python_multipart.multipart import parse_options_header
 
 from sublet import limits
-from sublet.api import bodies, uploads
-from sublet.api.auth import Authenticated, services_of
-from sublet.api.bodies import describe, json_response
+from sublet.api.common import bodies, uploads
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.bodies import describe, json_response
 from sublet.errors import InvalidInput, TooLarge
 from sublet.functions import releases
 from sublet.platform import faults
-from sublet.platform.background import staging
 from sublet.platform.batch import files
 from sublet.platform.batch.files import File
+from sublet.platform.jobs import staging
 from sublet.store.database import new_id
 
 FORM_BYTES = 64 * limits.KIB  # around the file

@@ -7,13 +7,13 @@ import msgspec
 from msgspec import Meta
 
 from sublet import limits
-from sublet.allocator.slo import Tier, Workflow
-from sublet.api.bodies import convert
-from sublet.api.slo import SloFields, WorkflowFields
-from sublet.engine.text import SamplingChoices
+from sublet.api.common.bodies import convert
+from sublet.api.common.slo import SloFields, WorkflowFields
 from sublet.errors import InvalidInput
 from sublet.loader.files import NAME_CHARS_SHOWN
-from sublet.platform.requests import Request
+from sublet.platform.calls.requests import Request
+from sublet.protocol.slo import Tier, Workflow
+from sublet.text.config import SamplingChoices
 
 # These cannot change an answer. The last has no effect without tools.
 HARMLESS = {

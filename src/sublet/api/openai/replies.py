@@ -5,14 +5,14 @@ import functools
 import time
 from typing import ClassVar
 
-from sublet.api.bodies import data_line
-from sublet.api.failures import error_object
+from sublet.api.common.bodies import data_line
+from sublet.api.common.failures import error_object
 from sublet.api.openai.parameters import CallBody, StreamOptions
-from sublet.engine.chat import Json as Json
-from sublet.engine.detokenizer import Vocabulary
 from sublet.errors import SubletError
-from sublet.platform.calls import Batch, Call
-from sublet.worker.protocol import Output
+from sublet.platform.calls.call import Call, Outputs
+from sublet.protocol.messages import Output
+from sublet.text.chat import Json as Json
+from sublet.text.detokenizer import Vocabulary
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -25,7 +25,7 @@ class Reply(abc.ABC):
         self.call = call
 
     @abc.abstractmethod
-    def whole(self, batch: Batch) -> Json:
+    def whole(self, batch: Outputs) -> Json:
         """From all of the call's outputs."""
 
     async def keep(self) -> None:
@@ -56,7 +56,7 @@ class TextReply(Reply):
         self.streams = bool(body.stream)
 
     @abc.abstractmethod
-    def events(self, batch: Batch) -> list[Json]: ...
+    def events(self, batch: Outputs) -> list[Json]: ...
 
     @abc.abstractmethod
     def encode(self, events: list[Json]) -> bytes: ...
@@ -94,7 +94,7 @@ class ChoicesReply(TextReply):
     def pieces(self, index: int, output: Output) -> list[Json]:
         """What one output adds to a streamed choice: each piece is a chunk."""
 
-    def whole(self, batch: Batch) -> Json:
+    def whole(self, batch: Outputs) -> Json:
         outputs: dict[int, list[Output]] = {}
         for index, output in batch:
             outputs.setdefault(index, []).append(output)
@@ -105,7 +105,7 @@ class ChoicesReply(TextReply):
             "sublet": self.last_report(),
         }
 
-    def events(self, batch: Batch) -> list[Json]:
+    def events(self, batch: Outputs) -> list[Json]:
         """The first chunk says how the call began, and the last one also how it ended."""
         chunks: list[Json] = []
         for index, output in batch:

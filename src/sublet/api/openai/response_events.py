@@ -6,15 +6,15 @@ import time
 
 import msgspec
 
-from sublet.api.bodies import data_line
-from sublet.api.failures import error_object
+from sublet.api.common.bodies import data_line
+from sublet.api.common.failures import error_object
 from sublet.api.openai.replies import Json, TextReply, finish_reason
 from sublet.api.openai.responses import Item, ResponseBody
-from sublet.engine.parser import Kind, Parser, Piece
 from sublet.errors import SubletError, Unavailable
-from sublet.platform import responses
-from sublet.platform.calls import Batch, Call
+from sublet.platform.calls import responses
+from sublet.platform.calls.call import Call, Outputs
 from sublet.store.database import Database, new_id
+from sublet.text.parser import Kind, Parser, Piece
 
 # What each kind of text is called, in its events and as a part.
 NAME_OF: dict[Kind, str] = {
@@ -91,11 +91,11 @@ class ResponseReply(TextReply):
         self._output: list[Json] = []
         self._numbers = itertools.count()
 
-    def whole(self, batch: Batch) -> Json:
+    def whole(self, batch: Outputs) -> Json:
         self.events(batch)
         return self._response
 
-    def events(self, batch: Batch) -> list[Json]:
+    def events(self, batch: Outputs) -> list[Json]:
         events: list[Json] = []
         if self._parser is None:
             self._parser = Parser(self.call.layout)

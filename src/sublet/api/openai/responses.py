@@ -8,22 +8,22 @@ from msgspec import Meta, Struct
 from sublet import limits
 from sublet.api.openai.parameters import CallBody, Metadata
 from sublet.api.openai.tools import (
-    Choice,
     Effort,
     FormatType,
     Function,
     Mode,
     Schema,
+    ToolChoice,
     check_results,
     make_chat,
     schema_of,
     tool_call,
 )
-from sublet.engine.chat import Message
 from sublet.errors import InvalidInput, NotFound
-from sublet.platform import responses
-from sublet.platform.requests import Request
+from sublet.platform.calls import responses
+from sublet.platform.calls.requests import Request
 from sublet.store.database import Database
+from sublet.text.chat import Message
 
 REQUIRED = {
     "message": ("role", "content"),
@@ -34,7 +34,7 @@ REQUIRED = {
 SPELLINGS = {"messages": "input", "reasoning_effort": "reasoning.effort"}
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: Literal["input_text", "output_text", "reasoning_text", "text"]
     text: str
 
@@ -44,11 +44,11 @@ class Item(Struct, omit_defaults=True):
 
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
-    output: str | list[Part] | None = None
+    output: str | list[ContentPart] | None = None
 
     @property
     def text(self) -> str:
@@ -83,7 +83,7 @@ class ResponseBody(CallBody, kw_only=True):
     metadata: Metadata | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, lt=1 << 31)] | None = None
     tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
-    tool_choice: Mode | Choice | None = None
+    tool_choice: Mode | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: Reasoning | None = None

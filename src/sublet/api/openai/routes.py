@@ -5,9 +5,9 @@ from typing import Any, Literal
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from sublet.api.auth import Authenticated, caller_now, services_of
-from sublet.api.bodies import describe, json_response, read_json
-from sublet.api.failures import request_id
+from sublet.api.common.auth import Authenticated, caller_now, services_of
+from sublet.api.common.bodies import describe, json_response, read_json
+from sublet.api.common.failures import request_id
 from sublet.api.openai import calls, schemas
 from sublet.api.openai.chat import ChatBody
 from sublet.api.openai.completions import CompletionBody
@@ -16,7 +16,7 @@ from sublet.api.openai.parameters import unsupported
 from sublet.api.openai.responses import ResponseBody
 from sublet.api.openai.transport import CallResponse
 from sublet.functions.routing import Listed, Model
-from sublet.platform import responses
+from sublet.platform.calls import responses
 
 calls_router = APIRouter(tags=["OpenAI"])
 router = APIRouter(tags=["OpenAI"])

@@ -4,13 +4,13 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from sublet.allocator.slo import Tier
 from sublet.api.openai.chat import ToolCall
 from sublet.api.openai.responses import Format, Item, Tool
-from sublet.api.openai.tools import Choice, Effort, Mode
+from sublet.api.openai.tools import Effort, Mode, ToolChoice
+from sublet.protocol.slo import Tier
 
 
-class Report(Struct):
+class ServingReport(Struct):
     """How the call was served. The x-sublet- headers have the same."""
 
     cold: bool
@@ -25,7 +25,7 @@ class Report(Struct):
 class Served(Struct):
     model: str
     service_tier: Tier
-    sublet: Report
+    sublet: ServingReport
 
 
 class Usage(Struct):
@@ -54,7 +54,7 @@ class ChatLogprobs(Struct):
     refusal: None
 
 
-class Answer(Struct):
+class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
     refusal: None
@@ -64,7 +64,7 @@ class Answer(Struct):
 
 class ChatChoice(Struct):
     index: int
-    message: Answer
+    message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"]
 
@@ -143,7 +143,7 @@ class Response(Served):
     top_p: float | None
     metadata: dict[str, str]
     tools: list[Tool]
-    tool_choice: Mode | Choice
+    tool_choice: Mode | ToolChoice
     parallel_tool_calls: bool
     text: dict[Literal["format"], Format]
     reasoning: dict[Literal["effort", "summary"], Effort | None]

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sublet import limits
-from sublet.engine.chat import Chat, Json, Message, Tool
 from sublet.errors import InvalidInput
+from sublet.text.chat import Chat, Json, Message, Tool
 
 Name = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:-]+$(?!\n)", max_length=128)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -38,7 +38,7 @@ class Allowed(Struct, kw_only=True, omit_defaults=True):
     tools: list[Reference] | None = None
 
 
-class Choice(Allowed, kw_only=True):
+class ToolChoice(Allowed, kw_only=True):
     type: Literal["function", "allowed_tools"]
     name: str | None = None
     function: Named | None = None
@@ -66,7 +66,7 @@ def schema_of(type: FormatType, given: Schema | None, param: str) -> Json | None
 def make_chat(
     messages: list[Message],
     functions: list[Function],
-    choice: Mode | Choice | None,
+    choice: Mode | ToolChoice | None,
     parallel_calls: bool | None,
     schema: Json | None,
     schema_param: str,
@@ -74,14 +74,14 @@ def make_chat(
 ) -> Chat:
     _check_functions(functions, schema, schema_param)
     names = {function.name for function in functions}
-    mode, allowed = _chosen(choice) if isinstance(choice, Choice) else (choice, names)
+    mode, allowed = _chosen(choice) if isinstance(choice, ToolChoice) else (choice, names)
     if unknown := allowed - names:
         shown = min(unknown)[: limits.MAX_NAME_CHARS]
         raise InvalidInput(f"tool_choice names {shown!r}, which tools lacks.", param="tool_choice")
     if mode == "required" and not allowed:
         raise InvalidInput("tool_choice asks for a call, but has no tool.", param="tool_choice")
     tools = [Tool(_definition(function), function.name in allowed) for function in functions]
-    is_named = isinstance(choice, Choice) and choice.type == "function"
+    is_named = isinstance(choice, ToolChoice) and choice.type == "function"
     return Chat(
         messages=messages,
         tools=tools if allowed and mode != "none" else [],
@@ -133,12 +133,12 @@ def _check_functions(functions: list[Function], schema: Json | None, schema_para
         raise InvalidInput(message, param=param, code="invalid_json_schema")
 
 
-def _chosen(choice: Choice) -> tuple[Mode, set[str]]:
+def _chosen(choice: ToolChoice) -> tuple[Mode, set[str]]:
     if choice.type == "function":
         return "required", {_name(choice)}
     inner = choice.allowed_tools or choice
     return inner.mode or "auto", {_name(tool) for tool in inner.tools or ()}
 
 
-def _name(tool: Reference | Choice) -> str:
+def _name(tool: Reference | ToolChoice) -> str:
     return tool.function.name if tool.function else tool.name or ""

@@ -11,10 +11,10 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from sublet import limits
-from sublet.api.bodies import EVENT_STREAM, json_response
+from sublet.api.common.bodies import EVENT_STREAM, json_response
 from sublet.api.openai.replies import Json, Reply, TextReply
 from sublet.errors import SubletError
-from sublet.platform.calls import Batch
+from sublet.platform.calls.call import Outputs
 
 Result = TypeVar("Result")
 
@@ -114,7 +114,7 @@ async def _stream(reply: TextReply, stream: Stream) -> None:
         stream.close()
 
 
-async def _format(reply: Reply, format: Callable[[Batch], Result], batch: Batch) -> Result:
+async def _format(reply: Reply, format: Callable[[Outputs], Result], batch: Outputs) -> Result:
     """Many tokens take long enough to hold up other streams, so a thread does those."""
     echoing = reply.echoes and any(output.start for _, output in batch)
     if echoing or reply.is_bulky or len(batch) > INLINE_TOKENS:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sublet.platform import log_format
+from sublet.platform.observability import log_format
 
 TICK_S = 0.05
 FIRST_BACKOFF_S = 0.1

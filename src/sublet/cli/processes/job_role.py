@@ -5,12 +5,12 @@ The libraries of a build are imported here, once, which saves each deploy most o
 
 import os
 
-from sublet.loader.artifacts import open_artifacts
-from sublet.platform.background.job_process import JobProcess
-from sublet.platform.background.jobs import Job
 from sublet.platform.building import builds
+from sublet.platform.jobs.job_process import JobProcess
+from sublet.platform.jobs.jobs import Job
 from sublet.settings import Settings
 from sublet.store.database import Database
+from sublet.store.opening import open_artifacts
 
 BUILD_NICENESS = 10  # answers come first
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from sublet import system
 from sublet.cli.processes import children
 from sublet.errors import SubletError, Unavailable
-from sublet.platform import log_format
+from sublet.platform.observability import log_format
 from sublet.settings import Settings
 
 
 def prepare(settings: Settings, parent_pid: int | None) -> None:
     system.die_with_parent(parent_pid)
     from sublet.billing import tiers
-    from sublet.platform import admin_key, data_folder
+    from sublet.platform import data_folder
+    from sublet.platform.tenants import admin_key
 
     # A bad multiplier or price stops the start, with its cause.
     tiers.multipliers_percent(settings)

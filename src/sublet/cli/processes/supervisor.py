@@ -15,7 +15,7 @@ from sublet.cli import lock
 from sublet.cli.processes import workforce
 from sublet.cli.processes.children import LISTENER_VARIABLE, Child, Signals, log
 from sublet.errors import InvalidInput, SubletError, Unavailable
-from sublet.platform import log_format
+from sublet.platform.observability import log_format
 from sublet.settings import Settings
 
 BACKLOG = 2048

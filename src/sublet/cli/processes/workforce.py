@@ -13,7 +13,7 @@ from sublet.cli.processes import topology
 from sublet.cli.processes.children import CORES_VARIABLE, Child, Signals, log
 from sublet.cli.processes.topology import Slot
 from sublet.errors import InvalidInput, SubletError, Unavailable
-from sublet.platform import log_format
+from sublet.platform.observability import log_format
 from sublet.settings import Settings, parse_size
 
 # A worker runs tenants' weights, so it inherits only these variables, and none is a credential.

@@ -9,9 +9,9 @@ from sublet.cpu_backend.machine import has_amx
 from sublet.cpu_backend.openvino import products, runtime
 from sublet.cpu_backend.openvino.ops import OpenVinoOps
 from sublet.cpu_backend.ops import NativeOps
-from sublet.loader.architecture import EMBED, ROUTER
 from sublet.loader.packed import MatrixRef, PackedFile
 from sublet.loader.weights import Model, Variant
+from sublet.models.spec import EMBED, ROUTER
 
 
 class OpenVinoDevice(CpuDevice):

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from sublet.allocator import blocks
+from sublet.allocator.cache import blocks
 
 BLOCK_TOKENS = tl.constexpr(blocks.BLOCK_TOKENS)
 

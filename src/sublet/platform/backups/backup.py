@@ -13,12 +13,19 @@ from sqlalchemy import Connection, select
 
 from sublet import limits
 from sublet.errors import InvalidInput, NotFound, Unavailable
-from sublet.loader.blobs import open_blobs
 from sublet.platform.backups import manifest
-from sublet.platform.backups.manifest import ARTIFACTS, BLOBS, DATABASE, JOURNAL, Entry, Manifest
+from sublet.platform.backups.manifest import (
+    ARTIFACTS,
+    BLOBS,
+    DATABASE,
+    JOURNAL,
+    Manifest,
+    ManifestEntry,
+)
 from sublet.settings import Settings
 from sublet.store import migrate, rows
 from sublet.store.database import Database
+from sublet.store.opening import open_blobs
 from sublet.store.tables.batches import batches, files
 from sublet.store.tables.functions import artifact_uses as uses
 from sublet.store.tables.functions import backbones, versions
@@ -61,7 +68,7 @@ class _Backup:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._settings, self._folder = settings, folder
         self._stored = open_blobs(settings, "")
-        self._copied: dict[str, Entry] = {}
+        self._copied: dict[str, ManifestEntry] = {}
 
     def run(self, database: Database) -> Manifest:
         with database.reading() as connection:

@@ -22,7 +22,7 @@ ARTIFACTS, BLOBS, JOURNAL = "artifacts/", "blobs/", "journal/"
 NAME = rf"\A(sublet\.db|({ARTIFACTS}|{BLOBS}files/|{JOURNAL})\w[\w.-]*)\Z"
 
 
-class Entry(msgspec.Struct, frozen=True):
+class ManifestEntry(msgspec.Struct, frozen=True):
     sha256: str
     size_bytes: int
 
@@ -34,7 +34,7 @@ class Stamp(msgspec.Struct, frozen=True):
 class Manifest(Stamp, frozen=True):
     created_at: float
     schema: str
-    files: dict[Annotated[str, msgspec.Meta(pattern=NAME)], Entry]
+    files: dict[Annotated[str, msgspec.Meta(pattern=NAME)], ManifestEntry]
     lost: list[str]  # the database uses these, but they were missing or damaged already
 
     @property
@@ -42,9 +42,9 @@ class Manifest(Stamp, frozen=True):
         return sum(entry.size_bytes for entry in self.files.values())
 
 
-def measure(path: Path) -> Entry:
+def measure(path: Path) -> ManifestEntry:
     with path.open("rb") as file:
-        return Entry(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
+        return ManifestEntry(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
 
 
 def write(folder: Path, manifest: Manifest) -> None:

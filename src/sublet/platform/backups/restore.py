@@ -14,11 +14,11 @@ from sqlalchemy import Connection
 from sublet import system
 from sublet.billing import journal, verify
 from sublet.errors import Conflict, InvalidInput, SubletError, Unavailable
-from sublet.loader.blobs import open_blobs
 from sublet.platform.backups.manifest import ARTIFACTS, BLOBS, DATABASE, JOURNAL, Manifest
 from sublet.settings import Settings
 from sublet.store import migrate, postgres, rows
 from sublet.store.database import Database
+from sublet.store.opening import open_blobs
 
 WORK = "restoring"  # in the data folder
 
@@ -42,7 +42,7 @@ def check(settings: Settings, manifest: Manifest) -> None:
         _check_no_others(settings.data, sorted({*names} - {*ours}), manifest)
 
 
-def restore(settings: Settings, folder: Path, manifest: Manifest) -> verify.Report:
+def restore(settings: Settings, folder: Path, manifest: Manifest) -> verify.VerifyReport:
     """Gives the restored ledger's report. The caller holds the data folder's lock."""
     check(settings, manifest)
     work = Path(settings.data) / WORK

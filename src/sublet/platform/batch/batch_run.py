@@ -8,16 +8,17 @@ from sqlalchemy import Connection
 
 from sublet.errors import Forbidden, NotFound, Unauthorized
 from sublet.functions import releases
-from sublet.platform import clock, faults, keys
-from sublet.platform.background import jobs, staging
-from sublet.platform.background.jobs import Job
-from sublet.platform.background.staging import Staging
+from sublet.platform import clock, faults
 from sublet.platform.batch import batches, files, inputs, outputs
 from sublet.platform.batch.batches import Ending
 from sublet.platform.batch.inputs import Line, Problem, Survey
-from sublet.platform.batch.line_calls import Answer, LineCall
-from sublet.platform.keys import Caller
+from sublet.platform.batch.line_calls import LineCall, LineHandler
+from sublet.platform.jobs import jobs, staging
+from sublet.platform.jobs.jobs import Job
+from sublet.platform.jobs.staging import Staging
 from sublet.platform.services import Services
+from sublet.platform.tenants import keys
+from sublet.platform.tenants.keys import Caller
 from sublet.settings import Settings
 
 LINES_PER_WORKER = 64  # at once
@@ -40,12 +41,12 @@ class Over(Exception):
         self.ending, self.errors = ending, errors
 
 
-def attempt(settings: Settings, job: Job, answer: Answer) -> None:
+def attempt(settings: Settings, job: Job, answer: LineHandler) -> None:
     with staging.claimed(settings, job.id) as folder:
         asyncio.run(_attempt(settings, job, answer, folder))
 
 
-async def _attempt(settings: Settings, job: Job, answer: Answer, folder: Staging) -> None:
+async def _attempt(settings: Settings, job: Job, answer: LineHandler, folder: Staging) -> None:
     services = Services(settings, seat=job.id)  # which frees what the last attempt held
     await services.start()
     try:
@@ -56,7 +57,7 @@ async def _attempt(settings: Settings, job: Job, answer: Answer, folder: Staging
 
 
 class BatchRun:
-    def __init__(self, services: Services, job: Job, answer: Answer, folder: Staging) -> None:
+    def __init__(self, services: Services, job: Job, answer: LineHandler, folder: Staging) -> None:
         self._services, self._job, self._answer, self._folder = services, job, answer, folder
         self._database = services.database
         self._source = folder.scratch / "input"

@@ -15,9 +15,9 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from sublet import limits
 from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
-from sublet.platform.background import jobs
 from sublet.platform.batch import files
 from sublet.platform.batch.inputs import Problem, Survey
+from sublet.platform.jobs import jobs
 from sublet.store.database import Database, upsert
 from sublet.store.tables.batches import batches, results
 

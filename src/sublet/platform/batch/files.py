@@ -11,8 +11,8 @@ from sqlalchemy import Connection, Select, exists, func, select
 from sublet import limits
 from sublet.errors import Conflict, NotFound
 from sublet.functions import releases
-from sublet.loader.blobs import Blobs
 from sublet.platform import clock
+from sublet.store.blobs import Blobs
 from sublet.store.database import Database, upsert
 from sublet.store.tables.batches import batches, files
 

@@ -19,8 +19,8 @@ from sublet.platform import faults
 from sublet.platform.batch import batches, outputs
 from sublet.platform.batch.batches import Batch, Counts
 from sublet.platform.batch.inputs import Line
-from sublet.platform.keys import Caller
 from sublet.platform.services import Services
+from sublet.platform.tenants.keys import Caller
 from sublet.store.database import new_id
 
 FIRST_PAUSE_S, MAX_PAUSE_S = 0.1, 5.0
@@ -28,7 +28,7 @@ MAX_FAULTS = 5  # the server's, for one line, which may be what brings them abou
 
 Json = dict[str, Any]
 # The whole reply to a url and a body, on the flex tier. The last argument is the request's id.
-Answer = Callable[[Services, Caller, str, bytes, str], Awaitable[Json]]
+LineHandler = Callable[[Services, Caller, str, bytes, str], Awaitable[Json]]
 
 
 class LineCall:
@@ -37,7 +37,7 @@ class LineCall:
         self._faults = 0
         self._pause_s = FIRST_PAUSE_S
 
-    async def attempt(self, answer: Answer, caller: Caller) -> bool:
+    async def attempt(self, answer: LineHandler, caller: Caller) -> bool:
         """Whether the line needs no more. If it does, this has paused first."""
         id, asked_s = new_id("req"), None
         with faults.despite_outage():
@@ -58,7 +58,7 @@ class LineCall:
         self._pause_s = min(2 * self._pause_s, MAX_PAUSE_S)
         return False
 
-    async def _call(self, answer: Answer, caller: Caller, id: str) -> None:
+    async def _call(self, answer: LineHandler, caller: Caller, id: str) -> None:
         services, line = self._services, self._line
         owed: list[Usage] = []
         try:

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from sublet.loader.blobs import Blobs
-from sublet.platform.background.staging import Staging
 from sublet.platform.batch import batches, files, inputs
 from sublet.platform.batch.batches import Batch
 from sublet.platform.batch.files import File
 from sublet.platform.batch.inputs import Line, Problem
+from sublet.platform.jobs.staging import Staging
+from sublet.store.blobs import Blobs
 from sublet.store.database import Database
 
 PAGE_LINES = 128

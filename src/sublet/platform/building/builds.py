@@ -11,14 +11,14 @@ from sublet.deltas import lora
 from sublet.functions import backbone_build, pipeline, releases, version_build
 from sublet.functions.collection import ClaimingArtifacts
 from sublet.functions.specs import BackboneSpec, Spec
-from sublet.loader.artifacts import Artifacts
 from sublet.loader.config import read_architecture
 from sublet.platform import faults
-from sublet.platform.background import jobs, staging
-from sublet.platform.background.jobs import Job
-from sublet.platform.background.staging import Staging
 from sublet.platform.building import sources
+from sublet.platform.jobs import jobs, staging
+from sublet.platform.jobs.jobs import Job
+from sublet.platform.jobs.staging import Staging
 from sublet.settings import Settings
+from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
 
 REPORT_EVERY_S = 0.25

@@ -14,11 +14,12 @@ from sublet.functions import backbones, releases
 from sublet.functions.names import check_name
 from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
 from sublet.loader import files
-from sublet.platform import faults, tenants
-from sublet.platform.background import jobs, staging
-from sublet.platform.background.jobs import Job
+from sublet.platform import faults
 from sublet.platform.building import sources
+from sublet.platform.jobs import jobs, staging
+from sublet.platform.jobs.jobs import Job
 from sublet.platform.services import Services
+from sublet.platform.tenants import tenants
 
 
 class Arrival(NamedTuple):

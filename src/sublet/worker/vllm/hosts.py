@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from sublet.allocator.slo import RANKS
 from sublet.allocator.slots import Room
-from sublet.gpu_backend.vllm.export import Exports
-from sublet.gpu_backend.vllm.server import Crashed, Failed, Server
-from sublet.gpu_backend.vllm.setup import Setup
+from sublet.protocol.slo import RANKS
 from sublet.settings import Settings
-from sublet.worker.vllm.answer import VllmAnswer
-from sublet.worker.vllm.errands import Errands
-from sublet.worker.vllm.seats import Seat
+from sublet.vllm_backend.export import Exports
+from sublet.vllm_backend.server import Crashed, Failed, Server
+from sublet.vllm_backend.setup import Setup
+from sublet.worker.vllm.adapters import LoadedAdapter
+from sublet.worker.vllm.background import BackgroundLoop
+from sublet.worker.vllm.request_state import VllmRequestState
 
 TURN_S = 30.0  # that a busy server keeps its place while another model of its tier waits for it
 ASLEEP_S = 600.0
@@ -45,7 +45,7 @@ class Host:
     state: State = "starting"
     since_s: float = 0.0
     # True once its adapter, if any, is loaded.
-    seats: dict[Seat, bool] = field(default_factory=dict)
+    seats: dict[LoadedAdapter, bool] = field(default_factory=dict)
 
 
 class Hosts(dict[Key, Host]):
@@ -53,9 +53,9 @@ class Hosts(dict[Key, Host]):
         self,
         settings: Settings,
         exports: Exports,
-        errands: Errands,
-        answers: Callable[[Key], list[VllmAnswer]],
-        fail: Callable[[VllmAnswer, BaseException], None],
+        errands: BackgroundLoop,
+        answers: Callable[[Key], list[VllmRequestState]],
+        fail: Callable[[VllmRequestState, BaseException], None],
     ) -> None:
         self.setup = Setup(settings)
         self.counters: Counter[str] = Counter()
@@ -70,7 +70,7 @@ class Hosts(dict[Key, Host]):
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(mode=0o700, parents=True)
 
-    def key_for(self, answer: VllmAnswer) -> Key | None:
+    def key_for(self, answer: VllmRequestState) -> Key | None:
         """Only a grammar needs the server to have the function's own tokenizer."""
         seat, target = answer.seat, answer.seat.target
         if not seat.needs:
@@ -84,7 +84,7 @@ class Hosts(dict[Key, Host]):
         shared = None if answer.command.grammar else target.model_tokenizer
         return Key(target.model, shared or target.tokenizer)
 
-    def prepare(self, answer: VllmAnswer) -> Host | None:
+    def prepare(self, answer: VllmRequestState) -> Host | None:
         """Its server if all is ready, or else one step towards that."""
         key, seat = self.key_for(answer), answer.seat
         assert key and seat.needs
@@ -150,7 +150,7 @@ class Hosts(dict[Key, Host]):
             obstacles[others.pop(0)] = True
         return obstacles | {host: False for host in others if has_gpus and host.state != "asleep"}
 
-    def _gives_way(self, host: Host, answer: VllmAnswer) -> bool:
+    def _gives_way(self, host: Host, answer: VllmRequestState) -> bool:
         if host.state != "awake":
             return host.state != "starting"
         theirs = min(
@@ -206,7 +206,7 @@ class Hosts(dict[Key, Host]):
             if not host.key.owner and not host.server.takes_adapters:
                 self._without_adapters.add(host.key.model)
 
-    def _seat(self, host: Host, seat: Seat) -> None:
+    def _seat(self, host: Host, seat: LoadedAdapter) -> None:
         model, variant, server = seat.target.model, seat.target.variant, host.server
         host.seats[seat] = not variant or bool(host.key.merged)
         if host.seats[seat] or not variant:

@@ -3,19 +3,14 @@
 import time
 
 from sublet import system
-from sublet.loader.artifacts import Store
+from sublet.protocol.messages import Generate, InstanceStatus, LoadReport, Status
 from sublet.settings import Settings
-from sublet.worker.answers import Session
+from sublet.store.artifacts import Store
 from sublet.worker.base_loop import WorkerLoop
 from sublet.worker.intake import make_request
-from sublet.worker.protocol import (
-    Generate,
-    InstanceStatus,
-    Report,
-    Status,
-)
-from sublet.worker.vllm.answer import VllmAnswer
+from sublet.worker.request_table import Session
 from sublet.worker.vllm.hosts import TURN_S
+from sublet.worker.vllm.request_state import VllmRequestState
 from sublet.worker.vllm.scheduler import VllmScheduler
 
 DEVICE = "vllm"
@@ -44,14 +39,14 @@ class VllmLoop(WorkerLoop):
         if tenant:
             self._scheduler.forget(tenant)
 
-    def report(self) -> Report:
+    def report(self) -> LoadReport:
         models = {h.key.model: 0 for h in self._hosts.values() if h.state in ("starting", "awake")}
         for request in self._answers:
             name = request.instance.model.name
             models[name] = models.get(name, 0) + 1
         requests, slots = len(self._answers), self._hosts.setup.max_sequences
         load, spare = round(requests / slots, 2), max(0, slots - requests)
-        return Report(
+        return LoadReport(
             device=DEVICE, requests=requests, load=load, spare=spare, places=spare, models=models
         )
 
@@ -116,5 +111,5 @@ class VllmLoop(WorkerLoop):
         now_s, seat = time.monotonic(), self._seats.of(command)
         request = make_request(command, seat.instance, command.max_tokens, now_s)
         is_warm = any(h.state == "awake" and h.seats.get(seat) for h in self._hosts.values())
-        self._scheduler.add(session, VllmAnswer(command, request, seat, not is_warm), now_s)
+        self._scheduler.add(session, VllmRequestState(command, request, seat, not is_warm), now_s)
         return None

@@ -8,23 +8,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sublet.allocator.promises import Promises
 from sublet.allocator.request import Request
-from sublet.allocator.slo import Tier
+from sublet.allocator.slo_tracker import SloTracker
 from sublet.allocator.slots import Slots
 from sublet.errors import SubletError, Unavailable
-from sublet.gpu_backend.vllm.completions import Chunk
-from sublet.gpu_backend.vllm.export import Exports
-from sublet.gpu_backend.vllm.server import Crashed
-from sublet.gpu_backend.vllm.setup import MODEL_NAME
-from sublet.loader.artifacts import Artifacts
+from sublet.protocol.slo import Tier
 from sublet.settings import Settings
-from sublet.worker.answers import Answers, Session
+from sublet.store.artifacts import Artifacts
+from sublet.vllm_backend.completions import Chunk
+from sublet.vllm_backend.export import Exports
+from sublet.vllm_backend.server import Crashed
+from sublet.vllm_backend.setup import MODEL_NAME
+from sublet.worker.request_table import RequestTable, Session
 from sublet.worker.timeline import Timeline, Tokens
-from sublet.worker.vllm.answer import VllmAnswer
-from sublet.worker.vllm.errands import Errands
+from sublet.worker.vllm.adapters import LoadedAdapter, LoadedAdapters, read_needs
+from sublet.worker.vllm.background import BackgroundLoop
 from sublet.worker.vllm.hosts import Host, Hosts, Key
-from sublet.worker.vllm.seats import Seat, Seats, read_needs
+from sublet.worker.vllm.request_state import VllmRequestState
 
 # True where flex takes only the slots that it is guaranteed.
 ORDER: tuple[tuple[Tier, bool], ...] = (
@@ -48,19 +48,19 @@ class VllmScheduler:
         post: Callable[[Callable[[], object]], None],
         timeline: Timeline,
     ) -> None:
-        self.slots, self.seats = Slots(), Seats()
-        self.answers = Answers(self.remove, timeline)
+        self.slots, self.seats = Slots(), LoadedAdapters()
+        self.answers = RequestTable(self.remove, timeline)
         self.has_news = False  # since the last plan
         self._artifacts, self._post = artifacts, post
-        self._errands = Errands(lambda work: post(partial(self._note, work)))
+        self._errands = BackgroundLoop(lambda work: post(partial(self._note, work)))
         self.hosts = Hosts(settings, Exports(artifacts), self._errands, self._of_key, self._fail)
-        self._open: dict[Request, VllmAnswer] = {}
-        self._promises = Promises()
+        self._open: dict[Request, VllmRequestState] = {}
+        self._promises = SloTracker()
         self._timeline = timeline
         self._unrecorded: dict[Request, Tokens] = {}
         self._charged_s = self._recorded_s = time.monotonic()
 
-    def add(self, session: Session, answer: VllmAnswer, now_s: float) -> None:
+    def add(self, session: Session, answer: VllmRequestState, now_s: float) -> None:
         request, seat, tenant = answer.request, answer.seat, answer.command.tenant
         self.slots.queues.add(request)
         self.slots.shares[request.tier].weights[tenant.id] = tenant.weight
@@ -92,7 +92,7 @@ class VllmScheduler:
                 self._preempt(request)
         full: set[Host] = set()
         for tier, is_guaranteed in ORDER:
-            unready: set[Seat] = set()
+            unready: set[LoadedAdapter] = set()
             for request in self.slots.waiting(tier):
                 if (answer := self._open.get(request)) and answer.seat not in unready:
                     try:
@@ -113,7 +113,7 @@ class VllmScheduler:
         return any(host.key == key and host.state == "starting" for host in self.hosts.values())
 
     def _offer(
-        self, answer: VllmAnswer, is_guaranteed: bool, full: set[Host], now_s: float
+        self, answer: VllmRequestState, is_guaranteed: bool, full: set[Host], now_s: float
     ) -> bool:
         """Once one has to wait for a server, later ones do too, or a large one could starve."""
         if not answer.seat.needs or not self.seats.count(answer.seat):
@@ -135,12 +135,12 @@ class VllmScheduler:
         answer.stream = self._errands.start(self._listen(answer, answer.streams, host, body), ended)
         return True
 
-    async def _listen(self, answer: VllmAnswer, number: int, host: Host, body: Any) -> None:
+    async def _listen(self, answer: VllmRequestState, number: int, host: Host, body: Any) -> None:
         async with contextlib.aclosing(host.server.complete(body)) as chunks:
             async for chunk in chunks:
                 self._post(partial(self._heard, answer, number, host, chunk))
 
-    def _heard(self, answer: VllmAnswer, number: int, host: Host, chunk: Chunk) -> None:
+    def _heard(self, answer: VllmRequestState, number: int, host: Host, chunk: Chunk) -> None:
         if number != answer.streams:
             return
         request, now_s = answer.request, time.monotonic()
@@ -166,7 +166,7 @@ class VllmScheduler:
             self.answers.emit(request, output)
 
     def _ended(
-        self, answer: VllmAnswer, number: int, host: Host, error: BaseException | None
+        self, answer: VllmRequestState, number: int, host: Host, error: BaseException | None
     ) -> None:
         if isinstance(error, Crashed):
             self.hosts.crashed(host)
@@ -179,14 +179,14 @@ class VllmScheduler:
         self._timeline.mark("preemption", now_s, now_s, [request])
         self._withdraw(self._open[request])
 
-    def _withdraw(self, answer: VllmAnswer) -> None:
+    def _withdraw(self, answer: VllmRequestState) -> None:
         self._charge(time.monotonic())
         self.slots.leave(answer.request)
         if answer.stream:
             answer.stream.cancel()
         answer.stream, answer.streams, self.has_news = None, answer.streams + 1, True
 
-    def _fail(self, answer: VllmAnswer, error: BaseException) -> None:
+    def _fail(self, answer: VllmRequestState, error: BaseException) -> None:
         if isinstance(error, Crashed):
             self._withdraw(answer)
             answer.crashes += 1
@@ -206,13 +206,13 @@ class VllmScheduler:
         self.slots.charge(now_s - self._charged_s, firsts)
         self._charged_s = now_s
 
-    def _of_key(self, key: Key) -> list[VllmAnswer]:
+    def _of_key(self, key: Key) -> list[VllmRequestState]:
         return [one for one in self._open.values() if self.hosts.key_for(one) == key]
 
-    async def _read(self, seat: Seat) -> None:
+    async def _read(self, seat: LoadedAdapter) -> None:
         seat.needs = await asyncio.to_thread(read_needs, seat.target, self._artifacts)
 
-    def _was_read(self, seat: Seat, error: BaseException | None) -> None:
+    def _was_read(self, seat: LoadedAdapter, error: BaseException | None) -> None:
         for answer in list(self._open.values()):
             if error and answer.seat is seat:
                 self._fail(answer, error)

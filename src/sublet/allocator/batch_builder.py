@@ -1,0 +1,126 @@
+"""One step's planning: requests are offered a place in turn, and get their memory as they join."""
+
+import math
+
+from sublet.allocator import preemption
+from sublet.allocator.cache.manager import KVCacheManager
+from sublet.allocator.fairness import FairShares
+from sublet.allocator.policy import Ranking
+from sublet.allocator.prediction.latency import SAFETY
+from sublet.allocator.request import Request
+from sublet.allocator.slo_tracker import cannot_be_on_time
+from sublet.allocator.step_plan import StepPlan
+from sublet.protocol.slo import RANKS, TIERS, Tier
+
+# Riders may make a step this many times as long.
+RIDE_FACTOR = 2
+MAX_LOADING = 16
+LOAD_GRACE_S = 0.005
+
+
+class BatchBuilder:
+    def __init__(
+        self,
+        admission: KVCacheManager,
+        shares: dict[Tier, FairShares] | None,
+        now_s: float,
+        is_trial: bool = False,
+    ) -> None:
+        """Without `shares`, nobody is preempted for another's start."""
+        self.batch = StepPlan(is_lone=admission.is_lone)
+        self.loads_s: list[tuple[Request, float]] = []  # that starts have caused
+        self.victims: list[Request] = []
+        self.has_refusal = False  # a strict request has turned out to be late
+        self._admission = admission
+        self._shares = shares
+        self._now_s = now_s
+        self._is_trial = is_trial
+        self._loading: list[Request] = []
+        # Nobody behind a request may take what it waits for, or it could wait for ever.
+        self._closed_rank = len(TIERS)
+        self._capped: set[str] = set()
+
+    def offer(self, tier: Tier, ranking: Ranking, most_s: float) -> bool:
+        """Whether any joined. The first group to do so leads, in a step of at most `most_s`."""
+        batch, before = self.batch, len(self.batch.work)
+        if batch.runner:
+            latency = batch.runner.timing
+            ride_s = latency.short_step_s if batch.tier == "priority" else latency.usual_step_s
+            most_s = min(batch.budget_s, max(ride_s, RIDE_FACTOR * batch.seconds))
+        else:
+            batch.tier = tier
+        batch.budget_s = min(most_s, ranking.budget_s)
+        for request in ranking.order:
+            if not request.is_in_pass and request not in batch.work:
+                self._place(request, request in ranking.promised)
+            if batch.is_full:
+                break
+        return len(batch.work) > before
+
+    def wait_until_s(self) -> float:
+        """Waiting for a short copy or load costs less than a whole step would cost its request."""
+        # Once one has overrun its prediction, nobody knows how long it will take.
+        ends_s = (request.ready_s + LOAD_GRACE_S for request in self._loading)
+        end_s = min((end_s for end_s in ends_s if end_s > self._now_s), default=math.inf)
+        share = len(self._loading) / (len(self._loading) + len(self.batch.work))
+        return end_s if end_s - self._now_s < share * self.batch.seconds else math.inf
+
+    def _place(self, request: Request, is_promised: bool) -> None:
+        batch = self.batch
+        if not request.blocks and not self._start(request, is_promised):
+            return
+        if request.slo.strict and cannot_be_on_time(request, self._now_s):
+            self.has_refusal = True
+        elif not request.is_ready:
+            self._loading.append(request)
+        elif (rows := batch.rows_for(request)) and self._grow(request):
+            batch.add(request, rows)
+            if is_promised and rows == request.pending > 1:
+                # Its first token comes at the step's end, which must stay on time.
+                batch.budget_s = min(batch.budget_s, SAFETY * (request.due_s - self._now_s))
+
+    def _start(self, request: Request, is_promised: bool) -> bool:
+        instance, admission, now_s = request.instance, self._admission, self._now_s
+        if RANKS[request.tier] >= self._closed_rank or instance.tenant in self._capped:
+            return False
+        # A warm one takes memory only to use it at once. A cold one starts loading meanwhile.
+        may_load = len(self._loading) < MAX_LOADING
+        if not request.is_admitted:  # nothing is loaded for it while others have work
+            may_load = not self._loading and not self.batch.work
+        if not (self.batch.rows_for(request) if instance.is_loaded else may_load):
+            return False
+        self.batch.is_full = False
+        load_s = sum(item.load_s for item in instance.items if item.state == "absent")
+        obstacle = admission.start(request, now_s)
+        if obstacle == "memory" and self._shares:
+            shares = self._shares[request.tier]
+            if self._is_trial:
+                victims = preemption.for_trial(request, admission)
+            else:
+                victims = preemption.for_start(request, is_promised, admission, shares, now_s)
+            if self._preempt(victims):
+                obstacle = admission.start(request, now_s)
+        if obstacle == "memory":
+            self._closed_rank = RANKS[request.tier]
+        elif obstacle == "cap":
+            self._capped.add(instance.tenant)
+        elif obstacle is None:
+            self.loads_s.append((request, load_s))
+        return obstacle is None
+
+    def _grow(self, request: Request) -> bool:
+        admission = self._admission
+        if admission.grow(request, self._now_s):
+            return True
+        self._closed_rank = min(self._closed_rank, RANKS[request.tier])
+        choose = preemption.for_trial if self._is_trial else preemption.for_growth
+        victims = choose(request, admission)
+        return self._preempt(victims) and admission.grow(request, self._now_s)
+
+    def _preempt(self, victims: list[Request]) -> bool:
+        if not victims or any(victim in self.batch.work for victim in victims):
+            return False
+        for victim in victims:
+            self._admission.stop(victim, self._now_s)
+        self.victims += victims
+        return True

@@ -1,0 +1,1 @@
+"""The KV cache: its blocks, the prefix cache, and swapping."""

@@ -1,0 +1,1 @@
+"""What stays in memory: one budget, and the instances that draw on it."""

@@ -1,0 +1,93 @@
+"""One step's batch, filled within a budget of time."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from sublet.allocator.prediction.latency import Costs, RequestWork
+from sublet.allocator.request import Request
+from sublet.allocator.residency.memory import Item
+from sublet.protocol.slo import Tier
+
+# Bounds a pass's activations and logits, however fast the model.
+MAX_ROWS = 512
+# Reading variants may take this many times as long as reading the backbone (DeltaZip's cap). Past
+# that, only requests for those already in the batch join. The others are then due first.
+VARIANT_PASSES = 8
+# A smaller piece of a prompt is not worth reading its KV for.
+LEAST_ROWS = 8
+
+
+@dataclass(eq=False)
+class StepPlan:
+    tier: Tier = "default"  # of the requests that it was made for; lower ones may ride along
+    runner: Item | None = None
+    work: dict[Request, int] = field(default_factory=dict)  # the tokens to compute
+    seconds: float = 0.0  # predicted
+    budget_s: float = math.inf
+    is_lone: bool = False  # the device has no stream, and no other runner
+    rows: int = 0
+    is_full: bool = False
+    charges_s: defaultdict[tuple[Tier, str], float] = field(
+        default_factory=lambda: defaultdict(float)
+    )
+    _variants: set[Item] = field(default_factory=set)
+    _variants_s: float = 0.0
+
+    def rows_for(self, request: Request) -> int:
+        """How many of its pending tokens would fit. The first request always gets some."""
+        instance, latency = request.instance, request.instance.latency
+        if self.runner not in (None, instance.runner):
+            return 0
+        variant_s = self._variant_s(request)
+        if (
+            variant_s
+            and self._variants
+            and self._variants_s + variant_s > VARIANT_PASSES * latency.pass_s
+        ):
+            return 0
+        is_lone = self.is_lone and self.tier != "flex"  # which must not hold up whoever comes
+        most_s = latency.lone_step_s if is_lone else latency.long_step_s
+        budget_s = min(max(self.budget_s, latency.short_step_s), most_s)
+        room_s = budget_s - (self.seconds or latency.pass_s) - variant_s
+        rows = pending = request.pending
+        if request.next_s > room_s:
+            rows = latency.rows_within(room_s, request.computed, request.extra_row_s)
+        rows = min(rows if self.work else max(rows, LEAST_ROWS), pending, MAX_ROWS - self.rows)
+        if rows < pending and not instance.runner.kv.has_kv:
+            rows = 0 if self.work else pending
+        self.is_full = rows < pending and not request.is_decoding
+        return rows if rows >= min(pending, LEAST_ROWS) else 0
+
+    def add(self, request: Request, rows: int) -> None:
+        instance = request.instance
+        if self.runner is None:
+            self.runner, self.seconds = instance.runner, instance.latency.pass_s
+        seconds = request.next_s if request.is_decoding else request.part_s(request.computed, rows)
+        if instance.variant and (variant_s := self._variant_s(request)):
+            self._variants.add(instance.variant)
+            self._variants_s += variant_s
+            seconds += variant_s
+        self.work[request] = rows
+        self.rows += rows
+        self.seconds += seconds
+        self.charges_s[request.tier, instance.tenant] += seconds
+
+    def counts(self) -> Costs:
+        assert self.runner
+        parts = (
+            RequestWork(
+                r.computed,
+                rows,
+                int(rows == r.pending) if r.unscored_from is None else rows,
+                r.instance.variant_multiplies,
+            )
+            for r, rows in self.work.items()
+        )
+        return self.runner.timing.counts(parts, sum(item.size_bytes for item in self._variants))
+
+    def _variant_s(self, request: Request) -> float:
+        variant = request.instance.variant
+        if variant is None or variant in self._variants:
+            return 0.0
+        return variant.size_bytes * request.instance.latency.costs.variant_bytes

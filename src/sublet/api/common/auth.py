@@ -1,0 +1,195 @@
+"""The guards of routes. No route declares a body to FastAPI, so these run before one is read.
+
+A guard stands on a whole router, and does all that its kind of route needs: the key, the scope,
+the tenant's limits and the audit log. So a new route can forget none of them.
+"""
+
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Depends, Request
+from fastapi.dependencies.models import Dependant
+
+from sublet import limits
+from sublet.errors import Forbidden, InvalidInput, SubletError, Unauthorized, Unavailable
+from sublet.platform.services import Services
+from sublet.platform.tenants import admin_key, audit, keys, rates
+from sublet.platform.tenants.keys import Caller, Scope
+
+READS = ("GET", "HEAD")
+PAGING = {"after", "limit"}  # a client may send them to any list, even one that is never cut
+METRICS_PATHS = ("/metrics", "/metrics/cluster")
+METRICS_KEY_VARIABLE = "SUBLET_METRICS_KEY"
+
+
+def services_of(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+def public_url(request: Request) -> str:
+    """The base of the URLs that we give out, with no slash at its end."""
+    return (services_of(request).settings.public_url or str(request.base_url)).rstrip("/")
+
+
+def note(request: Request, **details: Any) -> None:
+    """Add to the request's audit entry, which has the fields of its body already."""
+    request.scope.setdefault("notes", {}).update(details)
+
+
+async def caller_now(request: Request) -> Caller:
+    """With the rights that its key had when last checked: at the body's end, once that is read."""
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+def for_calls() -> Any:
+    """The guard of the routes that run a model. It lasts until the last byte of a stream."""
+    return Depends(_inferring)
+
+
+def for_what_calls_use() -> Any:
+    """The guard of OpenAI's other routes: models, stored responses, files and batches."""
+
+    async def guard(request: Request, _: Annotated[None, for_calls()]) -> AsyncIterator[None]:
+        if request.method in READS:
+            async with request.scope["share"].reading():
+                yield
+            return
+        tenant = (await caller_now(request)).tenant
+        await rates.count_change(services_of(request).counts, tenant.id, "infer")
+        yield
+
+    return Depends(guard, scope="function")  # a download keeps no turn while it is sent
+
+
+def for_tenants(scope: Scope | None) -> Any:
+    """The guard of a tenant's management routes. With no `scope`, any of its keys will do."""
+
+    async def guard(request: Request) -> AsyncIterator[None]:
+        caller = await _authenticate(request, keys.digest_of(_secret(request)))
+        if request.method in READS:
+            _check_scope(caller, scope)
+            _check_query(request)
+            async with request.scope["share"].reading():
+                yield
+            return
+        used = scope if scope in caller.scopes else None
+        await rates.count_change(services_of(request).counts, caller.tenant.id, used)
+        async with _audited(request, caller.key_id, caller.tenant.name):
+            _check_scope(caller, scope)
+            _check_query(request)
+            yield
+
+    return Depends(guard, scope="function")  # the entry is complete before the reply goes out
+
+
+def for_the_operator() -> Any:
+    async def guard(request: Request) -> AsyncIterator[None]:
+        path, secret = request.scope["path"], _secret(request)
+        if not (path in METRICS_PATHS and _is_metrics_key(secret)):
+            admin_key.check(services_of(request).settings, secret)
+        tenant_name = path.split("/")[3] if path.startswith("/admin/tenants/") else None
+        async with _audited(request, audit.OPERATOR, tenant_name):
+            _check_query(request)
+            yield
+
+    return Depends(guard, scope="function")
+
+
+async def _inferring(request: Request) -> AsyncIterator[None]:
+    services, digest = services_of(request), keys.digest_of(_secret(request))
+    caller = await _authenticate(request, digest)
+    _check_scope(caller, "infer")
+    async with services.keyring.watching(digest):
+        if request.method != "POST":
+            yield
+            return
+        meter = request.scope["meter"] = rates.RateMeter(services.counts, caller.tenant)
+        request.scope["caller"] = msgspec.structs.replace(caller, meter=meter)
+        async with meter.running(request.scope["request_id"]):
+            yield
+
+
+async def _authenticate(request: Request, digest: str) -> Caller:
+    keyring = services_of(request).keyring
+    caller = await keyring.find(digest)
+
+    async def confirm() -> None:
+        """A body can take hours to arrive, and must not outlast its key."""
+        found, scope = await keyring.find(digest), request.scope
+        scope["caller"] = msgspec.structs.replace(scope["caller"], expires_at=found.expires_at)
+
+    if request.path_params.get("tenant", caller.tenant.name) != caller.tenant.name:
+        # The same answer whether or not the other tenant exists.
+        raise Forbidden(f"This key is for /t/{caller.tenant.name}/v1.")
+    request.scope["caller"], request.scope["confirm_key"] = caller, confirm
+    request.scope["share"].open(caller.tenant.id)
+    return caller
+
+
+def _check_scope(caller: Caller, scope: Scope | None) -> None:
+    if scope and scope not in caller.scopes:
+        raise Forbidden(
+            f"This route needs a key with the scope {scope!r}. Yours has: "
+            f"{', '.join(caller.scopes)}.",
+            code="insufficient_scope",
+        )
+
+
+def _is_metrics_key(secret: str) -> bool:
+    """With this key, Prometheus can read the metrics and do nothing else."""
+    key = os.environ.get(METRICS_KEY_VARIABLE, "").strip()
+    return secrets.compare_digest(key.encode(), secret.encode())
+
+
+def _check_query(request: Request) -> None:
+    """A misspelt filter must not pass for none, and give the sums of everything."""
+    known = list(_query_names(request.scope["route"].dependant))
+    if unknown := request.query_params.keys() - {*known, *PAGING}:
+        name = min(unknown)[: limits.MAX_NAME_CHARS]
+        message = f"This route has no parameter {name!r}. It takes {', '.join(known) or 'none'}."
+        raise InvalidInput(message, param=name, code="unknown_parameter")
+
+
+def _query_names(dependant: Dependant) -> Iterator[str]:
+    yield from (field.alias for field in dependant.query_params)
+    for inner in dependant.dependencies:
+        yield from _query_names(inner)
+
+
+@contextlib.asynccontextmanager
+async def _audited(request: Request, actor: str, tenant_name: str | None) -> AsyncIterator[None]:
+    if request.method in READS:
+        yield
+        return
+    services, scope = services_of(request), request.scope
+    id, what = scope["request_id"], (scope["route"].name, request.method, scope["path"])
+    await services.database.write(audit.begin, id, actor, tenant_name, *what)
+    outcome, details = SubletError.code, {}
+    try:
+        yield
+        outcome = "ok"
+        details = msgspec.to_builtins(scope.get("fields", {})) | scope.get("notes", {})
+    except SubletError as error:  # its fields may be anything, so they are not kept
+        outcome = error.code
+        raise
+    finally:
+        if tenant_name:
+            services.keyring.forget(tenant_name)
+        with contextlib.suppress(Unavailable):  # the action stands, and its reply may hold a key
+            await services.database.write(audit.end, id, outcome, details)
+
+
+def _secret(request: Request) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secret.strip():
+        raise Unauthorized("No API key was sent. Send the header 'Authorization: Bearer KEY'.")
+    return secret.strip()
+
+
+Authenticated = Annotated[Caller, Depends(caller_now)]

@@ -1,0 +1,103 @@
+"""Every failure leaves as OpenAI's error object, and every response has a request id."""
+
+import math
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sublet import errors
+from sublet.api.common.bodies import EVENT_STREAM, data_line, json_response
+from sublet.api.common.shares import Share, Shares
+from sublet.errors import SubletError
+from sublet.platform import faults
+from sublet.platform.observability import log_format
+from sublet.store.database import new_id
+from sublet.worker import tracing
+
+# The OpenAI SDK would retry these for their status, and a retry cannot help.
+PERMANENT = (errors.InsufficientQuota, errors.Conflict, errors.DamagedArtifact)
+TEMPORARY = (errors.Overloaded, errors.Unavailable)
+
+
+def request_id(request: Request) -> str:
+    """The `x-request-id` of the response, and the id of the call's hold."""
+    return str(request.scope["request_id"])
+
+
+def error_object(error: SubletError) -> dict[str, Any]:
+    return {"error": error.fields()}
+
+
+def error_response(error: SubletError) -> Response:
+    headers = {}
+    if isinstance(error, PERMANENT):
+        headers["x-should-retry"] = "false"
+    elif isinstance(error, TEMPORARY):
+        headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s or 0)))
+    elif isinstance(error, errors.Unauthorized):
+        headers["www-authenticate"] = "Bearer"
+    return json_response(error_object(error), error.status, headers)
+
+
+async def refuse_route(request: Request, error: HTTPException) -> Response:
+    """The router's own refusals: an unknown route, or a method that the route does not take."""
+    code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
+    message = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs lists the routes."
+    body = error_object(errors.NotFound(message, code=code))
+    return json_response(body, error.status_code, dict(error.headers or {}))
+
+
+async def refuse_parameter(_: Request, error: RequestValidationError) -> Response:
+    first = error.errors()[0]
+    param = str(first["loc"][-1])
+    return error_response(errors.InvalidInput(f"{param}: {first['msg']}.", param=param))
+
+
+class Envelope:
+    """The middleware that gives each request its id and its share, and answers what it raises."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._shares = Shares()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        id = scope["request_id"] = new_id("req")
+        log_format.request_id.set(id)
+        tracing.name_request(id)
+        share = scope["share"] = Share(self._shares)
+        has_begun = is_streaming = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal has_begun, is_streaming
+            if not has_begun:
+                own = message.get("headers", ())
+                message["headers"] = [*own, *_headers(scope)]
+                has_begun, is_streaming = True, (b"content-type", EVENT_STREAM.encode()) in own
+            elif not message.get("more_body"):
+                is_streaming = False
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            if not has_begun:
+                await error_response(faults.explain(error, id))(scope, receive, send_with_id)
+            elif is_streaming:
+                event = data_line(error_object(faults.explain(error, id)))
+                await send({"type": "http.response.body", "body": event})
+            elif not isinstance(error, SubletError):
+                raise
+        finally:
+            share.close()
+
+
+def _headers(scope: Scope) -> list[tuple[bytes, bytes]]:
+    fields = scope["meter"].headers() if "meter" in scope else {}
+    fields["x-request-id"] = scope["request_id"]
+    return [(name.encode(), value.encode()) for name, value in fields.items()]

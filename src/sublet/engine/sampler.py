@@ -1,0 +1,56 @@
+"""How the next token is chosen. A draw depends on nothing but its own request."""
+
+import struct
+from collections import Counter
+
+import msgspec
+import numpy as np
+import xxhash
+
+from sublet.loader.matrix import Floats
+from sublet.protocol.sampling import Sampling
+
+# Samplers take an infinite logit for an overflow. This stays finite at the least temperature.
+MASKED = -1e30
+# For each byte of a mask, the most that its eight logits may be.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+CEILINGS = np.where(_BITS, np.inf, MASKED).astype(np.float32)
+
+
+class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True):
+    sampling: Sampling
+    uniform: float
+    prompt: list[int]  # these two are empty unless a penalty needs them
+    answer: list[int]
+    mask: bytes | None = None  # a bit for each token that a grammar allows, the lowest first
+
+
+def sampling_metadata(
+    sampling: Sampling,
+    choice: int,
+    tokens: list[int],
+    prompt_tokens: int,
+    mask: bytes | None = None,
+) -> SamplingMetadata:
+    # Noise comes from a hash, not a generator, so that a resumed request has no state to restore.
+    bits = xxhash.xxh3_64_intdigest(struct.pack("<qqq", sampling.seed, choice, len(tokens)))
+    history = tokens if sampling.penalises else []
+    prompt, answer = history[:prompt_tokens], history[prompt_tokens:]
+    return SamplingMetadata(sampling, (bits >> 11) / 2**53, prompt, answer, mask)
+
+
+def adjusted(logits: Floats, draw: SamplingMetadata) -> Floats:
+    """Apply the penalties, the biases and the mask in place: fresh rows cost page faults."""
+    sampling = draw.sampling
+    if sampling.repetition_penalty != 1:
+        seen, penalty = np.array(draw.prompt + draw.answer), sampling.repetition_penalty
+        logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    if counts := Counter(draw.answer):
+        repeats = np.array(list(counts.values()), np.float32)
+        logits[list(counts)] -= sampling.frequency_penalty * repeats + sampling.presence_penalty
+    if biases := sampling.logit_bias:
+        logits[list(biases)] += np.array(list(biases.values()), np.float32)
+    if draw.mask is not None:
+        mask = np.frombuffer(draw.mask.ljust(len(logits) // 8 + 1, b"\0"), np.uint8)
+        np.minimum(logits, CEILINGS.take(mask, axis=0).ravel()[: len(logits)], out=logits)
+    return logits

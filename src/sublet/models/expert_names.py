@@ -1,0 +1,47 @@
+"""One set of names for routers and experts, which each family and release spells in its own way.
+
+They are those of Qwen3-MoE on the hub: `mlp.gate`, and `mlp.experts.N.` with `gate_proj`, `up_proj`
+and `down_proj`. A tensor that stacks all of a layer's experts is seen as its slices.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
+EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")
+ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
+MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+STACKS = {  # [expert, output, input], with the outputs of these projections one after the other
+    "experts.gate_up_proj": ("gate_proj", "up_proj"),
+    "experts.down_proj": ("down_proj",),
+    "input_linear.weight": ("gate_proj", "up_proj"),
+    "output_linear.weight": ("down_proj",),
+}
+
+
+class ExpertTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    place: tuple[int, slice] | None = None  # in the saved tensor, unless it is all of it
+
+
+def parts(tensor: str, shape: tuple[int, ...]) -> Iterator[ExpertTensor]:
+    """What a saved tensor holds. One that is not understood keeps its name."""
+    block = BLOCK.fullmatch(tensor)
+    mlp, rest = (f"{block[1]}.mlp", block[2]) if block else ("", "")
+    if rest in ROUTERS:
+        yield ExpertTensor(f"{mlp}.gate.weight", shape)
+    elif expert := EXPERT.fullmatch(rest):
+        projection = MIXTRAL_PROJECTIONS.get(expert[2], expert[2])
+        yield ExpertTensor(f"{mlp}.{expert[1]}.{projection}.weight", shape)
+    elif rest in STACKS and len(shape) == 3 and shape[0] and shape[1] % len(STACKS[rest]) == 0:
+        rows = shape[1] // len(STACKS[rest])
+        for number in range(shape[0]):
+            for at, projection in enumerate(STACKS[rest]):
+                name = f"{mlp}.experts.{number}.{projection}.weight"
+                yield ExpertTensor(
+                    name, (rows, shape[2]), (number, slice(at * rows, (at + 1) * rows))
+                )
+    else:
+        yield ExpertTensor(tensor, shape)

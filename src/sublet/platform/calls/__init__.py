@@ -1,0 +1,1 @@
+"""A call's life in the gateway, from its prompt and its hold to its charge."""

@@ -1,0 +1,130 @@
+"""The one request that every route translates to, and its checks against the model."""
+
+import secrets
+from typing import Any
+
+import msgspec
+
+from sublet import limits
+from sublet.errors import InvalidInput
+from sublet.functions.routing import Model
+from sublet.platform.calls.prompts import Prompt, check_tokens, too_long
+from sublet.protocol.messages import Generate, Tenant
+from sublet.protocol.sampling import Sampling
+from sublet.protocol.slo import Slo, Tier, Workflow
+from sublet.text.chat import Chat
+from sublet.text.tool_formats import PLAIN, Layout
+from sublet.worker import tracing
+
+# Dividing by less would overflow, and would choose the likeliest token anyway.
+MIN_TEMPERATURE = 1e-5
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    id: str  # also its hold's and its charge's
+    model: str
+    prompts: list[Prompt]
+    n: int = 1  # choices for each prompt
+    max_tokens: int | None = None  # None for as many as the context and the balance allow
+    sampling: dict[str, Any] = {}  # the `SamplingChoices` that the caller made
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    stop: list[str] = []
+    ignore_eos: bool = False
+    top_logprobs: int | None = None  # None for no scores at all
+    score_prompt: bool = False
+    tier: Tier = "default"  # as asked for
+    slo: dict[str, Any] = {}  # the fields of `Slo` that the caller set
+    workflow: Workflow | None = None
+    spellings: dict[str, str] = {}  # its route's names for a chat's parameters, for refusals
+
+    def __post_init__(self) -> None:
+        if len(self.prompts) * self.n > limits.MAX_CHOICES:
+            message = f"The prompts times n may be {limits.MAX_CHOICES} at most."
+            raise InvalidInput(message, param="n")
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompts[0], Chat)
+
+
+def sampling_of(request: Request, model: Model) -> Sampling:
+    check_tokens(model, list(request.logit_bias), "logit_bias")
+    chosen: dict[str, Any] = model.text.sampling | request.sampling
+    if chosen.get("temperature", 1) < MIN_TEMPERATURE or chosen.get("top_p") == 0:
+        chosen |= {"temperature": 0.0, "top_p": 1.0}
+    chosen["top_k"] = max(0, chosen.get("top_k", 0))
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    return Sampling(seed=seed, logit_bias=request.logit_bias, **chosen)
+
+
+def slo_of(request: Request, model: Model) -> Slo:
+    """The function's, with the caller's fields. Its deadline would overrule their token times."""
+    streams = {"deadline_ms": None} if request.slo.keys() & {"ttft_ms", "tbt_ms"} else {}
+    return msgspec.structs.replace(model.slo, **streams | request.slo)
+
+
+def answer_limits(request: Request, model: Model, prompts: list[list[int]]) -> list[int]:
+    """The most tokens that an answer to each prompt may have."""
+    longest = max(map(len, prompts))
+    wanted = 1 if request.max_tokens is None else request.max_tokens
+    if longest + wanted > model.context_tokens:
+        cause = (
+            f"you asked for {longest + wanted}: {longest} in the prompt and {wanted} in the "
+            "answer. Shorten the prompt or lower max_tokens"
+        )
+        raise too_long(model, cause, "messages" if request.is_chat else "prompt")
+    most = [wanted] * len(prompts)
+    if request.max_tokens is None:
+        most = [model.context_tokens - len(prompt) for prompt in prompts]
+    if request.top_logprobs is None:
+        return most
+    scored = limits.MAX_LOGPROB_ENTRIES // (request.n * (request.top_logprobs + 1))
+    room = (scored - (sum(map(len, prompts)) if request.score_prompt else 0)) // len(prompts)
+    if room < wanted:
+        raise InvalidInput(
+            f"A call can return {limits.MAX_LOGPROB_ENTRIES:,} log-probabilities at most. "
+            "Ask for fewer alternatives, choices, prompts or max_tokens.",
+            param="logprobs",
+        )
+    return [min(tokens, room) for tokens in most]
+
+
+def generates(
+    request: Request,
+    model: Model,
+    tenant: Tenant,
+    tier: Tier,
+    sampling: Sampling,
+    prompts: list[list[int]],
+    most: list[int],
+    layout: Layout = PLAIN,
+) -> list[Generate]:
+    """What a worker is sent: a request for each choice of each prompt."""
+    slo = slo_of(request, model)
+    is_endless = request.ignore_eos and not layout.grammar
+    return [
+        Generate(
+            id=f"{request.id}.{index}.{choice}",
+            tenant=tenant,
+            target=model.target,
+            prompt=prompt,
+            max_tokens=most[index],
+            open_ended=request.max_tokens is None,
+            sampling=sampling,
+            choice=choice,
+            end_tokens=[] if is_endless else model.text.end_tokens,
+            stop=request.stop,
+            continues_text=not request.is_chat,
+            top_logprobs=request.top_logprobs,
+            score_prompt=request.score_prompt,
+            tier=tier,
+            slo=slo,
+            workflow=request.workflow,
+            grammar=layout.grammar,
+            markers=list(layout.tokens.values()),
+            trace_parent=tracing.parent(),
+        )
+        for index, prompt in enumerate(prompts)
+        for choice in range(request.n)
+    ]

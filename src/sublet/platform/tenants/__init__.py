@@ -1,0 +1,1 @@
+"""Tenants, their keys and rate limits, and the audit log."""

@@ -1,0 +1,1 @@
+"""The typed requests and events between gateways and workers."""

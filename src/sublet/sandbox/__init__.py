@@ -1,0 +1,1 @@
+"""Child processes for what tenants can make run long or crash."""

@@ -1,0 +1,1 @@
+"""Chat templates, tokenizers, detokenizing, tool-call parsers and grammars."""

@@ -1,0 +1,64 @@
+"""From a chat to the text of its prompt, and to the layout that its answers will have."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from sublet.errors import InvalidInput
+from sublet.text import tool_formats
+from sublet.text.chat import RESULT_MARKERS, Chat, for_template
+from sublet.text.config import TextConfig
+from sublet.text.encoder import Encoder
+from sublet.text.grammar import grammar_of
+from sublet.text.templates import Renderer
+from sublet.text.tool_formats import Layout, Thinking
+
+
+def template_of(chat: Chat, text: TextConfig) -> str:
+    return text.templates.get("tool_use" if chat.tools else "default", text.templates["default"])
+
+
+def render(
+    chat: Chat, text: TextConfig, renderer: Renderer, encoder: Encoder
+) -> tuple[str, Layout]:
+    template = template_of(chat, text)
+    dialect = tool_formats.native_dialect(template) or tool_formats.GENERIC
+    thinking = _thinking(template, encoder)
+    # Qwen's markers are tokens of their own without being control tokens.
+    guarded = [*dialect.markers, *RESULT_MARKERS] if chat.involves_tools else []
+    messages, tools = for_template(chat, template, lambda value: encoder.plain(value, guarded))
+    variables = text.special_tokens | {"tools": tools} | _effort(chat, thinking)
+    prompt = renderer.render(template, messages, variables)
+
+    if thinking and prompt.rstrip().endswith(thinking.closer):
+        thinking = None
+    markers = [*(dialect.markers if chat.tools else ()), *(thinking or ())]
+    tokens = {marker: encoder.find_marker(marker) for marker in markers}
+    layout = Layout(
+        dialect=dialect if chat.tools else None,
+        tools=frozenset(tool.name for tool in chat.tools if tool.is_allowed),
+        thinking=thinking,
+        is_thinking=thinking is not None and prompt.rstrip().endswith(thinking.opener),
+        tokens={marker: token for marker, token in tokens.items() if token is not None},
+    )
+    grammar = grammar_of(chat, layout, encoder.adds_space)
+    if grammar and not text.end_tokens:
+        message = "This model has no end token, so its answers cannot be kept to a schema."
+        raise InvalidInput(message, param="model")
+    return prompt, replace(layout, grammar=grammar)
+
+
+def _thinking(template: str, encoder: Encoder) -> Thinking | None:
+    for thinking in tool_formats.THINKING:
+        in_template = any(marker in template for marker in thinking)
+        if in_template or encoder.find_marker(thinking.closer) is not None:
+            return thinking
+    return None
+
+
+def _effort(chat: Chat, thinking: Thinking | None) -> dict[str, Any]:
+    effort = chat.reasoning_effort
+    if effort not in (None, "none") and not thinking:
+        message = "This model does not reason. Leave the reasoning effort out."
+        raise InvalidInput(message, param="reasoning_effort", code="unsupported_parameter")
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}

@@ -1,0 +1,44 @@
+"""What a backbone or a version knows about text. It is stored as JSON on its row."""
+
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
+
+from sublet.errors import DamagedArtifact
+
+FORMAT_VERSION = 1
+
+
+class SamplingChoices(msgspec.Struct, kw_only=True):
+    """The fields of `Sampling` that a call may set, and a generation config may set for it."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+
+    def chosen(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in SamplingChoices.__struct_fields__}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT_VERSION
+    tokenizer: str  # the digest of an artifact; see `detokenizer.TokenizerIndex`
+    size_bytes: int  # of that artifact
+    templates: dict[str, str] = {}  # chat templates, by transformers' names: "default", "tool_use"
+    special_tokens: dict[str, str] = {}  # a template's variables, such as "bos_token"
+    end_tokens: list[int] = []
+    sampling: dict[str, int | float] = {}  # `SamplingChoices`, for calls that leave them out
+
+    def checked(self) -> Self:
+        """For those who use it. Listing a model needs no check."""
+        if self.format > FORMAT_VERSION:
+            raise DamagedArtifact(
+                f"This model's text settings have format {self.format}: it needs a newer Sublet."
+            )
+        return self

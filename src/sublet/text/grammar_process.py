@@ -1,0 +1,83 @@
+"""Compiles grammars, only ever in a confined process: this one checks them, and a worker's has
+`Matcher` say which tokens they allow.
+
+llguidance counts fuel, but not for all that a schema can make it do. And indexing a vocabulary
+keeps Python's lock for a tenth of a second or more.
+"""
+
+import functools
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from sublet import limits
+from sublet.sandbox import confined
+
+LIMITS = LLParserLimits(verbose_errors=False)
+KEPT_VOCABULARIES, KEPT_GRAMMARS = 4, 32
+
+Place = tuple[int, int]  # an array's offset in the file and its size, in bytes
+
+
+class _Words:
+    """A packed vocabulary, read without NumPy, which would double the time to start."""
+
+    bos_token_id = None
+
+    def __init__(self, path: str, *places: Place) -> None:
+        with Path(path).open("rb") as file:
+            spellings, ends, controls = (os.pread(file.fileno(), size, at) for at, size in places)
+        bounds = itertools.pairwise(memoryview(ends).cast("I"))
+        # A model may have several end tokens, so llguidance is given one that no model has.
+        self.tokens = [*(spellings[start:end] for start, end in bounds), b"<end>"]
+        self.eos_token_id = len(controls)
+        self.special_token_ids = [token for token, flag in enumerate(controls + b"\1") if flag]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Our grammars force no tokens, so they never have a text encoded."""
+        return []
+
+
+@functools.lru_cache(KEPT_VOCABULARIES)
+def _tokenizer(path: str, *places: Place) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Words(path, *places)))
+
+
+@functools.lru_cache(KEPT_GRAMMARS)
+def _compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+
+
+class Matcher:
+    def __init__(self, grammar: str, end_tokens: list[int], path: str, *places: Place) -> None:
+        tokenizer = _tokenizer(path, *map(tuple, places))
+        self._matcher = _compiled(tokenizer, grammar).deep_copy()
+        self._end_tokens, self._own_end = end_tokens, tokenizer.eos_token
+
+    def advance(self, tokens: list[int]) -> tuple[bytearray | None, str | None]:
+        """A bit for each token that may follow these, or else the reason why none can."""
+        matcher = self._matcher
+        matcher.consume_tokens(tokens)
+        mask = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():
+            return None, matcher.get_error().partition("\n")[0][: confined.MAX_CAUSE_CHARS]
+        mask = mask.ljust(max(self._end_tokens) // 8 + 1, b"\0")
+        may_end = matcher.is_accepting()
+        for token in (self._own_end, *self._end_tokens):
+            mask[token // 8] &= ~(1 << token % 8)
+        for token in self._end_tokens if may_end else ():
+            mask[token // 8] |= 1 << token % 8
+        any_allowed = mask != bytes(len(mask))
+        return (mask, None) if any_allowed else (None, "no token of the model can follow")
+
+
+def check(grammar: str) -> str:
+    is_bad, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    return messages[0] if is_bad else ""
+
+
+if __name__ == "__main__":
+    confined.serve(check, limits.GRAMMAR_MEMORY_BYTES, float(sys.argv[1]), 0)

@@ -1,0 +1,126 @@
+"""vLLM's /v1/completions, spoken in token ids. Text and stop strings stay on our side."""
+
+import re
+import struct
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import xxhash
+
+from sublet.errors import InvalidInput
+from sublet.protocol.sampling import Logprobs, Sampling
+
+LEAST_TOP_P = 1e-6  # vLLM refuses 0, and this too keeps only the likeliest token
+START_RULE = re.compile(r"^start\s*:", re.MULTILINE)
+
+
+@dataclass
+class Chunk:
+    tokens: list[int]
+    scores: list[Logprobs] = field(default_factory=list)  # for each of those, if asked for
+    prompt_scores: list[Logprobs] = field(default_factory=list)
+    cached_tokens: int | None = None  # only the last chunk knows
+
+
+class VllmLogprobs(msgspec.Struct):
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+
+
+class VllmChoice(msgspec.Struct):
+    token_ids: list[int]
+    logprobs: VllmLogprobs | None = None
+    finish_reason: str | None = None
+
+
+class Details(msgspec.Struct):
+    cached_tokens: int = 0
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens_details: Details | None = None
+
+
+class Event(msgspec.Struct):
+    choices: list[VllmChoice] = []
+    usage: Usage | None = None
+    error: Any = None
+
+
+def sampling_fields(sampling: Sampling, choice: int, position: int) -> dict[str, Any]:
+    """Every field, as vLLM would fill in others. A resumed answer must not repeat its noise."""
+    seed = xxhash.xxh3_64_intdigest(struct.pack("<qqq", sampling.seed, choice, position)) >> 1
+    return msgspec.structs.asdict(sampling) | {
+        "seed": seed,
+        "top_p": max(sampling.top_p, LEAST_TOP_P),
+        "top_k": max(sampling.top_k, 0),
+    }
+
+
+def ending_fields(end_tokens: list[int], grammar: str | None) -> dict[str, Any]:
+    """One server has one tokenizer and many functions, so the request itself says what ends it."""
+    fields: dict[str, Any] = {"ignore_eos": True, "stop_token_ids": end_tokens}
+    if grammar is not None:
+        rules, count = START_RULE.subn("sublet_answer:", grammar)
+        if count != 1 or not end_tokens:
+            raise InvalidInput("vLLM takes a grammar in Lark's syntax, for an answer that can end.")
+        ends = ",".join(map(str, end_tokens))
+        fields["structured_outputs"] = {"grammar": f"{rules}\nstart: sublet_answer <[{ends}]>"}
+    return fields
+
+
+def stream_fields(top_logprobs: int | None, scores_prompt: bool) -> dict[str, Any]:
+    return {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "echo": scores_prompt,
+        "logprobs": top_logprobs or 0 if scores_prompt else top_logprobs,
+    }
+
+
+async def read_chunks(stream: AsyncIterator[bytes], body: dict[str, Any]) -> AsyncIterator[Chunk]:
+    """Raises ValueError for a stream that is broken, or reports an error."""
+    last, rest = None, b""
+    async for piece in stream:
+        *lines, rest = (rest + piece).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data: {"):
+                continue
+            event = msgspec.json.decode(line.removeprefix(b"data: "), type=Event)
+            if event.error:
+                raise ValueError(str(event.error))
+            for choice in event.choices:
+                chunk = _chunk(choice, body["logprobs"])
+                if choice.finish_reason:
+                    last = chunk
+                elif chunk.tokens:
+                    yield chunk
+            if last and event.usage:
+                last.cached_tokens = (event.usage.prompt_tokens_details or Details()).cached_tokens
+                yield last
+                return
+    raise ValueError("The stream ended early.")
+
+
+def _chunk(choice: VllmChoice, top: int | None) -> Chunk:
+    """An echoed prompt's scores come before the tokens' own. Its first token has none."""
+    if not choice.logprobs:
+        return Chunk(choice.token_ids)
+    scores = [
+        Logprobs(logprob, _likeliest(others or {})[:top])
+        for logprob, others in zip(
+            choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True
+        )
+        if logprob is not None
+    ]
+    split = len(scores) - len(choice.token_ids)
+    return Chunk(choice.token_ids, scores[split:], scores[:split])
+
+
+def _likeliest(logprobs: dict[str, float]) -> list[tuple[int, float]]:
+    pairs = ((int(name.removeprefix("token_id:")), value) for name, value in logprobs.items())
+    return sorted(pairs, key=lambda pair: -pair[1])

@@ -1,0 +1,1 @@
+"""Embedding functions, whose ONNX graphs run in confined processes."""

@@ -1,0 +1,1 @@
+"""Isolated instances, each of which runs in a process of its own."""

@@ -1,0 +1,108 @@
+"""The template process, and the isolated instances that it forks.
+
+The template has the libraries loaded and nothing else: no weights, no secrets, no threads. An
+instance is handed its files already open, maps them read-only, and then gives up the right to
+open anything. It computes only when the worker sends it a step.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections import defaultdict
+from multiprocessing.connection import Connection
+from typing import Literal
+
+import msgspec
+
+from sublet.cpu_backend.kv import block_bytes
+from sublet.cpu_backend.ops import NativeOps, rounds_activations
+from sublet.engine.runner import Engine, LoadedVariant, Pass, Result, Slice
+from sublet.loader.packed import PackedFile
+from sublet.loader.weights import Model
+from sublet.sandbox import privileges
+
+# The device comes back to the worker this often, in case a `priority` call has come.
+TURN_S = 0.01
+
+
+Reply = list[Result] | Literal["unfinished", "failed"]
+
+
+class Setup(msgspec.Struct, frozen=True):
+    isa: str
+    threads: int
+    blocks: int
+
+
+class Step(msgspec.Struct, frozen=True, tag=True):
+    """Work on a pass for one turn. The reply is its results, "unfinished" or "failed"."""
+
+    id: int
+    slices: list[Slice] | None  # given with its first turn
+    parked: list[int] = []  # the other passes to keep
+
+
+class ReleaseBlocks(msgspec.Struct, frozen=True, tag=True):
+    blocks: list[int]
+
+
+def serve_forks(control: socket.socket) -> None:
+    """Fork an instance for each message: a channel, a model, and perhaps a variant."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control.send(b"!")
+    while descriptors := socket.recv_fds(control, 1, 3)[1]:
+        if os.fork() == 0:
+            control.close()
+            with contextlib.suppress(EOFError, ConnectionError):
+                _serve_steps(Connection(descriptors[0]), descriptors[1:])
+            os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _serve_steps(channel: Connection, descriptors: list[int]) -> None:
+    setup = msgspec.msgpack.decode(channel.recv_bytes(), type=Setup)
+    model, *variant = map(PackedFile, descriptors)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    ops = NativeOps(setup.isa, setup.threads, rounds_activations(model))
+    privileges.confine(setup.blocks * block_bytes(model.index(Model).architecture))
+    privileges.forbid_children()
+    # Whatever name the worker has for the variant, there is only this one.
+    variants = defaultdict[str, LoadedVariant](lambda: LoadedVariant.load(ops, variant[0]))
+    engine = Engine(ops, model, setup.blocks, variants)
+    channel.send_bytes(msgspec.msgpack.encode(os.getpid()))
+    decoder = msgspec.msgpack.Decoder(Step | ReleaseBlocks)
+    passes: dict[int, Pass[list[Result]]] = {}
+    while True:
+        message = decoder.decode(channel.recv_bytes())
+        if isinstance(message, ReleaseBlocks):
+            engine.release(message.blocks)
+            continue
+        if message.slices:
+            passes = {id: passes[id] for id in message.parked} | {
+                message.id: engine.run(message.slices)
+            }
+        channel.send_bytes(msgspec.msgpack.encode(_take_turn(passes[message.id])))
+
+
+def _take_turn(running: Pass[list[Result]]) -> Reply:
+    end_s = time.monotonic() + TURN_S
+    try:
+        next(running)
+        while time.monotonic() < end_s:
+            next(running)
+    except StopIteration as end:
+        results: list[Result] = end.value
+        return results
+    except Exception:
+        return "failed"
+    return "unfinished"
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):  # the worker has died
+        serve_forks(socket.socket(fileno=int(sys.argv[1])))

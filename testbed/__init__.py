@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: seeded models, and a real server to run them on."""

@@ -1,0 +1,108 @@
+"""A back end as tests drive it: through `Device` and `Ops` alone, with NumPy arrays in and out."""
+
+from typing import get_args
+
+import numpy as np
+
+from sublet.engine.runner import Engine, LoadedVariant
+from sublet.loader.matrix import CodedFormat, pack_codes, pack_exact, unpack
+from sublet.loader.packed import PackedFile, PackedWriter
+from sublet.loader.weights import Model, Patch, Term, Variant
+from sublet.models.spec import EMBED, Architecture
+
+DELTA_FORMATS = get_args(CodedFormat)
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def attention_shape(heads, kv_heads, head_size, layers=2):
+    frequencies = tuple(np.float32(100.0 ** -np.linspace(0, 1, head_size // 2)).tolist())
+    return Architecture(
+        **dict.fromkeys(["vocab_size", "hidden_size", "mlp_size", "max_positions"], 128),
+        **dict.fromkeys(["tied_head", "qkv_bias", "out_bias", "mlp_bias", "qk_norm"], False),
+        family="llama",
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        norm_epsilon=1e-5,
+        rope_frequencies=frequencies,
+        windows=(0,) * layers,
+    )
+
+
+def random_delta(format, rows, columns):
+    """Packed codes of about this shape. Unpacking must give what went in."""
+    levels, scales, kept = normal(1 << int(format[-1])), normal(rows) / 2, None
+    if format.startswith("sparse"):
+        columns += -columns % 4
+        kept = (RANDOM.random((rows, columns // 4, 4)).argsort(-1) < 2).reshape(rows, columns)
+    codes = RANDOM.integers(0, len(levels), (rows, columns), np.uint8)
+    matrix = pack_codes(format, codes, levels, scales, kept)
+    expected = levels[codes] * scales[:, None] * (1 if kept is None else kept)
+    np.testing.assert_array_equal(unpack(matrix), expected)
+    return matrix
+
+
+class Backend:
+    """`is_bitwise`: a row's bits never depend on its batch. `is_slow`: it is interpreted."""
+
+    def __init__(self, device, artifacts, *, is_bitwise=False, is_slow=False):
+        self.device, self.artifacts = device, artifacts
+        self.is_bitwise, self.is_slow = is_bitwise, is_slow
+        self.ops = self.ops_for({})
+
+    def ops_for(self, matrices, precision="exact"):
+        """The ops of a model that has only these sites."""
+        with PackedWriter(self.artifacts) as writer:
+            refs = {name: writer.matrix(matrix) for name, matrix in matrices.items()}
+            stored = writer.finish(Model(attention_shape(1, 1, 2), precision, refs, {}, {}))
+        return self.device.ops_for(self.open(stored.digest))
+
+    def open(self, digest):
+        return PackedFile.open(self.artifacts.path(digest)).verify()
+
+    def engine(self, model, variants=(), blocks=16):
+        loaded = {name: LoadedVariant.load(self.device.ops, self.open(name)) for name in variants}
+        file = self.open(model)
+        return Engine(self.device.ops_for(file), file, blocks, loaded)
+
+    def rows(self, x):
+        """The back end's own rows, made as a model makes them: by looking them up."""
+        return self.embed(list(range(len(x))), pack_exact(x))
+
+    def embed(self, tokens, matrix, runs=None):
+        segments = self.ops.segments(runs or [(len(tokens), None)])
+        return self.ops.embed(tokens, self.ops.load_site(EMBED, matrix, None), segments)
+
+    def product(self, matrix, bias=None, precision="exact"):
+        """A function of rows and their runs, for a site named "site"."""
+        ops = self.ops_for({"site": matrix}, precision)
+        site = ops.load_site("site", matrix, bias)
+
+        def linear(x, runs=None):
+            return ops.to_host(
+                ops.linear(self.rows(x), site, ops.segments(runs or [(len(x), None)]))
+            )
+
+        return linear
+
+    def patch(self, site, *terms, scale=None, bias=None):
+        """A variant of one site. A term is (start, matrix, down, factor, replaces)."""
+        with PackedWriter(self.artifacts) as writer:
+            written = tuple(
+                Term(start, writer.matrix(matrix), down and writer.matrix(down), *rest)
+                for start, matrix, down, *rest in terms
+            )
+            vectors = (None if one is None else writer.array(one) for one in (scale, bias))
+            stored = writer.finish(Variant("", 1, {site: Patch(written, *vectors)}))
+        return LoadedVariant.load(self.device.ops, self.open(stored.digest)).patches
+
+    def assert_same(self, ours, expected, tolerance=0.01):
+        if self.is_bitwise:
+            np.testing.assert_array_equal(ours, expected)
+        else:
+            np.testing.assert_allclose(ours, expected, atol=tolerance)

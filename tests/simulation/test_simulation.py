@@ -1,0 +1,109 @@
+"""Seeded runs of the real scheduler under pressure, with its invariants checked at every step."""
+
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from sublet.allocator.cache.blocks import blocks_for
+from sublet.protocol.slo import TIERS, Slo, Workflow
+from sublet.simulation.simulator import Device, Simulation
+from sublet.simulation.workload import WorkloadCall
+
+BASE = Device(yields=6)
+
+
+def random_call(draw, at_s):
+    slo = draw.choice(
+        [Slo(), Slo(ttft_ms=300, tbt_ms=40), Slo(deadline_ms=2000), Slo(ttft_ms=400, strict=True)]
+    )
+    return WorkloadCall(
+        arrival_s=at_s,
+        tenant=draw.choice("abc"),
+        function=draw.choice("fgh"),
+        prompt_tokens=draw.choice([1, 15, 16, 17, 200, 500]),
+        output_tokens=draw.choice([1, 2, 16, 90]),
+        max_tokens=100,
+        tier=draw.choice(TIERS),
+        slo=slo,
+        workflow=draw.choice([None, None, Workflow(draw.choice("xyz"), 5000)]),
+    )
+
+
+class Checked(Simulation):
+    """Keeps what each block would hold, as a runner and the swap file would, and reads it back."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.kv, self.file = {}, {}
+        commit, transferred = self.scheduler.commit, self.scheduler.transferred
+
+        def checked_commit(request, rows, token, now_s):
+            scope, end = request.instance.scope, request.computed + rows
+            for at in range(0, request.computed, 16):
+                held = self.kv[request.blocks[at // 16]]
+                assert held == (scope, request.tokens[: min(at + 16, request.computed)])
+            for at in range(request.computed // 16 * 16, end, 16):
+                self.kv[request.blocks[at // 16]] = (scope, request.tokens[: min(at + 16, end)])
+            commit(request, rows, token, now_s)
+
+        def checked_transfer(transfer, seconds, now_s):
+            if self._random.random() < 0.02:
+                return transferred(transfer, None, now_s)
+            for run in transfer.runs:
+                for index in range(run.blocks):
+                    offset = run.offset_bytes + index * BASE.block_bytes
+                    if transfer.saves:
+                        self.file[offset] = self.kv[run.block + index]
+                    else:
+                        self.kv[run.block + index] = self.file[offset]
+            return transferred(transfer, seconds, now_s)
+
+        self.scheduler.commit, self.scheduler.transferred = checked_commit, checked_transfer
+
+    def cancel_one(self):
+        if idle := [request for request in self.live if not request.is_in_pass]:
+            self.cancelled.append(self.live[request := self._random.choice(idle)][0])
+            self.end(request)
+
+    def check(self):
+        assert self.memory.free_bytes >= 0
+        assert self.swap.used_bytes <= self._device.swap_bytes
+        for pool in self.memory.pools.values():
+            pool.check()
+        for request in self.scheduler.admission.running:
+            assert all(item.state != "absent" for item in request.instance.items)
+            assert len(request.blocks) >= blocks_for(request.computed)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_blocks_are_conserved_kv_is_right_and_every_request_ends_once(seed):
+    draw = random.Random(seed)
+    spare_bytes = (
+        draw.choice([1, 2, 9]) * BASE.variant_bytes + draw.choice([40, 70, 300]) * BASE.block_bytes
+    )
+    swap_bytes = draw.choice([0, 50, 2000]) * BASE.block_bytes
+    device = BASE._replace(memory_bytes=BASE.model_bytes + spare_bytes, swap_bytes=swap_bytes)
+    policy = draw.choice(["goodput"] * 6 + ["fcfs", "edf", "shortest"])
+    simulation = Checked(device, policy, False, {"a": 3}, seed)
+    simulation.cancelled = []
+    calls = [random_call(draw, draw.uniform(0, 15)) for _ in range(120)]
+    for call in calls:
+        prompt = [draw.randrange(2)] * call.prompt_tokens  # so that prefixes are shared
+        simulation.at(call.arrival_s, partial(simulation.send, call, (), prompt))
+    for _ in range(8):
+        simulation.at(draw.uniform(0, 15), simulation.cancel_one)
+
+    while simulation.step():
+        simulation.check()
+        assert simulation.now_s < 200, "somebody starves"
+
+    assert Counter(id(outcome.call) for outcome in simulation.outcomes) == Counter(map(id, calls))
+    for outcome in simulation.outcomes:
+        if not any(outcome is cancelled for cancelled in simulation.cancelled):
+            is_refused = outcome.call.slo.strict and not outcome.token_times_s
+            assert is_refused or len(outcome.token_times_s) == outcome.call.output_tokens
+    simulation.instances.review(simulation.now_s + 1e6)
+    assert not simulation.memory.resident and not simulation.instances.known
+    assert simulation.memory.free_bytes == device.memory_bytes and simulation.swap.is_empty

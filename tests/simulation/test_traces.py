@@ -1,0 +1,88 @@
+import contextlib
+import csv
+import io
+import random
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from sublet import limits
+from sublet.errors import InvalidInput, TooLarge
+from sublet.simulation import traces, workload
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+START = datetime(2024, 2, 29, 23, 59, tzinfo=UTC)
+
+
+def spelled(rows, draw):
+    """The rows as some spreadsheet or script might save them."""
+    time = draw.choice(
+        [
+            lambda at: f"{at:%Y-%m-%d %H:%M:%S.%f}0",
+            lambda at: at.isoformat(),
+            lambda at: f"{at:%Y/%m/%d %H:%M:%S.%f}Z",
+            lambda at: at.timestamp(),
+        ]
+    )
+    count = draw.choice(["{}", " {} ", "{:,}", "{}.0", "{:.6E}"]).format
+    header = draw.choice([traces.COLUMNS, ("timestamp", "Context Tokens", "generated_tokens")])
+    table = [[time(START + timedelta(seconds=s)), count(p), count(o), 'é,"'] for s, p, o in rows]
+    table += [[""] * 4] * draw.randrange(3)
+    draw.shuffle(table)
+    order, text = draw.sample(range(4), 4), io.StringIO()
+    writer = csv.writer(
+        text,
+        delimiter=draw.choice(",;\t"),
+        lineterminator=draw.choice(["\n", "\r\n", "\r"]),
+        quoting=draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    )
+    writer.writerows([["A title"]] * draw.randrange(2))
+    writer.writerows([row[i] for i in order] for row in [[*header, "note"], *table])
+    return text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+
+
+def test_every_spelling_gives_the_same_rows():
+    for seed in range(200):
+        rows = [(index / 4, *row[1:]) for index, row in enumerate(workload.conversations(9, seed))]
+        found = traces.parse(spelled(rows, random.Random(seed)))
+        assert [(s - START.timestamp(), p, o) for s, p, o in found] == rows, seed
+
+
+def test_a_damaged_trace_is_usable_or_refused():
+    for seed in range(500):
+        draw = random.Random(seed)
+        data = bytearray(spelled(workload.conversations(4, seed), draw))
+        for _ in range(draw.randint(1, 3)):
+            data[draw.randrange(len(data))] = draw.choice(b'\0\n",;-.e9\xff')
+        with contextlib.suppress(InvalidInput):
+            calls = workload.mix(traces.parse(bytes(data)), calls_per_s=1)
+            assert all(0 <= call.arrival_s <= 4 and call.prompt_tokens > 0 for call in calls), seed
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "needs a header"),
+        ("TIMESTAMP,ContextTokens\n1,2", "GeneratedTokens"),
+        (HEADER, "no rows"),
+        (HEADER + "1,2,3\n\n1,2", "Line 4 .* 2 cells"),
+        (HEADER + "1,1,024,3", "Line 2 .* 4 cells"),
+        (HEADER + "01/02/2024 10:00,2,3", "'01/02/2024 10:00' is not a time"),
+        (HEADER + "nan,2,3", "not a time"),
+        (HEADER + "#####,2,3", "not a time"),
+        (HEADER + "1,1.000,3", "'1.000' is not a count"),
+        (HEADER + "1,2,-3", "'-3' is not a count"),
+        pytest.param(HEADER + "1,2," + "9" * 200_000, "not CSV", id="huge cell"),
+    ],
+)
+def test_a_refusal_names_its_cause(text, message):
+    with pytest.raises(InvalidInput, match=message):
+        traces.parse(text.encode())
+
+
+@pytest.mark.parametrize("limit", ["MAX_TRACE_BYTES", "MAX_TRACE_CALLS"])
+def test_limits(limit, tmp_path, monkeypatch):
+    (tmp_path / "trace.csv").write_text(HEADER + "1,2,3\n" * 101)
+    monkeypatch.setattr(limits, limit, 100)
+    with pytest.raises(TooLarge, match="at most"):
+        traces.read(tmp_path / "trace.csv")
