@@ -191,6 +191,17 @@ def test_a_strict_tool_leaves_text_and_thought_free(families):
     assert model.allows(unthinking, "{}") and not model.allows(unthinking, "<think></think>{}")
 
 
+def test_template_kwargs_are_variables_and_the_layout_follows_them(families):
+    model, kwargs = families["hermes"], {"enable_thinking": False, "source": 1, "name": 2}
+    chat = Chat(ASKED, reasoning_effort="high", template_kwargs=kwargs)
+    expected = model.reference.apply_chat_template(ASKED, add_generation_prompt=True, **kwargs)
+    assert model.tokens(chat) == expected["input_ids"] != model.tokens(Chat(ASKED))
+    assert model.render(Chat(ASKED))[1].thinking and not model.render(chat)[1].thinking
+    for name in ("messages", "tools", "eos_token", "bos_token", "add_generation_prompt"):
+        with pytest.raises(InvalidInput, match=f"cannot set {name}"):
+            model.tokens(Chat(ASKED, template_kwargs={name: False}))
+
+
 @pytest.fixture(scope="module")
 def check(families):
     checker = Checker()

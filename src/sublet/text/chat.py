@@ -50,6 +50,7 @@ class Chat(msgspec.Struct, frozen=True):
     schema: Json | None = None  # of an answer that is no call
     schema_param: str = "response_format"
     reasoning_effort: str | None = None
+    template_kwargs: dict[str, Any] = {}  # more variables for the template
 
     @property
     def involves_tools(self) -> bool:
@@ -61,10 +62,10 @@ def for_template(
     chat: Chat, template: str, plain: Callable[[Any], Any]
 ) -> tuple[list[Message], list[Json] | None]:
     """A template's `messages` and `tools`. `plain` is applied to all that the caller wrote."""
+    messages = [_with_reasoning(plain(_decoded(message))) for message in chat.messages]
     if not chat.involves_tools:
-        return plain(chat.messages), None
+        return messages, None
     dialect = tool_formats.native_dialect(template)
-    messages = plain([_decoded(message) for message in chat.messages])
     tools = plain([{"type": "function", "function": tool.function} for tool in chat.tools])
     if tools and chat.schema is not None:
         # A model that wants words, and is offered only JSON or a call, would call for ever.
@@ -78,6 +79,12 @@ def for_template(
     elif dialect in (tool_formats.MISTRAL, tool_formats.MISTRAL_NAMED):
         messages = [_with_short_ids(message) for message in messages]
     return messages, tools or None
+
+
+def _with_reasoning(message: Message) -> Message:
+    """Templates look for an earlier thought under one name or the other."""
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    return message | {"reasoning_content": thought, "reasoning": thought} if thought else message
 
 
 def _decoded(message: Message) -> Message:
@@ -108,7 +115,8 @@ def _calls_as_content(message: Message, dialect: ToolCallFormat) -> Message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
     written = dialect.write([(f["name"], _to_json(f["arguments"])) for f in functions])
-    return {"role": "assistant", "content": f"{message['content']}\n{written}".lstrip()}
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    return rest | {"content": f"{message['content']}\n{written}".lstrip()}
 
 
 def _generic(messages: list[Message], tools: list[Json]) -> list[Message]:

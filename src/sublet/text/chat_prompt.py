@@ -1,5 +1,6 @@
 """From a chat to the text of its prompt, and to the layout that its answers will have."""
 
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -7,11 +8,15 @@ from msgspec.structs import replace
 from sublet.errors import InvalidInput
 from sublet.text import tool_formats
 from sublet.text.chat import RESULT_MARKERS, Chat, for_template
-from sublet.text.config import TextConfig
+from sublet.text.config import TOKEN_ROLES, TextConfig
 from sublet.text.encoder import Encoder
 from sublet.text.grammar import grammar_of
 from sublet.text.templates import Renderer
 from sublet.text.tool_formats import Layout, Thinking
+
+# Besides variables that are ours to set, those that vLLM would take as settings of its own.
+RESERVED = {"messages", "tools", "chat_template", "raise_exception", "strftime_now", *TOKEN_ROLES}
+FIXED = {"add_generation_prompt": True, "continue_final_message": False}
 
 
 def template_of(chat: Chat, text: TextConfig) -> str:
@@ -26,8 +31,10 @@ def render(
     thinking = _thinking(template, encoder)
     # Qwen's markers are tokens of their own without being control tokens.
     guarded = [*dialect.markers, *RESULT_MARKERS] if chat.involves_tools else []
-    messages, tools = for_template(chat, template, lambda value: encoder.plain(value, guarded))
-    variables = text.special_tokens | {"tools": tools} | _effort(chat, thinking)
+    plain = partial(encoder.plain, markers=guarded)
+    messages, tools = for_template(chat, template, plain)
+    variables = _effort(chat, thinking) | plain(_kwargs(chat, text))
+    variables |= text.special_tokens | {"tools": tools}
     prompt = renderer.render(template, messages, variables)
 
     if thinking and prompt.rstrip().endswith(thinking.closer):
@@ -54,6 +61,14 @@ def _thinking(template: str, encoder: Encoder) -> Thinking | None:
         if in_template or encoder.find_marker(thinking.closer) is not None:
             return thinking
     return None
+
+
+def _kwargs(chat: Chat, text: TextConfig) -> dict[str, Any]:
+    for name, value in chat.template_kwargs.items():
+        if name in RESERVED or name in text.special_tokens or FIXED.get(name, value) != value:
+            message = f"chat_template_kwargs cannot set {name}. Leave it out."
+            raise InvalidInput(message, param=f"chat_template_kwargs.{name}")
+    return chat.template_kwargs
 
 
 def _effort(chat: Chat, thinking: Thinking | None) -> dict[str, Any]:

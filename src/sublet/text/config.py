@@ -8,6 +8,7 @@ from msgspec import Meta
 from sublet.errors import DamagedArtifact
 
 FORMAT_VERSION = 1
+TOKEN_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 class SamplingChoices(msgspec.Struct, kw_only=True):

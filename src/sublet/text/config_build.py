@@ -14,10 +14,9 @@ from sublet.loader.files import quoted, read_json, read_optional
 from sublet.loader.packed import PackedFile
 from sublet.store.artifacts import Artifacts
 from sublet.text import tokenizer_build
-from sublet.text.config import SamplingChoices, TextConfig
+from sublet.text.config import TOKEN_ROLES, SamplingChoices, TextConfig
 from sublet.text.templates import Renderer
 
-TOKEN_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 # A template may insist on a system message, or forbid one.
 TRIAL_ROLES = (["user"], ["system", "user", "assistant", "user"])
 
