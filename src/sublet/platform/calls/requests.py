@@ -30,7 +30,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     logit_bias: dict[int, float] = {}
     stop: list[str] = []
+    stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = None  # None skips all but a fine-tune's own tags
     top_logprobs: int | None = None  # None for no scores at all
     score_prompt: bool = False
     tier: Tier = "default"  # as asked for
