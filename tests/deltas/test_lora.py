@@ -1,18 +1,23 @@
 """What an adapter's deploy stores, and what it refuses."""
 
+import dataclasses
 import json
+import random
 import shutil
+from collections import Counter
 
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from sublet import limits
-from sublet.deltas import rows
+from sublet.deltas import lora_config, rows
 from sublet.deltas.lora import base_model, is_adapter, misfits, pack_adapter
 from sublet.deltas.lora_config import Config, read_config
+from sublet.deltas.lora_files import open_adapter
 from sublet.deltas.lora_tensors import ROLES, WRAPPERS, plan_changes
 from sublet.errors import DamagedArtifact, InvalidInput
 from sublet.loader.config import read_architecture
@@ -145,6 +150,50 @@ def test_a_trainers_checkpoint_of_a_qlora_run_packs_like_the_bare_adapter(pack, 
     assert pack(adapter) == pack(plain)
 
 
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"peft_version": "0.22.0", "run_name": "x", "use_gradient_checkpointing": True},
+        {"peft_version": "0.18.1.dev0@UNKNOWN", "training_config": {"lr": 1e-4}},
+        {"peft_version": None, "merge_weights": True, "lorap_emb_lr": 1e-6},
+        {"peft_version": "0.99.0", "unsloth_training_method": "qlora", "next_years_flag": False},
+    ],
+)
+def test_a_trainers_notes_change_nothing(pack, plain, adapter, notes):
+    edit_json(adapter / CONFIG, **notes)
+
+    assert pack(adapter) == pack(plain)
+
+
+def test_every_key_of_the_tested_peft_is_known():
+    import peft
+
+    known = {*Config.__struct_fields__, *lora_config.INERT_KEYS, *lora_config.OTHER_MATHEMATICS}
+
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} == known
+    assert peft.__version__.startswith(".".join(map(str, lora_config.NEWEST_PEFT[:2])))
+
+
+@pytest.mark.parametrize(
+    ("edit", "tensor", "message"),
+    [
+        ({"fine_tune_type": "full"}, "model.norm.weight", "'full'.*mlx_lm.fuse"),
+        ({"lora_layers": 16}, "model.layers.0.mlp.up_proj.lora_a", "lora_layers.*mlx_lm.fuse"),
+        ({}, "model.embed_tokens.lora_a", "embedding.*mlx_lm.fuse"),
+        ({}, "model.layers.0.mlp.switch_mlp.up_proj.lora_a", "LoRA on experts"),
+        ({}, "model.layers.0.mlp.up_proj.lora_a", "lora_B.weight.*lacks"),
+        ({"lora_parameters": {"rank": 8, "alpha": 16}}, "lm_head.lora_a", "`scale`"),
+    ],
+)
+def test_what_mlx_computes_differently_is_refused(pack, adapter, edit, tensor, message):
+    (adapter / WEIGHTS).unlink()
+    save_file({tensor: np.ones((72, 8), np.float32)}, adapter / "adapters.safetensors")
+    (adapter / CONFIG).write_text(json.dumps({"lora_parameters": {"rank": 8, "scale": 2}} | edit))
+
+    with pytest.raises(InvalidInput, match=message):
+        pack(adapter)
+
+
 def test_names_from_a_raw_state_dict_are_understood(pack, plain, adapter):
     def rename(tensors):
         for name in list(tensors):
@@ -159,7 +208,12 @@ def test_names_from_a_raw_state_dict_are_understood(pack, plain, adapter):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"next_years_flag": True}, "next_years_flag"),
+        ({"next_years_flag": True, "peft_version": "0.99.0"}, "next_years_flag.*PEFT '0.99.0'"),
+        ({"next_years_flag": 0, "peft_version": "1.0.0.dev0@ab"}, "next_years_flag"),
+        ({"next_years_flag": True, "peft_version": "main"}, "next_years_flag"),
+        ({"alpha": 32, "lora_alpha": None}, "'alpha'.*PEFT did not write it"),
+        ({"use_mora": True, "peft_version": None}, "use_mora"),
+        (dict.fromkeys("abcdefg", 1) | {"peft_version": "9.0.0"}, "'f', 'g', which"),
         ({"alora_invocation_tokens": [1, 2]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"target_parameters": ["mlp.weight"]}, "target_parameters"),
@@ -218,6 +272,13 @@ ONES = np.ones((8, 72), np.float32)
         ({f"{Q}.lora_magnitude_vector": ONES[0]}, "lora_magnitude_vector"),
         ({f"{Q}.base_layer.bias": ONES[0]}, "base_layer.bias"),
         ({f"{Q}.lora_A.default.weight": ONES}, "differ"),
+        (
+            {f"{Q}.lora_A.a.weight": ONES, f"{Q}.lora_A.b.weight": ONES},
+            "several adapters: 'a', 'b'",
+        ),
+        ({f"_orig_mod.{Q}.lora_A.weight": ONES}, "under two names"),
+        ({f"{Q}.lora_A.weight": ONES[0, :0]}, "empty or flattened.*gather"),
+        ({f"{Q}._fsdp_wrapped_module._flat_param": ONES[0]}, "empty or flattened.*gather"),
         ({f"{Q}.lora_A.weight": ONES * np.nan}, "q_proj.lora_A.weight' has NaN"),
         ({f"{Q}.lora_A.weight": ONES.astype(np.int8)}, "q_proj.lora_A.weight' has the type I8"),
         ({f"{Q}.lora_A.weight": ONES[0]}, r"is \[72\] where \[8, 72\]"),
@@ -265,34 +326,50 @@ def test_nothing_is_derived_from_a_damaged_backbone(tiny_llama, artifacts, tmp_p
         pack_adapter(folder, model.digest, artifacts)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(st.dictionaries(st.sampled_from(Config.__struct_fields__), JSON_VALUES, max_size=2))
-def test_any_config_is_read_or_refused(plain, tiny_llama, tmp_path_factory, edit):
-    folder = tmp_path_factory.mktemp("config")
-    (folder / CONFIG).write_text(json.dumps(json.loads((plain / CONFIG).read_text()) | edit))
+def test_any_config_uses_every_tensor_or_is_refused(plain, tiny_llama, tmp_path):
+    saved, shapes = json.loads((plain / CONFIG).read_text()), open_adapter(plain).shapes
+    architecture, outcomes = read_architecture(tiny_llama), Counter()
 
-    try:
-        plan = plan_changes(read_config(folder), {}, read_architecture(tiny_llama))
-    except InvalidInput as error:
-        assert CONFIG in error.message
-    else:
-        assert plan.changes == {}
+    @settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @given(st.dictionaries(st.sampled_from(Config.__struct_fields__), JSON_VALUES, max_size=2))
+    def check(edit):
+        (tmp_path / CONFIG).write_text(json.dumps(saved | edit))
+        try:
+            plan = plan_changes(read_config(tmp_path), shapes, architecture)
+        except InvalidInput as error:
+            assert CONFIG in error.message
+            outcomes["refused"] += 1
+        else:
+            assert plan.misfits or used(plan) == set(shapes)
+            outcomes["fits"] += bool(edit) and not plan.misfits
+
+    check()
+    assert min(outcomes["refused"], outcomes["fits"]) >= 5, outcomes
 
 
-MODULES = ["lm_head", "model.embed_tokens", "model.norm", Q, "model.layers", ""]
-NAMES = st.tuples(*map(st.sampled_from, (MODULES, sorted(WRAPPERS), list(ROLES)))).map(".".join)
-SHAPES = st.lists(st.sampled_from([0, 8, 72, models.VOCAB_SIZE]), max_size=3).map(tuple)
+def test_any_tensor_is_used_or_named(tiny_llama):
+    """Among a backbone's own weights, which an adapter may replace, some have a part changed."""
+    architecture, outcomes = read_architecture(tiny_llama), Counter()
+    config, modules = Config(peft_type="LORA", target_modules=[]), architecture.modules()
+    for draw in map(random.Random, range(200)):
+        shapes, odd = {}, set()
+        for name in draw.sample(sorted(modules), draw.randint(1, 3)):
+            parts, shape = [name, draw.choice(sorted(WRAPPERS)), "weight"], modules[name].shape
+            fault = draw.choice(["module", "role", "shape", *[None] * 6])
+            if fault == "module":
+                parts[0] = draw.choice(["model.layers", "", f"x.{name}"])
+            elif fault == "role":
+                parts[2] = draw.choice(sorted(set(ROLES) - {"weight"}))
+            shapes[".".join(parts)] = (*shape, 8) if fault == "shape" else shape
+            odd |= {".".join(parts)} if fault else set()
+
+        plan = plan_changes(config, shapes, architecture)
+
+        assert {name for name in shapes if repr(name) in " ".join(plan.misfits)} == odd
+        assert odd or (used(plan), plan.misfits) == (set(shapes), [])
+        outcomes[bool(odd)] += 1
+    assert min(outcomes[True], outcomes[False]) > 50
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(st.dictionaries(NAMES, SHAPES, max_size=3))
-def test_any_tensor_is_used_or_refused(tiny_llama, shapes):
-    config = Config(peft_type="LORA", target_modules=[])
-
-    try:
-        plan = plan_changes(config, shapes, read_architecture(tiny_llama))
-    except InvalidInput as error:
-        assert any(name in error.message for name in shapes)
-    else:
-        used = [n for c in plan.changes.values() for names in c.tensors.values() for n in names]
-        assert plan.misfits or set(used) == set(shapes)
+def used(plan):
+    return {name for c in plan.changes.values() for names in c.tensors.values() for name in names}

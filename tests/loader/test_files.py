@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
-from sublet.loader.files import check_listing, check_name, is_wanted, read_json
+from sublet.loader.files import check_listing, check_name, is_wanted, read_json, wanted_paths
 from testbed.folders import JSON_VALUES
+
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def test_the_cli_can_import_it_without_tensor_libraries():
@@ -61,11 +63,26 @@ def test_only_what_serving_needs_is_wanted():
         (["adapter_model.safetensors", "config.json"], "no adapter_config.json"),
         (["model.safetensors"], "no config.json"),
         ([], "no weights"),
+        (["a/adapter_config.json", "b/adapter_config.json"], "one adapter instead: 'a', 'b'"),
+        ([f"checkpoint-5/{name}" for name in ADAPTER], "checkpoint-5 instead"),
+        (["adapter_model.bin", *(f"ref/{name}" for name in ADAPTER)], "pickled"),
+        (["model.safetensors", "model-1-of-2.safetensors"], "ambiguous.*model.safetensors.*1-of-2"),
+        ([*ADAPTER, "model.safetensors"], "ambiguous.*adapter_model.safetensors.*'model.safe"),
+        (["adapters.safetensors", "model-1-of-1.safetensors"], "ambiguous.*adapters.*1-of-1"),
     ],
 )
 def test_a_folder_with_nothing_to_serve_is_refused(names, message):
     with pytest.raises(InvalidInput, match=message):
         check_listing(names)
+
+
+def test_a_subfolder_counts_only_where_the_top_has_no_model():
+    inside = [f"ref/{name}" for name in ADAPTER]
+    # mlx-lm writes an index for a single file too.
+    whole = ["config.json", "model.safetensors", "model.safetensors.index.json"]
+    for top in (ADAPTER, whole):
+        check_listing(top + inside)
+        assert list(wanted_paths(top + inside).values()) == top
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def progress(subject: str) -> Iterator[Show]:
 
 def _wanted_files(folder: Path) -> dict[str, Path]:
     """By the names that they are sent under."""
-    entries = [*folder.iterdir(), *(p for sub in files.SUBFOLDERS for p in folder.glob(f"{sub}/*"))]
+    entries = [path for pattern in files.SEARCHED for path in folder.glob(pattern)]
     paths = {path.relative_to(folder).as_posix(): path for path in entries}
     files.check_listing(paths)
     wanted = files.wanted_paths(name for name, path in paths.items() if not path.is_dir())

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from sublet.deltas import lora
 from sublet.deltas.lora_config import NO_EXPERTS, LowRank, rank_modules, read_config
-from sublet.deltas.lora_tensors import PREFIX, ROUTED, Role
+from sublet.deltas.lora_files import ADAPTER_NAME, open_adapter
+from sublet.deltas.lora_tensors import ROUTED, Role
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import Checkpoint
-from sublet.loader.files import ADAPTER_WEIGHTS, quoted
+from sublet.loader.files import examples, quoted
 from sublet.loader.matrix import pack_exact
 from sublet.loader.packed import PackedWriter
 from sublet.loader.passthrough import PassthroughCheckpoint, read_passthrough
@@ -24,11 +25,12 @@ def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> St
     """Of an adapter that has no misfits."""
     kept = read_passthrough(backbone_digest, artifacts)
     adapter, low_ranks, _ = _plan(folder, kept)
+    saved = {ADAPTER_NAME.sub(r"\1", tensor): tensor for tensor in adapter.shapes}
     patches = {}
     with PackedWriter(artifacts) as writer:
         for module, low_rank in low_ranks.items():
             up, down = (
-                writer.matrix(pack_exact(adapter.read(f"{PREFIX}{module}.{role}")))
+                writer.matrix(pack_exact(adapter.read(saved[f"{module}.{role}"])))
                 for role in (Role.B, Role.A)
             )
             patches[module] = Patch((Term(0, up, down, low_rank.factor),))
@@ -38,23 +40,21 @@ def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> St
 def _plan(
     folder: Path, kept: PassthroughCheckpoint
 ) -> tuple[Checkpoint, dict[str, LowRank], list[str]]:
-    config, adapter = read_config(folder), Checkpoint([folder / ADAPTER_WEIGHTS])
+    adapter, config = open_adapter(folder), read_config(folder)
     shapes: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     strays = []
     for tensor, shape in sorted(adapter.shapes.items()):
-        name = tensor.removeprefix(PREFIX)
+        name = ADAPTER_NAME.sub(r"\1", tensor)
         if ROUTED.search(name):
             raise InvalidInput(f"The adapter has {quoted([name])}. {NO_EXPERTS}")
         module, role = name[: -len(Role.A) - 1], name[-len(Role.A) :]
-        if name != tensor and role in (Role.A, Role.B) and kept.saved_name(module):
+        if role in (Role.A, Role.B) and kept.saved_name(module) and role not in shapes[module]:
             shapes[module][role] = shape
         else:
-            strays.append(name)
+            strays.append(tensor)
     low_ranks, causes = rank_modules(config, list(shapes)), []
-    if not adapter.shapes:
-        causes.append(f"{ADAPTER_WEIGHTS} holds no tensors")
     if strays:
-        causes.append(f"it takes plain LoRA on its layers' matrices alone, not {quoted(strays)}")
+        causes.append(f"it takes plain LoRA on its layers' matrices alone, not {examples(strays)}")
     for module, (rank, _) in low_ranks.items():
         rows, columns = kept.linears[kept.saved_name(module) or module]
         if shapes[module] != {Role.A: (rank, columns), Role.B: (rows, rank)}:

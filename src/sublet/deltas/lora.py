@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters, packed as variants of a backbone."""
+"""LoRA adapters, packed as variants of a backbone."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from sublet.deltas.lora_config import read_config
+from sublet.deltas.lora_files import is_adapter as is_adapter
+from sublet.deltas.lora_files import open_adapter
 from sublet.deltas.lora_patches import PatchWriter
 from sublet.deltas.lora_tensors import Plan, plan_changes
 from sublet.errors import InvalidInput
-from sublet.loader import files
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Variant
@@ -17,13 +18,6 @@ from sublet.models.spec import Architecture
 from sublet.store.artifacts import Artifacts, Stored
 
 MISFITS_SHOWN = 4
-
-
-def is_adapter(folder: Path) -> bool:
-    """A whole model with a stray adapter_config.json, as merging leaves, is no adapter."""
-    return (folder / files.ADAPTER_WEIGHTS).exists() or (
-        (folder / files.ADAPTER_CONFIG).exists() and not (folder / files.MODEL_CONFIG).exists()
-    )
 
 
 def base_model(folder: Path) -> str | None:
@@ -60,14 +54,7 @@ def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> tu
 
 
 def _open(folder: Path, architecture: Architecture) -> tuple[Checkpoint, Plan]:
-    files.check_listing(path.name for path in folder.iterdir())
-    config = read_config(folder)
-    adapter = Checkpoint([folder / files.ADAPTER_WEIGHTS])
-    if not adapter.shapes:
-        raise InvalidInput(
-            f"{files.ADAPTER_WEIGHTS} holds no tensors. Under DeepSpeed or FSDP, gather the "
-            "weights before saving them."
-        )
+    adapter, config = open_adapter(folder), read_config(folder)
     return adapter, plan_changes(config, adapter.shapes, architecture)
 
 

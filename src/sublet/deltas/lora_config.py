@@ -1,6 +1,7 @@
 """adapter_config.json: its keys, and the modules that PEFT applies them to."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -8,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from sublet import limits
+from sublet.deltas.lora_files import is_mlx, open_adapter
 from sublet.deltas.patterns import first_matches
 from sublet.errors import InvalidInput
 from sublet.loader.files import ADAPTER_CONFIG, parse, quoted, read_json
@@ -35,12 +37,31 @@ INERT_KEYS = {
     "revision",
     "runtime_config",
 }
+# With INERT_KEYS and the fields of Config, these are all the keys that PEFT has up to NEWEST_PEFT.
+OTHER_MATHEMATICS = {
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "megatron_config",
+    "monteclora_config",
+    "target_parameters",
+    "use_bdlora",
+    "use_qalora",
+    "velora_config",
+}
+NEWEST_PEFT = (0, 22, 0)
+VERSION = re.compile(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})")
+FORK_SWITCH = re.compile(r"use_[a-z]*ra")  # as PEFT's forks name theirs, such as use_mora
+TRAINERS_NOTE = re.compile(r"_|(unsloth|axolotl|llamafactory|swift|trl)_|lorap_|lora_dtype$")
 PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 NO_EXPERTS = (
     "LoRA on experts, routers and other bare parameters is not supported: train the adapter with "
     "target_modules of q_proj, k_proj, v_proj and o_proj."
 )
+
+FUSE = "Make it a whole model with mlx_lm.fuse --dequantize, and deploy that."
 
 Rank = Annotated[int, Meta(ge=1, le=limits.MAX_LORA_RANK)]
 Alpha = Annotated[float, Meta(ge=-1e9, le=1e9)]
@@ -73,6 +94,18 @@ class Config(msgspec.Struct, kw_only=True):
     ensure_weight_tying: bool = False
 
 
+class MlxParameters(msgspec.Struct):
+    rank: Rank
+    scale: Alpha
+
+
+class MlxConfig(msgspec.Struct):
+    """mlx-lm saves every argument of the run. Only these bear on what the adapter computes."""
+
+    lora_parameters: MlxParameters
+    model: str | None = None
+
+
 class LowRank(NamedTuple):
     rank: int
     factor: float
@@ -90,6 +123,8 @@ class Targets(NamedTuple):
 def read_config(folder: Path) -> Config:
     raw = read_json(folder / ADAPTER_CONFIG)
     raw = {key: value for key, value in raw.items() if value is not None}
+    if is_mlx(folder):
+        return _from_mlx(raw, list(open_adapter(folder).shapes))
     if raw.get("peft_type", "LORA") != "LORA":
         raise InvalidInput(
             f"{ADAPTER_CONFIG} has the peft_type {quoted([str(raw['peft_type'])])}, and only "
@@ -98,11 +133,7 @@ def read_config(folder: Path) -> Config:
     if parameters := raw.get("target_parameters"):
         names = quoted(map(str, parameters if isinstance(parameters, list) else [parameters]))
         raise InvalidInput(f"{ADAPTER_CONFIG} has the target_parameters {names}. {NO_EXPERTS}")
-    known = INERT_KEYS.union(Config.__struct_fields__)
-    if unknown := [key for key, value in raw.items() if key not in known and _is_on(value)]:
-        raise InvalidInput(
-            f"{ADAPTER_CONFIG} has settings that Sublet does not implement: {quoted(unknown)}."
-        )
+    _check_other_keys(raw)
     config = parse(ADAPTER_CONFIG, raw, Config)
     if config.task_type != "CAUSAL_LM":
         raise InvalidInput(
@@ -130,6 +161,56 @@ def find_targets(config: Config, architecture: Architecture) -> Targets:
     adapted -= whole
     low_rank = rank_modules(config, [name for name in matrices if name in adapted])
     return Targets(low_rank, whole, _tokens(config), tied_whole)
+
+
+def _from_mlx(raw: dict[str, Any], tensors: list[str]) -> Config:
+    """Its targets are the modules that have tensors, since it leaves any other unchanged."""
+    kind = raw.get("fine_tune_type", "lora")
+    if kind not in ("lora", "dora"):
+        raise InvalidInput(f"{ADAPTER_CONFIG} has the fine_tune_type {quoted([str(kind)])}. {FUSE}")
+    if "lora_layers" in raw:
+        raise InvalidInput(
+            f"{ADAPTER_CONFIG} has lora_layers, so it is from an mlx-lm of 2024 or before, whose "
+            f"releases scaled adapters in different ways. Use the one that trained it: {FUSE}"
+        )
+    modules = [name.removesuffix(".lora_A.weight") for name in tensors if ".lora_A." in name]
+    if EMBED_MODULE in modules:
+        raise InvalidInput(f"mlx-lm's LoRA on the embedding is not supported. {FUSE}")
+    mlx = parse(ADAPTER_CONFIG, raw, MlxConfig)
+    return Config(
+        peft_type="LORA",
+        base_model_name_or_path=mlx.model,
+        r=mlx.lora_parameters.rank,
+        lora_alpha=mlx.lora_parameters.scale * mlx.lora_parameters.rank,
+        target_modules=modules,
+        use_dora=kind == "dora",
+    )
+
+
+def _check_other_keys(raw: dict[str, Any]) -> None:
+    """A key is a trainer's note, which PEFT ignores too, if the PEFT that saved it had no such."""
+    known = INERT_KEYS.union(Config.__struct_fields__)
+    others = [key for key, value in raw.items() if key not in known and _is_on(value)]
+    if settings := [
+        key for key in others if key in OTHER_MATHEMATICS or FORK_SWITCH.fullmatch(key)
+    ]:
+        raise InvalidInput(
+            f"{ADAPTER_CONFIG} has settings that Sublet does not implement: {quoted(settings)}."
+        )
+    version = str(raw.get("peft_version", "0.0.0"))  # PEFT has written it since 0.18
+    release = VERSION.match(version)
+    if not {"r", "lora_alpha"} <= raw.keys():
+        doubt = "It lacks r or lora_alpha, so PEFT did not write it"
+    elif release is None or tuple(map(int, release.groups())) > NEWEST_PEFT:
+        newest = ".".join(map(str, NEWEST_PEFT))
+        doubt = f"It is from PEFT {quoted([version])}, and Sublet knows the keys up to {newest}"
+    else:
+        return
+    if unknown := [key for key in others if not TRAINERS_NOTE.match(key)]:
+        raise InvalidInput(
+            f"{ADAPTER_CONFIG} has {quoted(unknown)}, which may change what the adapter computes. "
+            f"{doubt}. Remove each key that is only a note, or matters only to training."
+        )
 
 
 def _is_on(value: Any) -> bool:

@@ -15,8 +15,9 @@ from sublet.deltas.lora_config import (
     Targets,
     find_targets,
 )
+from sublet.deltas.lora_files import ADAPTER_NAME
 from sublet.errors import InvalidInput
-from sublet.loader.files import ADAPTER_CONFIG, quoted
+from sublet.loader.files import ADAPTER_CONFIG, examples, quoted
 from sublet.models.spec import EMBED, Architecture, Module
 
 Shape = tuple[int, ...]
@@ -37,11 +38,10 @@ class Role(enum.StrEnum):
 
 
 ROLES = {role.value: role for role in Role} | {"lora_magnitude_vector.weight": Role.MAGNITUDE}
-PREFIX = "base_model.model."
 # PEFT's wrappers put these words into the names of tensors.
-WRAPPERS = {"base_layer", "default", "modules_to_save", "original_module", "token_adapter"}
+WRAPPERS = {"base_layer", "modules_to_save", "original_module", "token_adapter"}
 MODULE_NAME_PARTS = 5
-ROUTED = re.compile(r"\.(block_sparse_moe|experts|mlp\.gate)\.")
+ROUTED = re.compile(r"\.(block_sparse_moe|experts|switch_mlp|mlp\.gate)\.")
 
 
 @dataclass
@@ -68,8 +68,8 @@ class Plan:
 
 
 def plan_changes(config: Config, shapes: dict[str, Shape], architecture: Architecture) -> Plan:
-    if routed := sorted(name.removeprefix(PREFIX) for name in shapes if ROUTED.search(name)):
-        raise InvalidInput(f"The adapter has {quoted(routed)}. {NO_EXPERTS}")
+    if routed := sorted(filter(ROUTED.search, shapes)):
+        raise InvalidInput(f"The adapter has {examples(routed)}. {NO_EXPERTS}")
     targets = find_targets(config, architecture)
     changes = {name: Change(module) for name, module in architecture.modules(routed=False).items()}
     for name, low_rank in targets.low_rank.items():
@@ -97,9 +97,9 @@ def plan_changes(config: Config, shapes: dict[str, Shape], architecture: Archite
     if not misfits:
         misfits = _unknown_rows(changes, architecture.vocab_size)
     if strays:
-        misfits.append(f"no module that {ADAPTER_CONFIG} targets has {quoted(strays)}")
+        misfits.append(f"no module that {ADAPTER_CONFIG} targets has {examples(strays)}")
     if missing:
-        misfits.append(f"{ADAPTER_CONFIG} calls for {quoted(missing)}, which the adapter lacks")
+        misfits.append(f"{ADAPTER_CONFIG} calls for {examples(missing)}, which the adapter lacks")
     changes = {name: change for name, change in changes.items() if change.tensors}
     return Plan(changes, vocab_size, misfits)
 
@@ -110,7 +110,9 @@ def _sort_tensors(
     """File each tensor under its change. Returns each module's frozen weights, and the strays."""
     frozen, strays = defaultdict(list), []
     for tensor in sorted(shapes):
-        parts = [part for part in tensor.removeprefix(PREFIX).split(".") if part not in WRAPPERS]
+        parts = [
+            part for part in ADAPTER_NAME.sub(r"\1", tensor).split(".") if part not in WRAPPERS
+        ]
         prefixes = (".".join(parts[: end + 1]) for end in range(MODULE_NAME_PARTS))
         name = next((prefix for prefix in prefixes if prefix in changes), "")
         role = ROLES.get(".".join(parts[name.count(".") + 1 :]))
@@ -192,7 +194,7 @@ def _other_shapes(
     rank_axis = {Role.A: 0, Role.EMBEDDING_A: 0, Role.B: 1, Role.EMBEDDING_B: 1}.get(role)
     misfits = []
     for tensor in tensors:
-        shape, shown = shapes[tensor], quoted([tensor.removeprefix(PREFIX)])
+        shape, shown = shapes[tensor], quoted([tensor])
         if rank_axis is not None and len(shape) == 2 and shape[rank_axis] != expected[rank_axis]:
             raise InvalidInput(
                 f"{shown} has rank {shape[rank_axis]}, but r and rank_pattern in {ADAPTER_CONFIG} "

@@ -1,5 +1,7 @@
 """Users' safetensors files: shapes from the headers alone, and values one tensor at a time."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,34 +14,52 @@ from safetensors import SafetensorError, safe_open
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.files import quoted
+from sublet.loader.files import examples, quoted
 from sublet.loader.selection import shard_names
 from sublet.models.expert_names import ExpertTensor, parts
 
 DTYPES = ("BF16", "F16", "F32")
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
 LENGTH_BYTES = 8  # a file opens with the length of its header
+# What a wrapper calls the module inside it, and so adds to the names of that module's tensors.
+WRAPPERS = {
+    "_orig_mod",  # torch.compile
+    "module",  # DataParallel, DDP and DeepSpeed
+    "_fsdp_wrapped_module",
+    "_fpw_module",  # FSDP, in FairScale, XLA and early PyTorch
+    "_checkpoint_wrapped_module",  # activation checkpointing
+    "_forward_module",  # Lightning
+}
+PEFT_PREFIX = re.compile(r"^(base_model\.model\.)+")  # once for each get_peft_model()
+FLAT = re.compile(r"flat_param(_\d+)?$")
+GATHER = "Under DeepSpeed or FSDP, gather the weights before saving them."
 
 
 class HeaderEntry(msgspec.Struct):
     data_offsets: tuple[int, int] = (0, 0)
 
 
+def unwrapped(tensor: str) -> str:
+    """A tensor's name as it would be had the model been trained bare."""
+    return PEFT_PREFIX.sub("", ".".join(part for part in tensor.split(".") if part not in WRAPPERS))
+
+
 class Checkpoint:
     """Routers and experts go by the names of expert_names.py, however they were saved."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], rename: Callable[[str], str] = unwrapped) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._sources: dict[str, tuple[Any, str, ExpertTensor]] = {}
         for path in paths:
             file = open_weights(path)
             for tensor in file.keys():  # noqa: SIM118  (it is not a dict)
-                for part in parts(tensor, tuple(file.get_slice(tensor).get_shape())):
+                for part in parts(rename(tensor), tuple(file.get_slice(tensor).get_shape())):
                     self._add(file, tensor, part)
 
     @classmethod
     def of_model(cls, folder: Path) -> Self:
-        return cls(weight_paths(folder))
+        """A merge that does not unload PEFT's layers leaves each weight in its `base_layer`."""
+        return cls(weight_paths(folder), lambda name: unwrapped(name).replace(".base_layer.", "."))
 
     def read(self, name: str) -> NDArray[Any]:
         """A copy of the tensor, in its own type."""
@@ -58,6 +78,8 @@ class Checkpoint:
         return values
 
     def _add(self, file: Any, tensor: str, part: ExpertTensor) -> None:
+        if 0 in part.shape or FLAT.search(tensor):
+            raise InvalidInput(f"The tensor {quoted([tensor])} is empty or flattened. {GATHER}")
         if part.name in self.shapes:
             raise InvalidInput(
                 f"The tensor {quoted([tensor])} is in more than one shard, or under two names."
@@ -69,12 +91,12 @@ class Checkpoint:
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    """One file or the shards of an index; like transformers, the one file if both are there."""
-    if (folder / files.MODEL_WEIGHTS).exists():
-        return [folder / files.MODEL_WEIGHTS]
-    if (folder / files.ADAPTER_WEIGHTS).exists() and not (folder / files.MODEL_INDEX).exists():
-        # Some trainers save the backbone's config.json beside an adapter.
+    """One file or the shards of an index. `check_listing` refuses a folder that has both."""
+    names = [path.name for path in folder.iterdir()]
+    if files.adapter_weights(names):
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
+    if files.MODEL_WEIGHTS in names:
+        return [folder / files.MODEL_WEIGHTS]
     return [folder / shard for shard in shard_names(folder)]
 
 
@@ -90,7 +112,7 @@ def open_weights(path: Path) -> Any:
         return safe_open(path, "numpy")
     except SafetensorError as error:
         if lost := _lost_tensors(path, header_bytes):
-            cause = f"is cut short, and lacks {quoted(lost)}"
+            cause = f"is cut short, and lacks {examples(lost)}"
         else:
             cause = f"is damaged ({quoted([str(error)])})"
         raise InvalidInput(f"{quoted([path.name])} {cause}. Copy or save it again.") from None

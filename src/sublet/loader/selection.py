@@ -25,14 +25,15 @@ def weight_names(
     offered: Collection[str], folder: Path, source: str, check: Callable[[Path], object]
 ) -> list[str]:
     """Those to download, once the settings in `folder` show that they can be served."""
-    if files.ADAPTER_WEIGHTS in offered:
-        return [files.ADAPTER_WEIGHTS]
+    if adapter := files.adapter_weights(offered):
+        return [adapter]
     if files.GRAPH in offered:
         return sorted(filter(files.is_graph_part, offered))
-    check(folder)
+    if files.ADAPTER_CONFIG not in offered:  # or else the weights may yet be an adapter's
+        check(folder)
     if files.MODEL_WEIGHTS in offered:
         return [files.MODEL_WEIGHTS]
     shards = shard_names(folder)
     if absent := [name for name in shards if name not in offered]:
-        raise InvalidInput(f"{source} lacks the shards {files.quoted(absent)}.")
+        raise InvalidInput(f"{source} lacks the shards {files.examples(absent)}.")
     return shards

@@ -11,14 +11,18 @@ const SETTINGS = new Set(
   quant_config.json quantize_config.json sentence_bert_config.json special_tokens_map.json
   tokenizer.json tokenizer.model tokenizer_config.json tool_use.jinja vocab.json`.split(/\s+/),
 );
-const WEIGHTS = /^(adapter_model|model|(?!consolidated)\w[\w.-]*\d-of-\d+)\.safetensors$/;
+const WEIGHTS = /^(adapter_model|adapters|model|(?!consolidated)\w[\w.-]*\d-of-\d+)\.safetensors$/;
+const ADAPTER_WEIGHTS = /^(adapter_model|adapters)\.safetensors$/;
+const ADAPTER_SUBFOLDER = /^([^/]+\/)adapter_config\.json$/;
+const PICKLED = /^(?!training_args|optimizer|scheduler|scaler|rng_)[^/]*\.(bin|pth?|ckpt|pkl)$/;
 const GRAPH_PART = /^model\.onnx([._]data(_\d{1,4})?)?$/;
 const POOLING = /^\d+_Pooling\/config\.json$/;
 const TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja";
 const NOTHING_CHOSEN = "Only weights, configs and the tokenizer are sent.";
 const NO_WEIGHTS =
   "There are no weights here. Choose the folder that save_pretrained() wrote, which has " +
-  ".safetensors files, or one with model.onnx. Pickles and GGUF are not served.";
+  ".safetensors files, or one with model.onnx. Of several adapters or checkpoints, choose one. " +
+  "Pickles and GGUF are not served.";
 
 /** The paths to send, by the plain name that each gets. None if there are no weights. */
 export function wanted(paths) {
@@ -31,16 +35,27 @@ export function wanted(paths) {
   const settings = within("", (name) => SETTINGS.has(name));
   const weights = within("", (name) => WEIGHTS.test(name));
   const prefix = ["", "onnx/"].find((prefix) => paths.includes(`${prefix}model.onnx`));
-  const embeds = paths.includes("modules.json") && !paths.includes("adapter_model.safetensors");
+  const embeds = paths.includes("modules.json") && !paths.some((path) => ADAPTER_WEIGHTS.test(path));
   if (prefix === undefined || (weights.length && !embeds)) {
-    const tools = paths.includes(TOOL_TEMPLATE) ? [["tool_use.jinja", TOOL_TEMPLATE]] : [];
-    return Object.fromEntries(weights.length ? [...settings, ...weights, ...tools] : []);
+    const found = ["", adapterPrefix(paths)].flatMap((prefix) => [
+      ...within(prefix, (name) => SETTINGS.has(name) || WEIGHTS.test(name)),
+      ...within(prefix, (name) => name === TOOL_TEMPLATE).map(([, at]) => ["tool_use.jinja", at]),
+    ]);
+    return Object.fromEntries(found.some(([name]) => WEIGHTS.test(name)) ? found : []);
   }
   const graph = within(prefix, (name) => SETTINGS.has(name) || GRAPH_PART.test(name));
   const pooling = paths
     .filter((path) => POOLING.test(path))
     .map((path) => ["pooling_config.json", path]);
   return Object.fromEntries([...graph, ...settings, ...pooling]);
+}
+
+/** The subfolder of the one adapter, where the top has no model of its own. */
+function adapterPrefix(paths) {
+  const isOwn = (path) => path === "adapter_config.json" || WEIGHTS.test(path) || PICKLED.test(path);
+  const found = paths.flatMap((path) => path.match(ADAPTER_SUBFOLDER)?.[1] ?? []);
+  const isSingle = found.length === 1 && !/^checkpoint-\d+\/$/.test(found[0]);
+  return isSingle && !paths.some(isOwn) ? found[0] : "";
 }
 
 /** To drop or choose a folder. `onChosen` gets [name, file] pairs, and the folder's name. */
@@ -96,7 +111,7 @@ export function folderPicker(onChosen) {
   zone.ondrop = async (event) => {
     zone.ondragleave(event);
     const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry());
-    take((await Promise.all(entries.filter(Boolean).map((entry) => walk(entry, 2)))).flat());
+    take((await Promise.all(entries.filter(Boolean).map((entry) => walk(entry, 3)))).flat());
   };
   return zone;
 }
