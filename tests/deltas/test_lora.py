@@ -18,7 +18,7 @@ from sublet.deltas import lora_config, rows
 from sublet.deltas.lora import base_model, is_adapter, misfits, pack_adapter
 from sublet.deltas.lora_config import Config, read_config
 from sublet.deltas.lora_files import open_adapter
-from sublet.deltas.lora_tensors import ROLES, WRAPPERS, plan_changes
+from sublet.deltas.lora_tensors import ROLES, plan_changes
 from sublet.errors import DamagedArtifact, InvalidInput
 from sublet.loader.config import read_architecture
 from sublet.loader.matrix import pack_exact, pack_int8, unpack
@@ -354,12 +354,12 @@ def test_any_tensor_is_used_or_named(tiny_llama):
     for draw in map(random.Random, range(200)):
         shapes, odd = {}, set()
         for name in draw.sample(sorted(modules), draw.randint(1, 3)):
-            parts, shape = [name, draw.choice(sorted(WRAPPERS)), "weight"], modules[name].shape
+            parts, shape = [name + draw.choice(["", ".base_layer"]), "weight"], modules[name].shape
             fault = draw.choice(["module", "role", "shape", *[None] * 6])
             if fault == "module":
                 parts[0] = draw.choice(["model.layers", "", f"x.{name}"])
             elif fault == "role":
-                parts[2] = draw.choice(sorted(set(ROLES) - {"weight"}))
+                parts[1] = draw.choice(sorted(set(ROLES) - {"weight"}))
             shapes[".".join(parts)] = (*shape, 8) if fault == "shape" else shape
             odd |= {".".join(parts)} if fault else set()
 

@@ -1,14 +1,18 @@
 import os
 import shutil
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
 from sublet import limits
 from sublet.errors import InvalidInput, TooLarge, Unavailable
-from sublet.loader.hub import check_id, fetch
+from sublet.loader import retries
+from sublet.loader.hub import DEADLINES, check_id, fetch, fetch_settings
 from testbed import models
 from testbed.folders import edit_json
-from tests.support.hub import MockHub
+from tests.support.hub import LISTING_FAULTS, MockHub
 
 REPO, WEIGHTS = "acme/tiny", "model.safetensors"
 
@@ -32,6 +36,17 @@ def get(tmp_path):
         return contents(tmp_path / "fetched")
 
     return get
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Each wait between tries, which moves the clock at once."""
+    waits = []
+    clock = SimpleNamespace(
+        sleep=waits.append, monotonic=lambda: time.monotonic() + sum(waits), time=lambda: 1e9
+    )
+    monkeypatch.setattr(retries, "time", clock)
+    return waits
 
 
 def contents(folder):
@@ -131,13 +146,98 @@ def test_the_size_is_limited(hub, get, folder, monkeypatch, lists_sizes):
     assert (WEIGHTS in hub.downloaded()) != lists_sizes
 
 
-def test_a_broken_download_carries_on(hub, get, folder):
-    (folder / WEIGHTS).write_bytes(os.urandom(3 * limits.MIB))
+@pytest.mark.parametrize("size_bytes", [100_000, 3 * limits.MIB])
+def test_a_download_carries_on_however_often_it_breaks(hub, get, folder, waits, size_bytes):
+    (folder / WEIGHTS).write_bytes(os.urandom(size_bytes))
     hub.add(REPO, folder)
-    hub.cut_once.add(WEIGHTS)
+    hub.faults[WEIGHTS] = ["cut", (503, {})] * 10
 
     assert get() == contents(folder)
-    assert hub.downloaded().count(WEIGHTS) == 2
+    assert (hub.sent_bytes[WEIGHTS], len(waits)) == (size_bytes + 10, 20)
+
+
+def test_a_mirror_that_ignores_ranges_sends_it_all_again(hub, get, folder, waits):
+    hub.add(REPO, folder)
+    hub.faults.update({WEIGHTS: ["cut", "ranges ignored"], LISTING_FAULTS: ["cut"]})
+
+    assert get() == contents(folder)
+
+
+@pytest.mark.parametrize("next_commit", [None, os.urandom(100), os.urandom(200_000)], ids=range(3))
+def test_a_later_attempt_carries_on_if_the_file_is_the_same(hub, get, folder, waits, next_commit):
+    (folder / WEIGHTS).write_bytes(os.urandom(100_000))
+    hub.add(REPO, folder)
+    hub.faults[WEIGHTS] = ["cut", (400, {})]
+    with pytest.raises(InvalidInput):
+        get()
+    if next_commit:
+        (folder / WEIGHTS).write_bytes(next_commit)
+        (folder / "generation_config.json").unlink()
+        hub.add(REPO, folder)
+
+    assert get() == contents(folder)
+    assert next_commit or hub.sent_bytes[WEIGHTS] == 100_001
+
+
+@pytest.mark.parametrize("name", [LISTING_FAULTS, "config.json", WEIGHTS])
+def test_a_busy_hub_is_asked_again_when_it_says(hub, get, folder, waits, name):
+    hub.add(REPO, folder)
+    hub.faults[name] = [
+        (408, {"Retry-After": "soon"}),
+        (429, {"Retry-After": "120"}),
+        (503, {"Retry-After": formatdate(1e9 + 7, usegmt=True)}),
+        (429, {"RateLimit": '"api";r=0;t=55'}),
+        (502, {"RateLimit": '"api";r=9;t=55'}),
+    ]
+
+    assert get() == contents(folder)
+    assert waits == [0.1, 120, 7, 55, 4]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "waited_s"),
+    [
+        ((408, {}), r"HTTP 408\). Try again later", sum(DEADLINES.delays_s)),
+        ((429, {"Retry-After": "200"}), "Try again in 200 s", 200),
+        ((429, {"Retry-After": "3600"}), "Try again in 3,600 s", 0),
+    ],
+)
+def test_a_hub_that_stays_busy_is_given_up(hub, get, folder, waits, fault, message, waited_s):
+    hub.add(REPO, folder)
+    hub.faults[WEIGHTS] = [fault] * 20
+
+    with pytest.raises(Unavailable, match=message):
+        get()
+    assert sum(waits) == waited_s
+
+
+@pytest.mark.parametrize("name", [LISTING_FAULTS, WEIGHTS])
+@pytest.mark.parametrize("fault", ["silence", "trickle"])
+def test_a_hung_hub_is_given_up(hub, get, folder, monkeypatch, name, fault):
+    brief = DEADLINES._replace(silence_s=0.2, stall_s=0.4)
+    monkeypatch.setattr("sublet.loader.hub.DEADLINES", brief)
+    hub.add(REPO, folder)
+    hub.faults[name] = [fault] * 20
+
+    with pytest.raises(Unavailable, match="stopped answering for acme/tiny"):
+        get()
+
+
+def test_single_settings_come_without_the_weights(hub, folder, tmp_path):
+    hub.add(REPO, folder)
+
+    fetch_settings(REPO, {"a.json": "config.json", "b.json": "absent.json"}, tmp_path / "few")
+
+    assert contents(tmp_path / "few") == {"a.json": (folder / "config.json").read_bytes()}
+
+
+def test_old_weights_beside_new_shards_are_refused_from_the_listing(hub, get, folder):
+    (folder / "model-00001-of-00001.safetensors").touch()
+    hub.add(REPO, folder)
+
+    with pytest.raises(InvalidInput, match=r"ambiguous.*'model\.safetensors'.*model-00001"):
+        get()
+    assert hub.downloaded() == []
 
 
 def test_a_file_that_arrives_changed_is_refused(hub, get, folder):

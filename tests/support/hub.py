@@ -4,16 +4,19 @@ with MockHub() as hub:
     hub.add("acme/support", folder, token="hf_secret")
 """
 
+import contextlib
 import hashlib
 import json
 import re
 import threading
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 LISTING = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?")
 DOWNLOAD = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+LISTING_FAULTS = ""
 
 
 @dataclass
@@ -31,13 +34,18 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.requests = []  # (path, token)
-        self.cut_once = set()  # the next download of each of these files stops half way
+        # By file name, or LISTING_FAULTS: what each next request gets in place of its reply:
+        # (status, headers), "cut" half way, "ranges ignored", "silence" or "trickle".
+        self.faults = defaultdict(list)
+        self.sent_bytes = Counter()  # by file name
+        self.closed = threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *_):
+        self.closed.set()
         self.shutdown()
         self.server_close()
 
@@ -66,7 +74,13 @@ class _Handler(BaseHTTPRequestHandler):
         match = listing or DOWNLOAD.fullmatch(path)
         repo = match and self.server.repos.get(match[1])
         allowed = repo and repo.token in (None, token)
-        if not repo or not (allowed or repo.gated):
+        self.name = unquote(match[3]) if match and not listing else LISTING_FAULTS
+        self.fault = (self.server.faults[self.name] or [None]).pop(0)
+        if self.fault == "silence":
+            self.server.closed.wait()
+        elif isinstance(self.fault, tuple):
+            self._reply(self.fault[0], headers=self.fault[1])
+        elif not repo or not (allowed or repo.gated):
             # As on the real hub, a private repository looks like one that does not exist.
             self._reply(404 if token else 401, error="RepoNotFound")
         elif unquote(match[2] or "main") not in ("main", repo.commit):
@@ -76,21 +90,25 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, json.dumps(body).encode())
         elif not allowed:
             self._reply(403 if token else 401, error="GatedRepo")
-        elif (name := unquote(match[3])) not in repo.files:
+        elif self.name not in repo.files:
             self._reply(404, error="EntryNotFound")
         else:
             start = int(self.headers.get("Range", "0").removeprefix("bytes=").rstrip("-"))
-            cut = name in self.server.cut_once
-            self.server.cut_once.discard(name)
-            self._reply(206 if start else 200, repo.files[name][start:], cut=cut)
+            start, data = 0 if self.fault == "ranges ignored" else start, repo.files[self.name]
+            self._reply(200 if not start else 206 if start < len(data) else 416, data[start:])
 
-    def _reply(self, status, body=b"", error=None, cut=False):
+    def _reply(self, status, body=b"", error=None, headers=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
-        if error:
-            self.send_header("X-Error-Code", error)
+        for name, value in (headers or ({"X-Error-Code": error} if error else {})).items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if cut else body)
+        body = body[: len(body) // 2] if self.fault == "cut" else body
+        self.server.sent_bytes[self.name] += len(body)
+        with contextlib.suppress(ConnectionError):
+            while self.fault == "trickle" and body and not self.server.closed.wait(0.02):
+                body = body[self.wfile.write(body[:1]) :]
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -203,7 +203,8 @@ def _check_one_model(names: Collection[str]) -> None:
     """Saving into a used folder leaves the earlier weights, and nothing says which are newer."""
     shards = sorted(filter(SHARD.fullmatch, names))
     rivals = [repr(name) for name in (adapter_weights(names), MODEL_WEIGHTS) if name in names]
-    rivals += [f"the shards {examples(shards)}"] if shards else []
+    if shards and (MODEL_INDEX in names or any(name.startswith("model") for name in shards)):
+        rivals.append(f"the shards {examples(shards)}")
     if len(rivals) > 1:
         raise InvalidInput(
             f"The folder is ambiguous: it has {' and also '.join(rivals)}, and each could be "

@@ -1,6 +1,7 @@
 """Downloads a model or an adapter from an `s3://` folder, with the server's own credentials."""
 
 import itertools
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -40,7 +41,8 @@ def fetch(
     check_source(settings, source, granted)
     bucket = Bucket(source, settings.s3_endpoint)
     wanted = _wanted(bucket, source)
-    into.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(into, ignore_errors=True)  # what an earlier attempt left may have changed since
+    into.mkdir(parents=True)
     for name in sorted(files.SETTINGS_FILES & {*wanted}):
         _save(bucket, wanted[name], into / name, limits.MAX_TOKENIZER_BYTES, lambda _: None)
     weights = weight_names(wanted, into, source, check)
