@@ -69,6 +69,9 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     is_thinking: bool = False  # the prompt has opened a thought
     tokens: dict[str, int] = {}  # the markers that are single tokens
     grammar: str | None = None
+    # How the template ends a turn, where that is none of the model's own end tokens.
+    end_tokens: list[int] = []
+    stop: list[str] = []
 
 
 PLAIN = Layout()

@@ -1,15 +1,12 @@
 """A call for embeddings. It is held, run and charged as any call is, with no output tokens."""
 
-from typing import cast
-
 import numpy as np
 
-from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader.graphs import normalized
 from sublet.loader.matrix import Floats
 from sublet.platform.calls.call import Call, Outputs
-from sublet.platform.calls.prompts import check_tokens, too_long
+from sublet.platform.calls.prompts import Inputs as Inputs
 from sublet.platform.calls.requests import Request, slo_of
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
@@ -19,8 +16,6 @@ from sublet.worker import tracing
 # Short texts of like length travel as one request, which a worker schedules at the cost of one.
 PACK_TOKENS = 256
 PACKS = 128  # a larger call has larger packs, so that it stays well within its tenant's queue
-
-Inputs = list[str] | list[list[int]]
 
 
 class EmbeddingCall(Call):
@@ -54,7 +49,8 @@ class EmbeddingCall(Call):
         if (self._dimensions or 0) > model.dimensions:
             message = f"dimensions can be {model.dimensions} at most for this model."
             raise InvalidInput(message, param="dimensions")
-        texts = self.prompts = await self._tokens()
+        prompts, tenant_id = self._services.prompts, self._caller.tenant.id
+        texts = self.prompts = await prompts.prepare_inputs(tenant_id, model, self._inputs)
         await self._hold([0])
         self._packs = pack([len(text) for text in texts])
         tenant, slo = self._caller.tenant.for_worker(), slo_of(self.request, model)
@@ -73,30 +69,6 @@ class EmbeddingCall(Call):
             )
             for number, indices in enumerate(self._packs)
         ]
-
-    async def _tokens(self) -> list[list[int]]:
-        model, inputs, prompts = self.model, self._inputs, self._services.prompts
-        encoded = cast(list[list[int] | None], inputs)
-        if isinstance(inputs[0], str):
-            tenant_id = self._caller.tenant.id
-            encoded = await prompts.encode_all(tenant_id, model, inputs)
-        texts = []
-        for index, tokens in enumerate(encoded):
-            if tokens is None or len(tokens) > model.context_tokens:
-                raise too_long(model, f"input[{index}] is longer. Shorten or split it", "input")
-            if not tokens or not inputs[index]:
-                raise InvalidInput(f"input[{index}] is empty.", param="input")
-            texts.append(tokens)
-        if (total := sum(map(len, texts))) > limits.MAX_EMBEDDING_TOKENS:
-            raise InvalidInput(
-                f"The inputs have {total:,} tokens, and a call may have "
-                f"{limits.MAX_EMBEDDING_TOKENS:,}. Send fewer at a time.",
-                param="input",
-                code="max_tokens_per_request",
-            )
-        for tokens in texts:
-            check_tokens(model, tokens, "input")
-        return texts
 
 
 def pack(lengths: list[int]) -> list[list[int]]:

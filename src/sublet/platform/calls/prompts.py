@@ -5,7 +5,7 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -30,6 +30,7 @@ PRELOADED_OF_FUNCTIONS = 3
 THREADS = 32  # each serves one tenant, and mostly waits for a confined process
 
 Prompt = Chat | str | list[int]
+Inputs = list[str] | list[list[int]]  # of a call for embeddings
 Encoded = tuple[list[int] | None, Layout]  # no tokens if they are too many
 Result = TypeVar("Result")
 
@@ -59,7 +60,29 @@ class Prompts:
             )
         return encoded, layout
 
-    async def encode_all(
+    async def prepare_inputs(self, tenant_id: str, model: Model, inputs: Inputs) -> list[list[int]]:
+        encoded = cast(list[list[int] | None], inputs)
+        if isinstance(inputs[0], str):
+            encoded = await self._encode_all(tenant_id, model, inputs)
+        texts = []
+        for index, tokens in enumerate(encoded):
+            if tokens is None or len(tokens) > model.context_tokens:
+                raise too_long(model, f"input[{index}] is longer. Shorten or split it", "input")
+            if not tokens or not inputs[index]:
+                raise InvalidInput(f"input[{index}] is empty.", param="input")
+            texts.append(tokens)
+        if (total := sum(map(len, texts))) > limits.MAX_EMBEDDING_TOKENS:
+            raise InvalidInput(
+                f"The inputs have {total:,} tokens, and a call may have "
+                f"{limits.MAX_EMBEDDING_TOKENS:,}. Send fewer at a time.",
+                param="input",
+                code="max_tokens_per_request",
+            )
+        for tokens in texts:
+            check_tokens(model, tokens, "input")
+        return texts
+
+    async def _encode_all(
         self, tenant_id: str, model: Model, texts: list[str]
     ) -> list[list[int] | None]:
         """Many texts in one turn, unchecked. One that is too long has no tokens."""
