@@ -1,14 +1,18 @@
 import fcntl
 import hashlib
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
+import numpy as np
 import pytest
 
 from sublet import limits
 from sublet.errors import DamagedArtifact, Forbidden, InvalidInput, NotFound, TooLarge, Unavailable
 from sublet.loader import s3_source
 from sublet.loader.config import read_architecture
+from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.settings import Settings
 from sublet.store import artifact_cache
 from sublet.store import bucket as buckets
@@ -72,6 +76,31 @@ def test_the_cache_drops_the_least_recently_used_but_none_in_use(node, monkeypat
     monkeypatch.setattr(limits, "DISK_RESERVE_BYTES", 1 << 60)
     with pytest.raises(Unavailable, match="no room"):
         worker.path(c)
+
+
+def test_a_copy_that_has_changed_is_fetched_again_and_use_is_no_change(node, monkeypatch):
+    builder, worker = node("builder"), node("worker")
+    with PackedWriter(builder) as writer:
+        writer.array(np.arange(1000, dtype=np.uint32))
+        digest = writer.finish(msgspec.defstruct("Index", [])()).digest
+    content, mapped = builder.path(digest).read_bytes(), PackedFile.open(worker.path(digest))
+    path = worker.path(digest)
+    store(worker, content)
+    assert worker.has(digest) and not mapped.has_changed
+    for keeps_time in (False, True):
+        found = path.stat()
+        path.chmod(0o600)
+        path.write_bytes(content[:500] + b"!" + content[501:])
+        assert mapped.has_changed
+        if keeps_time:  # as when the disk itself rots
+            os.utime(path, (found.st_atime, found.st_mtime))
+            with pytest.raises(DamagedArtifact):
+                PackedFile.open(worker.path(digest)).verify()
+        assert not worker.has(digest)
+        assert worker.path(digest).read_bytes() == content
+    monkeypatch.delattr(Bucket, "get")
+    path.touch()
+    assert worker.path(digest) == path and worker.has(digest)
 
 
 def test_without_s3_what_is_cached_is_served_and_the_rest_comes_later(node, minio):

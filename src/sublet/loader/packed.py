@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from sublet.errors import DamagedArtifact
 from sublet.loader.matrix import Format, Matrix, size_bytes
-from sublet.store.artifacts import Artifacts, Stored, damaged
+from sublet.store.artifacts import Artifacts, Stored, damaged, stamp_of, unseal
 
 FORMAT_VERSION = 1
 MAGIC = b"SUBLET\0\0"
@@ -99,16 +99,17 @@ class PackedWriter:
 class PackedFile:
     """A read-only mapping, which lasts as long as this object or any tensor taken from it."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, path: Path | None = None) -> None:
+        self._path, self._stamp = path, stamp_of(os.fstat(descriptor))
         try:
             self._map = _map(descriptor)
             magic, version = HEADER.unpack_from(self._map)
             self._end = len(self._map) - TRAILER.size
             self._index_offset, self._checksum = TRAILER.unpack_from(self._map, self._end)
         except (ValueError, struct.error):
-            raise damaged("is cut short") from None
+            raise self._damaged("is cut short") from None
         if magic != MAGIC:
-            raise damaged("is not a packed file")
+            raise self._damaged("is not a packed file")
         if version != FORMAT_VERSION:
             raise DamagedArtifact(f"A stored file has format {version}: it needs a newer Sublet.")
 
@@ -118,7 +119,7 @@ class PackedFile:
             with path.open("rb") as file:
                 # It lasts as long as the mapping, and keeps the file in a node's cache.
                 fcntl.flock(file, fcntl.LOCK_SH)
-                return cls(file.fileno())
+                return cls(file.fileno(), path)
         except OSError as error:
             raise damaged(f"cannot be read ({error.strerror})") from None
 
@@ -126,17 +127,27 @@ class PackedFile:
     def size_bytes(self) -> int:
         return len(self._map)
 
+    @property
+    def has_changed(self) -> bool:
+        """Since it was opened by its path. If so, reading it may give anything, or SIGBUS."""
+        try:
+            return self._path is not None and stamp_of(self._path.stat()) != self._stamp
+        except OSError:
+            return True
+
     def verify(self) -> Self:
         """Check every byte, which also brings the whole file into memory."""
         if xxhash.xxh3_64_intdigest(memoryview(self._map)[: self._end]) != self._checksum:
-            raise damaged("does not match its checksum")
+            raise self._damaged("does not match its checksum")
         return self
 
     def index(self, type: type[Index]) -> Index:
         try:
             return msgspec.msgpack.decode(self._map[self._index_offset : self._end], type=type)
-        except (ValueError, RecursionError, msgspec.DecodeError):
+        except msgspec.ValidationError:  # it may be a sound file of another kind
             raise damaged("has a broken index") from None
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            raise self._damaged("has a broken index") from None
 
     def array(self, ref: ArrayRef) -> NDArray[Any]:
         try:
@@ -151,6 +162,11 @@ class PackedFile:
         ):
             raise damaged("has a matrix whose bytes do not match its shape")
         return Matrix(ref.format, ref.rows, ref.columns, self.array(ref.data))
+
+    def _damaged(self, cause: str) -> DamagedArtifact:
+        if self._path:
+            unseal(self._path)
+        return damaged(cause)
 
 
 def _map(descriptor: int) -> mmap.mmap:

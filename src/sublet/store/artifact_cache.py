@@ -1,7 +1,9 @@
 """Artifacts in S3, and the cache of them that a node's processes share.
 
 The least recently used go first, but never one that is in use: one that was asked for just now,
-or on which any process has a shared lock, as it does while the file is mapped.
+or on which any process has a shared lock, as it does while the file is mapped. Each use is noted on
+an empty file in `used/`, as touching the artifact would look like a change to it. A copy that has
+changed is fetched again.
 """
 
 import contextlib
@@ -12,8 +14,8 @@ import shutil
 import time
 from pathlib import Path
 
-from sublet import limits, system
-from sublet.errors import NotFound, Unavailable
+from sublet import limits
+from sublet.errors import DamagedArtifact, NotFound, Unavailable
 from sublet.store.artifacts import FolderArtifacts, damaged
 from sublet.store.bucket import Bucket
 
@@ -25,20 +27,22 @@ class CachedArtifacts:
         self._bucket, self._root, self._capacity_bytes = bucket, root, capacity_bytes
         self._local = FolderArtifacts(root)
         self.scratch = self._local.scratch
-        (root / "locks").mkdir(exist_ok=True)
+        for folder in ("locks", "used"):
+            (root / folder).mkdir(exist_ok=True)
 
     def put(self, source: Path, digest: str) -> None:
         self._bucket.upload(source, digest)
-        _touch(source)
+        _note_use(self._local.place(digest))
         self._local.put(source, digest)
         self._make_room()
 
     def has(self, digest: str) -> bool:
+        path = self._local.place(digest)
         try:
-            with self._local.path(digest).open("rb") as file:
+            with path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)  # or it could be on its way out
-                _touch(file.fileno())
-                return os.fstat(file.fileno()).st_nlink > 0
+                _note_use(path)
+                return self._local.is_sound(digest)
         except FileNotFoundError:
             return False
 
@@ -46,13 +50,16 @@ class CachedArtifacts:
         if not self.has(digest):
             with (self._root / "locks" / digest[:3]).open("w") as turn:
                 fcntl.flock(turn, fcntl.LOCK_EX)
+                with contextlib.suppress(DamagedArtifact):
+                    self._local.path(digest)  # a copy may have lost nothing but its seal
                 if not self.has(digest):
                     self._download(digest)
-        return self._local.path(digest)
+        return self._local.place(digest)
 
     def delete(self, digest: str) -> None:
         self._bucket.delete(digest)
         self._local.delete(digest)
+        _use_note(self._local.place(digest)).unlink(missing_ok=True)
 
     def trim(self) -> None:
         self._make_room()
@@ -74,9 +81,8 @@ class CachedArtifacts:
                 self._bucket.get(digest, partial, watch)
                 if hashlib.file_digest(file, "sha256").hexdigest() != digest:
                     raise damaged("does not match its digest")
-                system.sync(partial)
-                _touch(partial)
-                partial.replace(self._local.path(digest))
+                _note_use(self._local.place(digest))
+                self._local.put(partial, digest)
         except NotFound:
             raise damaged("is not in S3") from None
         finally:
@@ -99,14 +105,26 @@ class CachedArtifacts:
         files = []
         for path in self._root.glob("[0-9a-f]*"):
             with contextlib.suppress(FileNotFoundError):
-                found = path.stat()
-                files.append((found.st_mtime, found.st_size, path))
+                files.append((_used_at(path), path.stat().st_size, path))
         return sorted(files)
 
 
-def _touch(file: Path | int) -> None:
+def _use_note(path: Path) -> Path:
+    return path.parent / "used" / path.name
+
+
+def _note_use(path: Path) -> None:
     now = time.time()  # finer than the file system's own clock
-    os.utime(file, (now, now))
+    with contextlib.suppress(OSError):  # what is cached is served from a full disk too
+        _use_note(path).touch()
+        os.utime(_use_note(path), (now, now))
+
+
+def _used_at(path: Path) -> float:
+    try:
+        return _use_note(path).stat().st_mtime
+    except FileNotFoundError:
+        return path.stat().st_ctime
 
 
 def _evict(path: Path) -> bool:
@@ -114,9 +132,10 @@ def _evict(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if time.time() - path.stat().st_mtime < GRACE_S:
+            if time.time() - _used_at(path) < GRACE_S:
                 return False
             path.unlink()
+            _use_note(path).unlink(missing_ok=True)
     except BlockingIOError:
         return False
     except FileNotFoundError:

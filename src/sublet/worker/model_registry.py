@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -59,8 +59,11 @@ class ModelRegistry:
         self._post_release = post_release
         self._releaser = ThreadPoolExecutor(1, "releaser")
         self._loader = ThreadPoolExecutor(LOADER_THREADS, "loader")
+        # For loads whose files must first be fetched or checked, so that no other waits for S3.
+        self._fetcher = ThreadPoolExecutor(LOADER_THREADS, "fetcher")
         self._items: WeakValueDictionary[tuple[Kind, str, str | None], Item] = WeakValueDictionary()
         self._loads: dict[Item, Future[Any]] = {}
+        self._files: dict[Item, list[PackedFile]] = {}  # as they were when each load began
         self._variants: dict[str, LoadedVariant] = {}
         self.template = Item("template", "template", TEMPLATE_BYTES)
 
@@ -102,6 +105,11 @@ class ModelRegistry:
         runner = self.runner(instance.runner) if instance.runner.state == "ready" else None
         return runner.pid if isinstance(runner, IsolatedRunner | Embedder) else None
 
+    def changed(self, instances: Iterable[Instance]) -> set[Item]:
+        """Those of their items, all loaded, whose files have changed. It costs a `stat` each."""
+        items = {item for instance in instances for item in instance.items}
+        return {item for item in items if any(file.has_changed for file in self._files[item])}
+
     def follow_decisions(self) -> None:
         """Do what the allocator decided since the last call. Memory goes before more is taken."""
         memory = self._memory
@@ -114,13 +122,16 @@ class ModelRegistry:
         for item in memory.loads:
             self.counters[f"{item.kind}_loads"] += 1
             template = self._loads.get(self.template) if self.template in item.requires else None
-            self._loads[item] = self._loader.submit(self._load, item, template)
+            is_local = all(map(self._artifacts.has, _digests(item)))
+            threads = self._loader if is_local else self._fetcher
+            self._loads[item] = threads.submit(self._load, item, template)
             self._loads[item].add_done_callback(self._reporter(item))
         memory.unloads.clear()
         memory.loads.clear()
 
     def close(self) -> None:
         self._loader.shutdown()
+        self._fetcher.shutdown()
         for item in list(self._loads):
             self._unload(item, 0)
         self._releaser.shutdown()
@@ -159,16 +170,17 @@ class ModelRegistry:
         return item
 
     def _load(self, item: Item, template: Future[Template] | None) -> object:
+        paths = [self._artifacts.path(digest) for digest in _digests(item)]
+        self._files[item] = [PackedFile.open(path) for path in paths]
         if item.kind == "template":
             return Template()
         blocks = item.pool.size if item.pool else 0
         if template:
-            files = [self._artifacts.path(needed.name) for needed in item.requires[1:]]
             setup = Setup(self._device.isa, self._device.threads, blocks)
-            return IsolatedRunner(template.result(), setup, files)
+            return IsolatedRunner(template.result(), setup, paths)
         if item.kind == "process":
-            return Embedder(self._artifacts.path(item.name), self._device.threads)
-        file = PackedFile.open(self._artifacts.path(item.name)).verify()
+            return Embedder(paths[0], self._device.threads)
+        file = PackedFile.open(paths[0]).verify()
         if item.kind == "model":
             return Engine(self._device.ops_for(file), file, blocks, self._variants)
         if item.kind == "variant":
@@ -194,6 +206,7 @@ class ModelRegistry:
         last: list[object] = [] if load.exception() else [load.result()]
         if item.kind == "variant":
             last.append(self._variants.pop(variant_name(item), None))
+        last.append(self._files.pop(item, None))
         del load
         self._releaser.submit(self._release, last, size_bytes)
 
@@ -209,6 +222,11 @@ class ModelRegistry:
 
 def variant_name(item: Item) -> str:
     return f"{item.owner}/{item.name}"
+
+
+def _digests(item: Item) -> list[str]:
+    """Of the files that it maps. An isolated instance maps those of the items that it requires."""
+    return [one.name for one in item.requires or (item,) if one.kind != "template"]
 
 
 def _multiplies(variant: Variant) -> int:
