@@ -15,7 +15,7 @@ from python_multipart.multipart import parse_options_header
 
 from sublet import limits
 from sublet.api.common import bodies
-from sublet.api.common.auth import note, services_of
+from sublet.api.common.auth import services_of
 from sublet.errors import InvalidInput, TooLarge
 from sublet.loader import files
 from sublet.platform.building.deploys import Arrival
@@ -49,7 +49,6 @@ async def receive(
         else:
             fields = await bodies.read_json(request, type)
         request.scope["fields"] = fields  # for the audit log
-        note(request, build_id=id)
         has_calibration = CALIBRATION in form.checksums
         yield fields, Arrival(id, key, form.names, form.size_bytes, form.checksums, has_calibration)
     finally:
@@ -195,6 +194,8 @@ class Form:
 
 
 def _parse(field: str, value: bytes) -> Any:
+    if not value:
+        return None  # a form's way to say null
     if field == CALIBRATION:
         raise InvalidInput("calibration is a file: send it as curl's -F does with @.", param=field)
     try:
