@@ -44,7 +44,7 @@ class Artifacts(Protocol):
         """Take `source` away. Once this returns, the artifact survives a crash."""
 
     def path(self, digest: str) -> Path:
-        """A local file that holds the artifact, to open at once. It may be fetched or read first."""
+        """A local file that holds the artifact, to open at once. It may wait, unless `has`."""
 
 
 class Store(Artifacts, Protocol):
