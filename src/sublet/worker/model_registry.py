@@ -19,7 +19,7 @@ from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Variant
 from sublet.models.spec import EMBED, HEAD
 from sublet.protocol.messages import Target
-from sublet.store.artifacts import Artifacts
+from sublet.store.artifacts import Store
 from sublet.text.detokenizer import Vocabulary
 from sublet.worker.embedding.embedder import TOKEN_BYTES, Embedder
 from sublet.worker.isolation.process import Setup
@@ -44,7 +44,7 @@ class ModelRegistry:
     def __init__(
         self,
         device: Device,
-        artifacts: Artifacts,
+        artifacts: Store,
         memory: Memory,
         profiles: Profiles,
         post: Callable[[Loaded], None],
