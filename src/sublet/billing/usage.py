@@ -1,5 +1,6 @@
 """A charge's entry and record, the sums that it adds to, and the feed of records."""
 
+import re
 from collections import Counter
 from datetime import date
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ UNCHARGED = {  # by the state of its hold
     "voided": "failed, or was refused or cancelled before any work, and was not charged",
     "expired": "lost its gateway, and has not been charged",
 }
+# A reply, a batch's line and a response's item each have their request's id within their own.
+SEEN_ID = re.compile(r"(?:chatcmpl-|cmpl-|(?:resp|batch|msg|rs|fc)_)(req_[0-9a-f]{32})(?:_\d+)?")
 
 _CHARGE = Prepared(entries.insert())
 _RECORD = Prepared(usage_records.insert())
@@ -107,6 +110,11 @@ def record(connection: Connection, charges: list[Charge]) -> None:
         row["position"] = position
         del row["usage"]
     _RECORD.run(connection, rows)
+
+
+def request_id_of(id: str) -> str:
+    """From any id that a client is given for a call."""
+    return found[1] if (found := SEEN_ID.fullmatch(id)) else id
 
 
 def find(connection: Connection, tenant_id: str, request_id: str) -> Record:

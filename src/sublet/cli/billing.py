@@ -49,7 +49,7 @@ def usage(
 
 @billing_app.command()
 def record(request_id: str, tenant: Whose = None, as_json: Json = False) -> None:
-    """Show one call, by the x-request-id of its response."""
+    """Show one call, by its x-request-id or its reply's id."""
     server, root = _account(tenant)
     output.result(server.get(item_path(f"{root}/usage", request_id)), as_json)
 

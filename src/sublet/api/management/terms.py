@@ -11,7 +11,7 @@ from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.common.uploads import idempotency_key
 from sublet.api.management.billed import TenantId
 from sublet.api.management.shapes import Fields, Money
-from sublet.billing import accounts, budgets
+from sublet.billing import accounts, budgets, usage
 from sublet.billing.money import format_usd, parse_usd
 
 router = APIRouter()
@@ -29,7 +29,7 @@ class TermsView(msgspec.Struct, kw_only=True):
 
 
 class NewRefund(Fields, frozen=True):
-    request_id: str
+    request_id: str  # or the id of the call's reply
     amount: Money | None = None  # all that is left of the charge
 
 
@@ -71,12 +71,13 @@ async def refund(request: Request, tenant_id: TenantId) -> Response:
     """Return a call's charge to the balance: once for each `Idempotency-Key`, or else once."""
     fields = await read_json(request, NewRefund)
     asked = None if fields.amount is None else parse_usd(str(fields.amount), "amount")
-    id = idempotency_key(request) or fields.request_id
+    request_id = usage.request_id_of(fields.request_id)
+    id = idempotency_key(request) or request_id
 
     def write(connection: Connection) -> RefundView:
-        amount = format_usd(accounts.refund(connection, tenant_id, id, fields.request_id, asked))
-        note(request, id=id, amount=amount)
+        amount = format_usd(accounts.refund(connection, tenant_id, id, request_id, asked))
+        note(request, id=id, request_id=request_id, amount=amount)
         balance = format_usd(accounts.get(connection, tenant_id).balance_picousd)
-        return RefundView(id=id, request_id=fields.request_id, amount=amount, balance=balance)
+        return RefundView(id=id, request_id=request_id, amount=amount, balance=balance)
 
     return json_response(await services_of(request).database.write(write))

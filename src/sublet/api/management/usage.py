@@ -150,7 +150,8 @@ async def list_all_records(
 
 @router.get("/usage/{request_id}", openapi_extra=describe(reply=RecordView))
 async def show_record(request: Request, tenant_id: TenantId, request_id: str) -> Response:
-    """One call, by the `x-request-id` of its response."""
+    """One call, by its `x-request-id`, or the `id` of its reply or of its line in a batch."""
+    request_id = usage.request_id_of(request_id)
     found = await services_of(request).database.read(usage.find, tenant_id, request_id)
     return json_response(_record(found))
 
