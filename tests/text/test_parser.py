@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet.text.parser import Parser
+from sublet.text.parser import MAX_ANSWER_CALLS, Parser
 from sublet.text.tool_formats import (
     GRANITE,
     HERMES,
@@ -109,6 +109,18 @@ def test_text_and_arguments_are_given_as_they_come():
         ("call", "f"),
         ("arguments", '{"a'),
     ]
+
+
+def test_a_run_of_spaces_is_not_read_again_for_each_token():
+    """That would take many minutes, so the suite's own timeout is the only clock."""
+    parts = ["a", *[" " * 256] * 100_000, "b"]
+    assert parse(HERMES, parts) == [("text", "".join(parts))]
+
+
+def test_calls_past_the_limit_are_text():
+    call = f"<tool_call>{G}"
+    *calls, rest = parse(HERMES, [call] * (MAX_ANSWER_CALLS + 2))
+    assert (calls, rest) == (EMPTY * MAX_ANSWER_CALLS, ("text", call * 2))
 
 
 FRAGMENTS = [*'{}[]",:;\\ \nfé<', F, G, F[:27], '"name"', '"f"', '"arguments"', *THINKING[0]]

@@ -17,6 +17,9 @@ _TYPE = r'\s*"type"\s*:\s*"function"\s*,'
 HEAD = re.compile(rf'\{{(?:{_TYPE})?\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:')
 FIRST_KEY = re.compile(r'\{\s*"(?:name|type)"\s*:')
 HEAD_KEYS = 3
+MAX_SKIPPED = 64  # spaces and markers in a row, each of which is slow to read. The rest is text
+# LIMIT: tool calls that are read in one answer, sound or not; what follows them is text
+MAX_ANSWER_CALLS = 256
 
 
 class Piece(NamedTuple):
@@ -62,6 +65,7 @@ class Parser:
         self._text = ""  # not yet read
         self._finish: str | None = None
         self._pieces: list[Piece] = []
+        self._attempts = 0  # at reading a call
         self._reading = self._answer()
 
     def feed(self, text: str, finish: str | None = None) -> list[Piece]:
@@ -86,14 +90,18 @@ class Parser:
         else:
             self._text = space + self._text
         openers = [opener for opener in dialect.openers if opener] if dialect else []
-        while opener := (yield from self._copy("text", openers)):
+        while opener := (yield from self._copy("text", openers if self._may_call() else [])):
             assert dialect
             yield from self._calls(dialect, opener)
+
+    def _may_call(self) -> bool:
+        return self._attempts < MAX_ANSWER_CALLS
 
     def _calls(self, dialect: ToolCallFormat, opener: str) -> Reading[None]:
         """What turns out to be no call of a known tool is text, unless it was only cut short."""
         unused = opener
-        while True:
+        while self._may_call():
+            self._attempts += 1
             unused += yield from self._skip(["[", "]", ",", ";", *dialect.markers])
             if self._text.startswith("{"):
                 if source := (yield from self._call(is_announced=bool(opener or self.calls))):
@@ -175,20 +183,24 @@ class Parser:
 
     def _copy(self, kind: Kind | None, markers: Sequence[str]) -> Reading[str]:
         """Emits text up to the first marker, which it gives, but not the space before that."""
+        spaces: list[str] = []  # held apart, or a long run would be searched again for each token
         while True:
             text = self._text
-            if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
-                at, marker = min(found)
-                self._emit(kind, self._cut(at + len(marker))[:at].rstrip())
-                return marker
-            safe = len(text)
-            if markers and not self._finish:
+            found = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
+            safe, marker = min(found, default=(len(text), ""))
+            may_precede = bool(markers) and not self._finish  # a marker that is yet to come
+            if may_precede and not marker:
                 starts = range(max(0, safe - max(map(len, markers))), safe)
                 safe = next((at for at in starts if _begins(text[at:], markers)), safe)
-                safe = len(text[:safe].rstrip())
-            self._emit(kind, self._cut(safe))
-            if self._finish:
-                return ""
+            text = self._cut(safe + len(marker))[:safe]
+            words = text.rstrip() if marker or may_precede else text
+            if words or (self._finish and not marker):
+                self._emit(kind, "".join(spaces) + words)
+                spaces.clear()
+            if marker or self._finish:
+                return marker
+            if space := text[len(words) :]:
+                spaces.append(space)
             yield
 
     def _take(self, options: Sequence[str]) -> Reading[str]:
@@ -199,9 +211,11 @@ class Parser:
         return self._cut(max(map(len, found), default=0))
 
     def _skip(self, options: Sequence[str] = ()) -> Reading[str]:
-        """Reads any run of space and these options."""
+        """Reads a run of space and these options."""
         skipped = ""
-        while taken := (yield from self._take([*" \n\r\t", *options])):
+        for _ in range(MAX_SKIPPED):
+            if not (taken := (yield from self._take([*" \n\r\t", *options]))):
+                break
             skipped += taken
         return skipped
 
