@@ -52,6 +52,11 @@ def test_long_numbers_are_refused_and_long_digits_in_text_are_not():
         bodies.parse_json(b"[%s]" % b",".join([digits[:4000]] * 20), list)
 
 
+def test_nesting_that_would_overflow_the_stack_is_refused():
+    with pytest.raises(InvalidInput, match="nested"):
+        bodies.parse_json(b"[" * 30_000 + b"]" * 30_000, list)
+
+
 def test_one_tenants_requests_leave_room_for_the_others(monkeypatch):
     monkeypatch.setattr(limits, "MAX_TENANT_REQUESTS", 2)
     monkeypatch.setattr(limits, "MAX_BUFFERED_BYTES", limits.MAX_TENANT_BUFFERED_BYTES)

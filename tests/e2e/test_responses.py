@@ -53,7 +53,7 @@ def test_a_response_is_the_chat_s_answer_and_is_charged_alike(tenant, create):
     )
     assert response.usage.total_tokens == expected.usage.total_tokens
     assert response.metadata == {"a": "b"}
-    charge = tenant.get(f"/v1/usage/{response.id.removeprefix('resp_')}")
+    charge = tenant.get(f"/v1/usage/{response.id}")
     assert charge["output_tokens"] == response.usage.output_tokens == 12
 
 
@@ -134,7 +134,12 @@ def test_only_its_tenant_finds_a_response_and_only_while_it_is_stored(server, te
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
         ({"input": [{"type": "function_call_output", "call_id": "x", "output": ""}]}, "input"),
         ({"input": [said("user", [{"type": "input_image"}])]}, "input[0].content[0].type"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "custom", "name": "patch"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "web_search_preview"}}, "tool_choice"),
+        ({"include": ["message.output_text.logprobs"]}, "include[0]"),
+        ({"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),
+        ({"input": [said("assistant", "") | {"tool_calls": [{}]}]}, "input[0].tool_calls"),
         ({"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "text.format"),
         ({"input": "x " * 10**5}, "input"),
         ({"max_output_tokens": 10**6}, "input"),

@@ -6,12 +6,13 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from sublet.api.openai.chat import ChatBody
 from sublet.api.openai.completions import CompletionBody
-from sublet.api.openai.parameters import HARMLESS, NEUTRAL
 from sublet.api.openai.responses import ResponseBody
 
 
 def refused(theirs, ours):
-    return theirs.__annotations__.keys() - {*ours.__struct_fields__, *HARMLESS, *NEUTRAL}
+    neutral = [name for name, values in ours.neutral.items() if values]
+    known = {*ours.__struct_fields__, *ours.harmless, *neutral}
+    return theirs.__annotations__.keys() - known - {"tools", "functions"}  # which may be []
 
 
 def test_only_parameters_that_always_change_the_answer_are_always_refused():
@@ -19,5 +20,5 @@ def test_only_parameters_that_always_change_the_answer_are_always_refused():
     assert not refused(Completion, CompletionBody)
     assert refused(Response, ResponseBody) == {
         *("access_programs", "background_options", "context_management", "conversation"),
-        *("image", "max_tool_calls", "moderation", "prompt", "storage_routing"),
+        *("image", "moderation", "prompt", "storage_routing"),
     }

@@ -1,6 +1,7 @@
 """Streams that are silent for a while."""
 
 import asyncio
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -27,10 +28,10 @@ class SlowCall:
         pass
 
     async def __aiter__(self):
-        yield ["first"]
+        yield [(0, SimpleNamespace(text="first", prompt_scores=[]))]
         await self.commented.acquire()
         self.settled = True
-        yield ["last"]
+        yield [(0, SimpleNamespace(text="last", prompt_scores=[]))]
 
 
 @pytest.mark.parametrize(
@@ -39,10 +40,9 @@ class SlowCall:
 def test_comments_keep_a_silent_stream_open(monkeypatch, refusal, expected):
     monkeypatch.setattr(transport, "KEEP_ALIVE_S", 0.02)
     call, sent = SlowCall(refusal), []
-    reply = Mock(TextReply, call=call, streams=True, echoes=False, report=dict, events=list)
-    reply.is_bulky = False
+    reply = Mock(TextReply, call=call, streams=True, report=dict)
     reply.keep = lambda: asyncio.sleep(0)
-    reply.encode = lambda events: events[0].encode()
+    reply.events = lambda batch, is_last: batch[0][1].text.encode()
     reply.encode_error = lambda error: error.message.encode()
 
     async def send(message):

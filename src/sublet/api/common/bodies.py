@@ -2,9 +2,10 @@
 
 import asyncio
 import codecs
+import contextlib
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,31 +15,36 @@ from starlette.requests import ClientDisconnect
 from sublet import limits
 from sublet.api.common import structure
 from sublet.errors import InvalidInput, TooLarge
+from sublet.loader.files import json_depth
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 FIELD = re.compile(r"(?:unknown|required) field `([^`]*)`")
 PLACE = re.compile(r"at `\$\.([^`]*)`")
 
 Body = TypeVar("Body")
+Result = TypeVar("Result")
 
 
 async def read_json(request: Request, type: type[Body]) -> Body:
     """The body as `type`, whatever its content type says. An empty one counts as `{}`."""
+    fields = await read_as(request, type, lambda fields: fields)
+    request.scope["fields"] = fields  # for the audit log, if the route is a management action
+    return fields
+
+
+async def read_as(request: Request, type: type[Body], finish: Callable[[Body], Result]) -> Result:
+    """What `finish` makes of the body. If that is large, both are done in its tenant's turn."""
     share, chunks = request.scope["share"], []
     async for chunk in read_chunks(request, limits.MAX_BODY_BYTES):
         share.grow(len(chunk))
         chunks.append(chunk)
-    if sum(map(len, chunks)) <= structure.SLICE_BYTES:
-        fields = parse_json(b"".join(chunks), type)
-    else:
-        async with share.turn():
-            body = b"".join(chunks)
-            for _ in structure.check(body):
-                await asyncio.sleep(0)
-            fields = _decode(body, type)
-        await asyncio.sleep(0)
-    request.scope["fields"] = fields  # for the audit log, if the route is a management action
-    return fields
+    is_large = sum(map(len, chunks)) > structure.SLICE_BYTES
+    async with share.turn() if is_large else contextlib.nullcontext():
+        body = b"".join(chunks)
+        share.grow(structure.parsed_bytes(body))
+        for _ in structure.check(body):
+            await asyncio.sleep(0)
+        return finish(_decode(body, type))
 
 
 def parse_json(text: bytes, type: type[Body]) -> Body:
@@ -49,10 +55,7 @@ def parse_json(text: bytes, type: type[Body]) -> Body:
 
 def convert(fields: dict[str, Any], type: type[Body], *, strict: bool = True) -> Body:
     """Fields as `type`. Unless `strict`, numbers and truth values may be text, as in a form."""
-    try:
-        return msgspec.convert(fields, type, strict=strict)
-    except msgspec.ValidationError as error:
-        raise _invalid(error) from None
+    return _validated(lambda strict: msgspec.convert(fields, type, strict=strict), strict)
 
 
 async def read_chunks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
@@ -125,12 +128,28 @@ def schema(type: Any) -> Any:
 
 
 def _decode(text: bytes, type: type[Body]) -> Body:
+    text = text.removeprefix(codecs.BOM_UTF8) or b"{}"
+    too_deep = InvalidInput(f"The JSON is nested over {limits.MAX_JSON_DEPTH} levels deep.")
     try:
-        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8) or b"{}", type=type)
-    except msgspec.ValidationError as error:
-        raise _invalid(error) from None
+        body = _validated(lambda strict: msgspec.json.decode(text, type=type, strict=strict), True)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidInput(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    except RecursionError:
+        raise too_deep from None
+    may_be_deep = text.count(b"[") + text.count(b"{") > limits.MAX_JSON_DEPTH
+    if may_be_deep and json_depth(body) > limits.MAX_JSON_DEPTH:
+        raise too_deep
+    return body
+
+
+def _validated(read: Callable[[bool], Body], strict: bool) -> Body:
+    """JSON has one kind of number, but msgspec takes 2.0 for 2 only when it is not strict."""
+    try:
+        return read(strict)
+    except msgspec.ValidationError as error:
+        if strict and "got `float`" in str(error):
+            return _validated(read, False)
+        raise _invalid(error) from None
 
 
 def _invalid(error: msgspec.ValidationError) -> InvalidInput:

@@ -52,12 +52,13 @@ class Share:
         self._tenant_id = tenant_id
 
     def grow(self, size_bytes: int) -> None:
+        """For what it holds and does not pay for: its body, and what that loads or repeats."""
         shares = self._shares
         held_bytes = shares.body_bytes[self._tenant_id] + size_bytes
         if held_bytes > limits.MAX_TENANT_BUFFERED_BYTES:
             raise Overloaded(
-                f"The bodies of your open requests may have {limits.MAX_TENANT_BUFFERED_BYTES:,} "
-                "bytes together. Send fewer at once."
+                f"Your open requests may take {limits.MAX_TENANT_BUFFERED_BYTES:,} bytes of memory "
+                "together. Send fewer at once."
             )
         # A tenant that holds little is let in whatever the others hold.
         is_full = shares.total_bytes + size_bytes > limits.MAX_BUFFERED_BYTES

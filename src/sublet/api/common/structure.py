@@ -1,4 +1,4 @@
-"""Bounds on the shape of JSON text, checked before it is parsed.
+"""Bounds on the size of JSON text, checked before it is parsed.
 
 Parsing cannot be interrupted. Its time goes with the number of values more than with their bytes,
 and with the square of an integer's digits.
@@ -12,14 +12,15 @@ from sublet import limits
 from sublet.errors import InvalidInput, TooLarge
 
 SLICE_BYTES = 64 * limits.KIB
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,0123456789'))
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{:,0123456789'))
+VALUE_BYTES = 64  # about what Python takes for a short string, a number or an empty object
 
 
 def check(text: bytes) -> Iterator[None]:
     """Yields after each slice, so that the caller can do other work."""
-    if len(text) <= SLICE_BYTES and text.count(b"[") + text.count(b"{") <= limits.MAX_JSON_DEPTH:
+    if len(text) <= SLICE_BYTES:
         return
-    depth = values = nodes = 0
+    values = nodes = 0
     in_string, escape = False, b""
     for start in range(0, len(text), SLICE_BYTES):
         piece = (escape + text[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
@@ -32,15 +33,9 @@ def check(text: bytes) -> Iterator[None]:
         ends = np.flatnonzero((marks < ord("0")) | (marks > ord("9")))
         if np.diff(ends, prepend=-1, append=len(marks)).max() - 1 > limits.MAX_JSON_DIGITS:
             raise InvalidInput(f"The JSON has a number of over {limits.MAX_JSON_DIGITS} digits.")
-        marks = marks[ends]
-        opens = (marks == ord("[")) | (marks == ord("{"))
-        closes = (marks == ord("]")) | (marks == ord("}"))
-        depths = depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8))
-        if depths.max(initial=0) > limits.MAX_JSON_DEPTH:
-            raise InvalidInput(f"The JSON is nested over {limits.MAX_JSON_DEPTH} levels deep.")
-        depth = int(depths[-1]) if len(depths) else depth
-        values += int(np.count_nonzero(marks == ord(",")))
-        nodes += int(np.count_nonzero(opens | (marks == ord(":"))))
+        commas = int(np.count_nonzero(marks[ends] == ord(",")))
+        values += commas
+        nodes += len(ends) - commas
         if values >= limits.MAX_JSON_VALUES:
             raise TooLarge(f"The JSON has over {limits.MAX_JSON_VALUES:,} values.")
         if nodes > limits.MAX_JSON_NODES:
@@ -48,3 +43,9 @@ def check(text: bytes) -> Iterator[None]:
                 f"The JSON has over {limits.MAX_JSON_NODES:,} arrays, objects and fields."
             )
         yield
+
+
+def parsed_bytes(text: bytes) -> int:
+    """About what its values will take in memory, beyond their text."""
+    most = limits.MAX_JSON_VALUES + limits.MAX_JSON_NODES
+    return VALUE_BYTES * min(most, sum(map(text.count, b",[{")))

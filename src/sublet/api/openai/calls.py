@@ -1,14 +1,15 @@
 """From a route and a body to a call and its reply, for HTTP and for the lines of a batch."""
 
+from sublet import limits
 from sublet.api.common.bodies import parse_json
 from sublet.api.openai import transport
 from sublet.api.openai.chat import ChatBody, ChatReply
 from sublet.api.openai.completions import CompletionBody, CompletionReply
 from sublet.api.openai.embeddings import EmbeddingBody, EmbeddingReply
-from sublet.api.openai.parameters import to_body
-from sublet.api.openai.replies import Json, Reply
+from sublet.api.openai.fields import to_body
+from sublet.api.openai.replies import Json, Reply, Reserve
 from sublet.api.openai.response_events import ResponseReply
-from sublet.api.openai.responses import ResponseBody, conversation
+from sublet.api.openai.responses import ResponseBody
 from sublet.errors import InvalidInput
 from sublet.platform.calls.call import Call
 from sublet.platform.services import Services
@@ -20,9 +21,11 @@ CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS = ENDPOINTS = (
     "/v1/responses",
     "/v1/embeddings",
 )
+# LIMIT: a line's vectors as float32, or its echo times `n`: its result is held whole
+MAX_LINE_MEMORY_BYTES = 24 * limits.MIB
 
 
-async def prepare(services: Services, caller: Caller, url: str, fields: Json, id: str) -> Reply:
+def reply_to(services: Services, caller: Caller, url: str, fields: Json, id: str) -> Reply:
     """The reply of a call that has not begun. `id` is also its hold's and its charge's."""
     if url == CHAT:
         chat = to_body(fields, ChatBody)
@@ -33,9 +36,14 @@ async def prepare(services: Services, caller: Caller, url: str, fields: Json, id
     if url == EMBEDDINGS:
         return EmbeddingReply(services, caller, to_body(fields, EmbeddingBody), id)
     body = to_body(fields, ResponseBody)
-    items = await conversation(services.database, caller.tenant.id, body)
-    call = Call(services, caller, body.to_request(id, items))
-    return ResponseReply(call, body, items, services.database, caller.tenant.id)
+    call = Call(services, caller, body.to_request(id))
+    return ResponseReply(call, body, services.database, caller.tenant.id)
+
+
+async def prepare(reply: Reply, reserve: Reserve) -> None:
+    call = reply.call
+    call.model = await call._services.resolve(call._caller, call.request.model)
+    await reply.prepare(reserve)
 
 
 async def answer(services: Services, caller: Caller, url: str, body: bytes, id: str) -> Json:
@@ -46,4 +54,15 @@ async def answer(services: Services, caller: Caller, url: str, body: bytes, id: 
     # A strict SLO, the line's or its function's, would have it refused and retried all day.
     if isinstance(slo := fields.get("slo") or {}, dict):
         fields["slo"] = slo | {"strict": False}
-    return await transport.whole(await prepare(services, caller, url, fields, id))
+    reply = reply_to(services, caller, url, fields, id)
+    await prepare(reply, _fit_line)
+    await transport.run(reply)
+    return reply.whole()
+
+
+def _fit_line(size_bytes: int) -> None:
+    if size_bytes > MAX_LINE_MEMORY_BYTES:
+        raise InvalidInput(
+            f"The vectors or the echo of a batch's line may have {MAX_LINE_MEMORY_BYTES:,} bytes. "
+            "Split it into several lines."
+        )

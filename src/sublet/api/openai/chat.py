@@ -2,38 +2,38 @@
 
 import itertools
 from collections import defaultdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
 from sublet import limits
-from sublet.api.openai.parameters import Alternatives, ChoicesBody, MaxTokens, unsupported
-from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Json, finish_reason
+from sublet.api.openai.fields import Fields, Said, unsupported
+from sublet.api.openai.parameters import NEUTRAL_IN_CHATS, Alternatives, ChoicesBody, MaxTokens
+from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Growing, Json, finish_reason
 from sublet.api.openai.tools import (
+    BUILT_IN,
+    BuiltIn,
     Effort,
-    FormatType,
-    Function,
+    Format,
     Mode,
-    Schema,
+    Named,
+    Part,
     ToolChoice,
+    Verbosity,
     check_results,
     make_chat,
-    schema_of,
+    text_of,
     tool_call,
 )
 from sublet.errors import InvalidInput
-from sublet.platform.calls.call import Call
+from sublet.platform.calls.call import Call, Outputs
 from sublet.platform.calls.requests import Request
 from sublet.protocol.messages import Output
 from sublet.store.database import new_id
 from sublet.text.parser import Parser, Piece
+from sublet.text.tool_formats import Layout
 
 FIELD_OF = {"reasoning": "reasoning_content", "text": "content"}
-
-
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
 
 
 class Called(Struct):
@@ -47,51 +47,58 @@ class ToolCall(Struct):
     type: Literal["function"] = "function"
 
 
-class Message(Struct):
-    """Other fields are passed over, as clients send answers back with all that came with them."""
-
+class Message(Struct, Said):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     refusal: str | None = None  # in a conversation that began at OpenAI
     reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, to vLLM
+    thinking: str | None = None  # and to Ollama
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: Any = None
-    audio: Any = None
+
+    @property
+    def is_answer(self) -> bool:
+        return self.role == "assistant"
 
     def for_template(self, param: str) -> Json:
-        for field in ("function_call", "audio"):
-            if getattr(self, field):
-                raise unsupported(f"{param}.{field}")
-        content = self.content
-        if content is None and self.role != "assistant":
-            raise InvalidInput(f"{param} has no content.", param=f"{param}.content")
-        if isinstance(content, list):
-            content = "\n".join(part.text for part in content)
+        if not self.is_answer:
+            if self.content is None:
+                raise InvalidInput(f"{param} has no content.", param=f"{param}.content")
+            for field in ("tool_calls", "reasoning_content", "reasoning", "thinking"):
+                if getattr(self, field):
+                    raise unsupported(f"{param}.{field}")
         role = "system" if self.role == "developer" else self.role
-        message: Json = {"role": role, "content": content or self.refusal or ""}
+        message: Json = {"role": role, "content": text_of(self.content) or self.refusal or ""}
         if role == "tool":
             return message | {"tool_call_id": self.tool_call_id or ""}
-        extras: Json = {"name": self.name}
-        if role == "assistant":
-            called = [(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()]
-            extras["tool_calls"] = list(itertools.starmap(tool_call, called))
-            extras["reasoning_content"] = self.reasoning_content
+        called = [(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()]
+        extras = {
+            "name": self.name,
+            "tool_calls": list(itertools.starmap(tool_call, called)),
+            "reasoning_content": self.reasoning_content or self.reasoning or self.thinking,
+        }
         return message | {name: value for name, value in extras.items() if value}
 
 
-class Tool(Struct):
-    type: Literal["function"]
-    function: Function
+class Tool(Struct, Fields):
+    neutral: ClassVar = {"strict": [False]}
 
+    type: Literal["function", BuiltIn]
+    function: Named | None = None
 
-class Format(Struct):
-    type: FormatType
-    json_schema: Schema | None = None
+    def __post_init__(self) -> None:
+        if self.type == "function" and self.function is None:
+            raise ValueError("Object missing required field `function`")
+
+    def passes(self, name: str, value: Any) -> bool:
+        return self.type in BUILT_IN or super().passes(name, value)
 
 
 class ChatBody(ChoicesBody, kw_only=True):
+    neutral: ClassVar = NEUTRAL_IN_CHATS
+
     messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     max_tokens: MaxTokens | None = None
     logprobs: bool | None = None
@@ -101,20 +108,28 @@ class ChatBody(ChoicesBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     response_format: Format | None = None
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def to_request(self, id: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidInput("top_logprobs needs logprobs to be true.", param="top_logprobs")
         messages = [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)]
-        format, param = self.response_format or Format("text"), "response_format"
+        functions = [
+            (f"tools[{index}]", tool.function.named(tool.function.name))
+            for index, tool in enumerate(self.tools or ())
+            if tool.function and tool.type == "function"
+        ]
         chat = make_chat(
             check_results(messages, "messages"),
-            [tool.function for tool in self.tools or ()],
+            functions,
             self.tool_choice,
             self.parallel_tool_calls,
-            schema_of(format.type, format.json_schema, param),
-            param,
+            self.response_format,
+            "response_format",
             self.reasoning_effort,
+            self.verbosity,
+            self.chat_template_kwargs,
         )
         top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
         request = self._request(id, self.max_tokens, prompts=[chat], top_logprobs=top_logprobs)
@@ -123,85 +138,104 @@ class ChatBody(ChoicesBody, kw_only=True):
         return request
 
 
+class Answer:
+    """One choice. A streamed one needs only its parser and the count of its calls."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.parser = Parser(layout)
+        self.texts = {kind: Growing("") for kind in FIELD_OF}
+        self.calls: list[tuple[str, Growing]] = []  # each one's name and arguments
+        self.scores = Growing([])
+        self.reason: str | None = None
+
+    def read(self, output: Output) -> list[Piece]:
+        self.reason = finish_reason(output)
+        pieces = self.parser.feed(output.text, self.reason)
+        if self.reason == "stop" and self.parser.calls:
+            self.reason = "tool_calls"
+        return pieces
+
+
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, call: Call, body: ChatBody) -> None:
         super().__init__(call, body)
-        self._parsers: dict[int, Parser] = defaultdict(lambda: Parser(call.layout))
-        self._calls: dict[int, int] = defaultdict(int)  # that each choice's stream has begun
+        self._answers: dict[int, Answer] = defaultdict(lambda: Answer(call.layout))
+        self._scores = call.request.top_logprobs is not None
 
-    def choice(self, index: int, outputs: list[Output]) -> Json:
-        texts: dict[str, list[str]] = {"reasoning": [], "text": []}
-        calls: list[Json] = []
-        for kind, text in (piece for output in outputs for piece in self._read(index, output)):
-            if kind == "call":
-                calls.append(tool_call(new_id("call"), text, ""))
-            elif kind == "arguments":
-                calls[-1]["function"]["arguments"] += text
-            else:
-                texts[kind].append(text)
-        content = "".join(texts["text"]) or (None if calls else "")
-        extras = {"reasoning_content": "".join(texts["reasoning"]), "tool_calls": calls}
-        message = {"role": "assistant", "content": content, "refusal": None}
+    def take(self, batch: Outputs) -> None:
+        for index, output in batch:
+            answer = self._answers[index]
+            for kind, text in answer.read(output):
+                if kind == "call":
+                    answer.calls.append((text, Growing("")))
+                else:
+                    (answer.calls[-1][1] if kind == "arguments" else answer.texts[kind]).add(text)
+            answer.scores.add(self._scored(output))
+
+    def choice(self, index: int) -> Json:
+        answer = self._answers[index]
+        text, thought = answer.texts["text"], answer.texts["reasoning"]
+        content = text.json() if text or not answer.calls else None
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if thought:
+            message["reasoning_content"] = thought.json()
+        if answer.calls:
+            calls = [tool_call(new_id("call"), name, given.json()) for name, given in answer.calls]
+            message["tool_calls"] = calls
         return {
             "index": index,
-            "message": message | {name: value for name, value in extras.items() if value},
-            "logprobs": self._logprobs(outputs),
-            "finish_reason": self._reason(index, outputs[-1]),
+            "message": message,
+            "logprobs": self._logprobs(answer.scores.json()),
+            "finish_reason": answer.reason,
         }
 
     def pieces(self, index: int, output: Output) -> list[Json]:
         pieces = []
-        if not self._parsers:  # OpenAI's SDK needs the choices to appear in order of index
+        if not self._answers:  # OpenAI's SDK needs the choices to appear in order of index
             opening = {"role": "assistant", "content": None if self.call.layout.dialect else ""}
             pieces = [_piece(each, opening) for each in range(self.call.request.n)]
-        deltas = [self._delta(index, piece) for piece in self._read(index, output)]
+        answer = self._answers[index]
+        deltas = [_delta(answer, piece) for piece in answer.read(output)]
         if deltas or output.score:
             first, *rest = deltas or [{"content": ""}]
-            pieces.append(_piece(index, first, self._logprobs([output])))
+            pieces.append(_piece(index, first, self._logprobs(self._scored(output))))
             pieces += (_piece(index, delta) for delta in rest)
         if output.finish:
-            pieces.append(_piece(index, {}, reason=self._reason(index, output)))
+            pieces.append(_piece(index, {}, reason=answer.reason))
         return pieces
 
     def usage(self) -> Json:
-        thought = sum(parser.reasoning_tokens for parser in self._parsers.values())
+        thought = sum(answer.parser.reasoning_tokens for answer in self._answers.values())
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": thought}}
 
-    def _read(self, index: int, output: Output) -> list[Piece]:
-        return self._parsers[index].feed(output.text, finish_reason(output))
+    def _logprobs(self, content: object) -> Json | None:
+        return {"content": content, "refusal": None} if self._scores else None
 
-    def _reason(self, index: int, output: Output) -> str | None:
-        reason = finish_reason(output)
-        return "tool_calls" if reason == "stop" and self._parsers[index].calls else reason
-
-    def _delta(self, index: int, piece: Piece) -> Json:
-        if piece.kind in FIELD_OF:
-            return {FIELD_OF[piece.kind]: piece.text}
-        call: Json = {"function": {"arguments": piece.text}}
-        if piece.kind == "call":
-            self._calls[index] += 1
-            call = tool_call(new_id("call"), piece.text, "")
-        return {"tool_calls": [{"index": self._calls[index] - 1} | call]}
-
-    def _logprobs(self, outputs: list[Output]) -> Json | None:
-        if self.call.request.top_logprobs is None:
-            return None
-        content = [
-            self._entry(output.token, output.score.logprob)
-            | {"top_logprobs": [self._entry(*alternative) for alternative in output.score.top]}
-            for output in outputs
-            if output.token is not None and output.score
-        ]
-        return {"content": content, "refusal": None}
+    def _scored(self, output: Output) -> list[Json]:
+        if output.token is None or not output.score:
+            return []
+        entry = self._entry(output.token, output.score.logprob)
+        return [entry | {"top_logprobs": list(itertools.starmap(self._entry, output.score.top))}]
 
     def _entry(self, token: int, logprob: float) -> Json:
+        text, spelling = self.spell(token)
         return {
-            "token": self.token_text(token),
+            "token": text,
             "logprob": max(LEAST_LOGPROB, logprob),
-            "bytes": list(self.vocabulary.spelling(token)),
+            "bytes": None if spelling is None else list(spelling),
         }
+
+
+def _delta(answer: Answer, piece: Piece) -> Json:
+    if piece.kind in FIELD_OF:
+        return {FIELD_OF[piece.kind]: piece.text}
+    call: Json = {"function": {"arguments": piece.text}}
+    if piece.kind == "call":
+        answer.calls.append((piece.text, Growing("")))
+        call = tool_call(new_id("call"), piece.text, "")
+    return {"tool_calls": [{"index": len(answer.calls) - 1} | call]}
 
 
 def _piece(

@@ -1,17 +1,33 @@
 """/completions."""
 
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple, cast
+
+import msgspec
 
 from sublet import limits
 from sublet.api.openai.parameters import Alternatives, ChoicesBody, MaxTokens
-from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Json, finish_reason
+from sublet.api.openai.replies import (
+    LEAST_LOGPROB,
+    ChoicesReply,
+    Growing,
+    Json,
+    Reserve,
+    finish_reason,
+)
 from sublet.errors import InvalidInput
-from sublet.platform.calls.call import Call
-from sublet.platform.calls.prompts import Prompt
+from sublet.platform.calls.call import Call, Outputs
+from sublet.platform.calls.prompts import Prompt, check_tokens
 from sublet.platform.calls.requests import Request
 from sublet.protocol.messages import Output
 from sublet.protocol.sampling import Logprobs
 from sublet.text.detokenizer import Detokenizer
+
+MAX_ECHO_BYTES = 32 * limits.MIB  # LIMIT: with `echo`, a completion's prompts as JSON, times `n`
+DECODED_AT_ONCE = 256  # tokens
+LOGPROBS_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class CompletionBody(ChoicesBody, kw_only=True):
@@ -39,8 +55,11 @@ class CompletionBody(ChoicesBody, kw_only=True):
 
 
 class Echo(NamedTuple):
-    text: str
-    offsets: list[int]  # where each token starts in it
+    json: bytes  # its text as a JSON string, but for the last quote
+    chars: int
+
+
+NO_ECHO = Echo(b'"', 0)
 
 
 class Scored(NamedTuple):
@@ -49,44 +68,73 @@ class Scored(NamedTuple):
     score: Logprobs | None  # nothing predicts a prompt's first token
 
 
+class Answer:
+    """One choice of a whole reply, without its echo."""
+
+    def __init__(self) -> None:
+        self.text = Growing("")
+        self.logprobs = {field: Growing([]) for field in LOGPROBS_FIELDS}
+        self.reason: str | None = None
+
+
 class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, call: Call, body: CompletionBody) -> None:
         super().__init__(call, body)
-        self.echoes = bool(body.echo)
-        self._echoed: dict[int, Echo] = {}  # by prompt
+        self._echoes = bool(body.echo)
+        self._scores = body.logprobs is not None
+        self._echoed = [NO_ECHO] * len(call.request.prompts)
+        self._answers: dict[int, Answer] = defaultdict(Answer)
 
-    def choice(self, index: int, outputs: list[Output]) -> Json:
-        prompt = index // self.call.request.n
-        echo = self._echo(prompt)
-        text = "".join(output.text for output in outputs)
+    async def prepare(self, reserve: Reserve) -> None:
+        if self._echoes:
+            self._echoed = await asyncio.to_thread(self._echo_all)
+            reserve(sum(len(echo.json) for echo in self._echoed) * self.call.request.n)
+
+    def take(self, batch: Outputs) -> None:
+        for index, output in batch:
+            answer = self._answers[index]
+            answer.text.add(output.text)
+            answer.reason = finish_reason(output)
+            for field, values in (self._logprobs(index, output) or {}).items():
+                answer.logprobs[field].add(values)
+
+    def choice(self, index: int) -> Json:
+        answer = self._answers.pop(index)
+        logprobs = {field: values.json() for field, values in answer.logprobs.items()}
         return {
             "index": index,
-            "text": echo.text + text if outputs[0].start else text,
-            "logprobs": self._logprobs(prompt, echo, outputs),
-            "finish_reason": finish_reason(outputs[-1]),
+            "text": self._after_echo(index, bytes(answer.text.json())),
+            "logprobs": logprobs if self._scores else None,
+            "finish_reason": answer.reason,
         }
 
     def pieces(self, index: int, output: Output) -> list[Json]:
-        if output.text or output.score or output.finish or (output.start and self.echoes):
-            return [self.choice(index, [output])]
-        return []
+        echoes = output.start and self._echoes
+        if not (output.text or output.score or output.finish or echoes):
+            return []
+        text = self._after_echo(index, msgspec.json.encode(output.text)) if echoes else output.text
+        piece = {"index": index, "text": text, "logprobs": self._logprobs(index, output)}
+        return [piece | {"finish_reason": finish_reason(output)}]
 
-    def _logprobs(self, prompt: int, echo: Echo, outputs: list[Output]) -> Json | None:
-        if self.call.request.top_logprobs is None:
+    def _after_echo(self, index: int, json: bytes) -> msgspec.Raw:
+        return msgspec.Raw(self._echoed[index // self.call.request.n].json + json[1:])
+
+    def _logprobs(self, index: int, output: Output) -> Json | None:
+        if not self._scores:
             return None
+        prompt = index // self.call.request.n
         scored: list[Scored] = []
-        for output in outputs:
-            if output.start and self.echoes:
-                scores = [None, *output.prompt_scores]
-                scored += map(Scored, self.call.prompts[prompt], echo.offsets, scores)
-            if output.token is not None:
-                scored.append(
-                    Scored(output.token, len(echo.text) + output.text_offset, output.score)
-                )
+        if output.start and self._echoes:
+            scores = [None, *output.prompt_scores]
+            scored += map(Scored, self.call.prompts[prompt], self._offsets(prompt), scores)
+        if output.token is not None:
+            offset = self._echoed[prompt].chars + output.text_offset
+            scored.append(Scored(output.token, offset, output.score))
+        tokens = [self.spell(item.token)[0] for item in scored]
         return {
-            "tokens": [self.token_text(item.token) for item in scored],
+            "tokens": tokens,
             "token_logprobs": [s.score and max(LEAST_LOGPROB, s.score.logprob) for s in scored],
             "top_logprobs": [s.score and self._top(s.token, s.score) for s in scored],
             "text_offset": [item.offset for item in scored],
@@ -96,24 +144,45 @@ class CompletionReply(ChoicesReply):
         """With the token itself, as at OpenAI. Of two that read alike, the likelier counts."""
         top: dict[str, float] = {}
         for alternative, logprob in (*score.top, (token, score.logprob)):
-            top.setdefault(self.token_text(alternative), max(LEAST_LOGPROB, logprob))
+            top.setdefault(self.spell(alternative)[0], max(LEAST_LOGPROB, logprob))
         return top
 
-    def _echo(self, prompt: int) -> Echo:
-        if prompt not in self._echoed:
-            self._echoed[prompt] = self._decode(prompt) if self.echoes else Echo("", [])
-        return self._echoed[prompt]
+    def _echo_all(self) -> list[Echo]:
+        """A text comes back as it was sent. Tokens are decoded only as far as there is room."""
+        echoes, room_bytes = [], MAX_ECHO_BYTES // self.call.request.n
+        for prompt in self.call.request.prompts:
+            json, chars = Growing(""), 0
+            for text in (
+                [prompt] if isinstance(prompt, str) else self._decode(cast(list[int], prompt))
+            ):
+                json.add(text)
+                chars += len(text)
+                if len(json) > room_bytes:
+                    raise InvalidInput(
+                        f"With echo, the prompts times n may have {MAX_ECHO_BYTES:,} bytes. Leave "
+                        "echo out, or ask for fewer choices or prompts.",
+                        param="echo",
+                    )
+            room_bytes -= len(json)
+            echoes.append(Echo(bytes(json.json())[:-1], chars))
+        return echoes
 
-    def _decode(self, prompt: int) -> Echo:
-        """A text comes back as it was sent, with any control tokens that it spells."""
+    def _decode(self, tokens: list[int]) -> Iterator[str]:
+        check_tokens(self.call.model, tokens, "prompt")
+        detokenizer = Detokenizer(self.vocabulary, [], continues_text=False)
+        for start in range(0, len(tokens), DECODED_AT_ONCE):
+            yield "".join(map(detokenizer.push, tokens[start : start + DECODED_AT_ONCE]))
+        yield detokenizer.flush()
+
+    def _offsets(self, prompt: int) -> list[int]:
+        """Where each token starts in the echo, which has any control tokens that a text spells."""
         given = self.call.request.prompts[prompt]
         detokenizer = Detokenizer(self.vocabulary, [], continues_text=False)
-        parts, offsets, spelled = [], [], 0
+        offsets, spelled = [], 0
         for token in self.call.prompts[prompt]:
             offsets.append(detokenizer.offset + spelled)
-            parts.append(detokenizer.push(token))
+            detokenizer.push(token)
             if isinstance(given, str) and self.vocabulary.is_control(token):
-                control = self.token_text(token)
+                control = self.vocabulary.spelling(token).decode(errors="replace")
                 spelled += len(control) if given.startswith(control, offsets[-1]) else 0
-        text = given if isinstance(given, str) else "".join(parts) + detokenizer.flush()
-        return Echo(text, offsets)
+        return offsets

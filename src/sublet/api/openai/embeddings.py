@@ -1,27 +1,32 @@
 """/embeddings."""
 
 import base64
-from typing import Annotated, Literal, cast
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal, cast
 
 import msgspec
 from msgspec import Meta
 
 from sublet import limits
 from sublet.api.common.slo import SloFields, WorkflowFields
-from sublet.api.openai.parameters import ServiceTier, scheduling
-from sublet.api.openai.replies import Json, Reply
+from sublet.api.openai.fields import Fields
+from sublet.api.openai.parameters import HARMLESS, NEUTRAL, ServiceTier, scheduling
+from sublet.api.openai.replies import Growing, Json, Reply, Reserve
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
-from sublet.platform.calls.call import Outputs
 from sublet.platform.calls.embeddings import EmbeddingCall, Inputs
 from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 
-INLINE_INPUTS = 64
+NUMBERS_AT_ONCE = 1 << 15  # a few milliseconds' work, and under a megabyte of JSON
+FLOAT_BYTES = 4
 
 
-class EmbeddingBody(msgspec.Struct, kw_only=True):
+class EmbeddingBody(msgspec.Struct, Fields, kw_only=True):
+    harmless: ClassVar = HARMLESS
+    neutral: ClassVar = NEUTRAL
+
     model: str
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
@@ -54,17 +59,40 @@ class EmbeddingReply(Reply):
         inputs = body.inputs()
         request = body.to_request(id)
         super().__init__(EmbeddingCall(services, caller, request, inputs, body.dimensions))
-        self.is_bulky = len(inputs) > INLINE_INPUTS
+        self._inputs = len(inputs)
         self._format = _base64 if body.encoding_format == "base64" else _floats
 
-    def whole(self, batch: Outputs) -> Json:
+    async def prepare(self, reserve: Reserve) -> None:
+        reserve(self._inputs * (self.call.model.dimensions or 0) * FLOAT_BYTES)
+
+    def whole(self) -> Json:
+        data = Growing([])
+        for rows in self._rows():
+            data.add(rows)
+        return {"data": data.json()} | self._rest()
+
+    def slices(self) -> Iterator[bytes]:
+        """As JSON, the vectors take five times their memory, so they are written as they go."""
+        rows = (msgspec.json.encode(some)[1:-1] for some in self._rows())
+        written = b'{"data":[' + next(rows)
+        for more in rows:
+            yield written
+            written = b"," + more
+        yield written + b"]," + msgspec.json.encode(self._rest())[1:]
+
+    def _rows(self) -> Iterator[list[Json]]:
+        vectors = self.call.vectors([])
+        step = max(1, NUMBERS_AT_ONCE // vectors.shape[1])
+        for start in range(0, len(vectors), step):
+            yield [
+                {"object": "embedding", "index": index, "embedding": self._format(vector)}
+                for index, vector in enumerate(vectors[start : start + step], start)
+            ]
+
+    def _rest(self) -> Json:
         tokens = self.call.usage.input_tokens
         return {
             "object": "list",
-            "data": [
-                {"object": "embedding", "index": index, "embedding": self._format(vector)}
-                for index, vector in enumerate(self.call.vectors(batch))
-            ],
             "model": self.call.request.model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
             "service_tier": self.call.tier,
@@ -72,10 +100,9 @@ class EmbeddingReply(Reply):
         }
 
 
-def _base64(vector: Floats) -> str:
+def _base64(vector: Floats) -> object:
     return base64.b64encode(vector.astype("<f4").data).decode()
 
 
-def _floats(vector: Floats) -> msgspec.Raw:
-    """Written here, where a thread may do it, rather than with the rest of the body."""
-    return msgspec.Raw(msgspec.json.encode(vector.tolist()))
+def _floats(vector: Floats) -> object:
+    return vector.tolist()

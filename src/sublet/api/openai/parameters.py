@@ -1,50 +1,78 @@
-"""The parameters that the routes share, and what is done about those that we lack."""
+"""The parameters that the routes share."""
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 
 from sublet import limits
-from sublet.api.common.bodies import convert
 from sublet.api.common.slo import SloFields, WorkflowFields
-from sublet.errors import InvalidInput
-from sublet.loader.files import NAME_CHARS_SHOWN
+from sublet.api.openai.fields import Fields
 from sublet.platform.calls.requests import Request
 from sublet.protocol.slo import Tier, Workflow
 from sublet.text.config import SamplingChoices
 
-# These cannot change an answer. The last has no effect without tools.
+MAX_STOP_TOKENS = 256  # LIMIT: tokens in `stop_token_ids`
+RANDOM_SEED = -1  # to llama.cpp and its clients
+
+# These cannot change an answer.
 HARMLESS = {
-    "user",
-    "metadata",
-    "store",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "prediction",
-    "parallel_tool_calls",
+    *("user", "metadata", "store", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    "parallel_tool_calls",  # without tools
+    "max_tool_calls",  # of built-in tools
+    "client_metadata",  # Codex's
+    "request_id",  # vLLM's
+    "cache_prompt",  # llama.cpp's
+    "keep_alive",  # Ollama's
+    "usage",  # OpenRouter's
 }
-# The values, besides null, with which a parameter that we lack asks for nothing.
+# The values, besides null, with which a parameter that we lack asks for nothing. For any that is
+# not listed, they are [] and {}.
 NEUTRAL: dict[str, list[Any]] = {
-    "tools": [[]],
-    "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
+    "n": [1],
     "best_of": [1],
     "suffix": [""],
     "echo": [False],
     "background": [False],
     "truncation": ["disabled"],
+    "logprobs": [False],
     "top_logprobs": [0],
+    "web_search_options": [],
+    # vLLM's
+    "add_generation_prompt": [True],
+    "add_special_tokens": [True],
+    "continue_final_message": [False],
+    "early_stopping": [False],
+    "include_reasoning": [True],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "min_tokens": [0],
+    "priority": [0],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "spaces_between_special_tokens": [True, False],  # it has no effect on a tokenizer.json
+    "use_beam_search": [False],
+    # llama.cpp's
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
+    "grammar": [""],
+    "mirostat": [0],
+    "n_probs": [0],
+    "repeat_penalty": [1],
+    "tfs_z": [1],
+    "timings_per_token": [False],
+    "typical_p": [1],
+    "xtc_probability": [0],
 }
-UNKNOWN_KIND = re.compile(r"Invalid enum value ('\w{1,64}')")
+# A chat's template writes its own special tokens, so there vLLM's default is to add none.
+NEUTRAL_IN_CHATS = NEUTRAL | {"add_special_tokens": [False]}
 
 ServiceTier = Literal[Tier, "auto", "scale", "fast"]
 # Any other spelling is the default tier.
@@ -58,6 +86,9 @@ MaxTokens = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 TokenText = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
+StopTokens = Annotated[
+    list[Annotated[int, Meta(ge=0, lt=1 << 31)]], Meta(max_length=MAX_STOP_TOKENS)
+]
 Biases = dict[TokenText, Annotated[float, Meta(ge=-100, le=100)]]
 Metadata = Annotated[
     dict[
@@ -68,20 +99,25 @@ Metadata = Annotated[
 ]
 
 
-class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None  # vLLM's, which guidellm always sends
     include_obfuscation: bool | None = None  # padding, which we never send
 
 
-class CallBody(SamplingChoices, kw_only=True):
+class CallBody(SamplingChoices, Fields, kw_only=True):
+    harmless: ClassVar = HARMLESS
+    neutral: ClassVar = NEUTRAL
+
     model: str
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
     logit_bias: Annotated[Biases, Meta(max_length=limits.MAX_LOGIT_BIASES)] | None = None
+    stop_token_ids: StopTokens | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
     service_tier: ServiceTier | None = None
     slo: SloFields | None = None
     workflow: WorkflowFields | None = None
@@ -93,10 +129,12 @@ class CallBody(SamplingChoices, kw_only=True):
             model=self.model,
             max_tokens=max_tokens,
             sampling=self.chosen(),
-            seed=self.seed,
+            seed=None if self.seed == RANDOM_SEED else self.seed,
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
             stop=[stop for stop in stops if stop],
+            stop_token_ids=self.stop_token_ids or [],
             ignore_eos=bool(self.ignore_eos),
+            skip_special_tokens=self.skip_special_tokens,
             **scheduling(self.service_tier, self.slo, self.workflow),
             **fields,
         )
@@ -111,9 +149,6 @@ class ChoicesBody(CallBody, kw_only=True):
         return super()._request(id, max_tokens if newer is None else newer, n=self.n or 1, **fields)
 
 
-Body = TypeVar("Body", bound=msgspec.Struct)
-
-
 def scheduling(
     tier: ServiceTier | None, slo: SloFields | None, workflow: WorkflowFields | None
 ) -> dict[str, Any]:
@@ -123,23 +158,3 @@ def scheduling(
         "slo": slo.chosen() if slo else {},
         "workflow": Workflow(workflow.id, workflow.deadline_ms) if workflow else None,
     }
-
-
-def to_body(fields: dict[str, Any], type: type[Body]) -> Body:
-    for name, value in fields.items():
-        known = name in type.__struct_fields__ or name in HARMLESS
-        if not known and value is not None and value not in NEUTRAL.get(name, ()):
-            raise unsupported(name[:NAME_CHARS_SHOWN])
-    try:
-        return convert(fields, type)
-    except InvalidInput as error:
-        # An image, or a built-in tool, is no mistake at OpenAI.
-        if (error.param or "").endswith("].type") and (kind := UNKNOWN_KIND.match(error.message)):
-            message = f"Sublet takes only text and functions, and {error.param} is {kind[1]}."
-            raise InvalidInput(message, param=error.param, code="unsupported_parameter") from None
-        raise
-
-
-def unsupported(param: str) -> InvalidInput:
-    message = f"Sublet does not support the parameter {param!r}. Leave it out."
-    return InvalidInput(message, param=param, code="unsupported_parameter")

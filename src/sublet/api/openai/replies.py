@@ -3,8 +3,12 @@
 import abc
 import functools
 import time
-from typing import ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
+import msgspec
+
+from sublet import limits
 from sublet.api.common.bodies import data_line
 from sublet.api.common.failures import error_object
 from sublet.api.openai.parameters import CallBody, StreamOptions
@@ -15,18 +19,53 @@ from sublet.text.chat import Json as Json
 from sublet.text.detokenizer import Vocabulary
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
+# LIMIT: the tokens' texts in a reply's log-probabilities, as JSON. Past it, a token is written as
+# `token_id:N`
+MAX_SPELLED_BYTES = 8 * limits.MIB
+
+# Counts memory that a call takes and does not pay for. It raises if its tenant holds too much.
+Reserve = Callable[[int], None]
+
+
+class Growing:
+    """A JSON string or array, kept as its bytes: Python's objects take many times as much."""
+
+    def __init__(self, first: Any) -> None:
+        self._json = bytearray(msgspec.json.encode(first))
+
+    def __len__(self) -> int:
+        """In bytes, less its quotes or brackets."""
+        return len(self._json) - 2
+
+    def add(self, more: str | list[Any]) -> None:
+        if more:
+            comma = b"," if self and isinstance(more, list) else b""
+            self._json[-1:] = comma + msgspec.json.encode(more)[1:]
+
+    def json(self) -> msgspec.Raw:
+        """It cannot grow after this."""
+        return msgspec.Raw(self._json)
 
 
 class Reply(abc.ABC):
-    echoes = False  # each choice begins with its prompt
-    is_bulky = False  # it takes long to write, however few its outputs
-
     def __init__(self, call: Call) -> None:
         self.call = call
 
+    async def prepare(self, reserve: Reserve) -> None:
+        """What may be dear or too large, once the call has been checked and before it begins."""
+        return
+
+    def take(self, batch: Outputs) -> None:
+        """Add these to the whole reply."""
+        return
+
     @abc.abstractmethod
-    def whole(self, batch: Outputs) -> Json:
-        """From all of the call's outputs."""
+    def whole(self) -> Json:
+        """Once it has taken all of the call's outputs."""
+
+    def slices(self) -> Iterator[bytes]:
+        """The same, encoded."""
+        yield msgspec.json.encode(self.whole())
 
     async def keep(self) -> None:
         """Store what must be stored before the last byte goes out."""
@@ -56,10 +95,8 @@ class TextReply(Reply):
         self.streams = bool(body.stream)
 
     @abc.abstractmethod
-    def events(self, batch: Outputs) -> list[Json]: ...
-
-    @abc.abstractmethod
-    def encode(self, events: list[Json]) -> bytes: ...
+    def events(self, batch: Outputs, is_last: bool) -> bytes:
+        """What these add to a stream."""
 
     @abc.abstractmethod
     def encode_error(self, error: SubletError) -> bytes:
@@ -85,27 +122,26 @@ class ChoicesReply(TextReply):
             "service_tier": call.tier,
         }
         self._reported = False
+        self._spelled_bytes = 0
 
     @abc.abstractmethod
-    def choice(self, index: int, outputs: list[Output]) -> Json:
-        """A whole choice, from all of its outputs."""
+    def choice(self, index: int) -> Json:
+        """A whole choice."""
 
     @abc.abstractmethod
     def pieces(self, index: int, output: Output) -> list[Json]:
         """What one output adds to a streamed choice: each piece is a chunk."""
 
-    def whole(self, batch: Outputs) -> Json:
-        outputs: dict[int, list[Output]] = {}
-        for index, output in batch:
-            outputs.setdefault(index, []).append(output)
-        choices = [self.choice(index, outputs[index]) for index in sorted(outputs)]
+    def whole(self) -> Json:
+        request = self.call.request
+        choices = [self.choice(index) for index in range(len(request.prompts) * request.n)]
         return self._head | {
             "choices": choices,
             "usage": self.usage(),
             "sublet": self.last_report(),
         }
 
-    def events(self, batch: Outputs) -> list[Json]:
+    def events(self, batch: Outputs, is_last: bool) -> bytes:
         """The first chunk says how the call began, and the last one also how it ended."""
         chunks: list[Json] = []
         for index, output in batch:
@@ -114,16 +150,11 @@ class ChoicesReply(TextReply):
             chunks += (head | {"choices": [piece]} for piece in self.pieces(index, output))
         if chunks and not self._reported:
             chunks[0]["sublet"], self._reported = self.report(), True
-        if self.call.settled:
+        if is_last:
             if self._options.include_usage:
                 chunks.append(self._head | {"choices": [], "usage": self.usage()})
             chunks[-1]["sublet"] = self.last_report()
-        return chunks
-
-    def encode(self, events: list[Json]) -> bytes:
-        return b"".join(map(data_line, events)) + (
-            b"data: [DONE]\n\n" if self.call.settled else b""
-        )
+        return b"".join(map(data_line, chunks)) + (b"data: [DONE]\n\n" if is_last else b"")
 
     def encode_error(self, error: SubletError) -> bytes:
         return data_line(error_object(error))
@@ -132,12 +163,17 @@ class ChoicesReply(TextReply):
     def vocabulary(self) -> Vocabulary:
         return self.call.vocabulary()
 
-    def token_text(self, token: int) -> str:
+    def spell(self, token: int) -> tuple[str, bytes | None]:
+        """A token's text and bytes. A model's own can be long enough to make gigabytes of these."""
+        if self._spelled_bytes > MAX_SPELLED_BYTES:
+            return f"token_id:{token}", None
         spelling = self.vocabulary.spelling(token)
         try:
-            return spelling.decode()
+            text = spelling.decode()
         except UnicodeDecodeError:  # part of a character, written as OpenAI writes it
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            text = "bytes:\\x" + spelling.hex(" ").replace(" ", "\\x")
+        self._spelled_bytes += len(msgspec.json.encode(text))
+        return text, spelling
 
     def usage(self) -> Json:
         usage = self.call.usage

@@ -3,17 +3,29 @@
 import itertools
 import logging
 import time
+from typing import cast
 
 import msgspec
+from msgspec.structs import replace
 
 from sublet.api.common.bodies import data_line
 from sublet.api.common.failures import error_object
-from sublet.api.openai.replies import Json, TextReply, finish_reason
-from sublet.api.openai.responses import Item, ResponseBody
-from sublet.errors import SubletError, Unavailable
+from sublet.api.openai.replies import Json, Reserve, TextReply, finish_reason
+from sublet.api.openai.responses import (
+    Conversation,
+    Item,
+    Member,
+    ResponseBody,
+    TextOptions,
+    Tool,
+    item_id,
+)
+from sublet.api.openai.tools import BUILT_IN, Format, Mode, Reference, ToolChoice, qualified
+from sublet.errors import SubletError, TooLarge, Unavailable
 from sublet.platform.calls import responses
 from sublet.platform.calls.call import Call, Outputs
 from sublet.store.database import Database, new_id
+from sublet.text.chat import Chat
 from sublet.text.parser import Kind, Parser, Piece
 
 # What each kind of text is called, in its events and as a part.
@@ -22,6 +34,7 @@ NAME_OF: dict[Kind, str] = {
     "text": "output_text",
     "call": "function_call_arguments",
 }
+ID_PREFIX_OF: dict[Kind, str] = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +42,17 @@ log = logging.getLogger(__name__)
 class OpenItem:
     """An item of the output while it is written, and its events."""
 
-    def __init__(self, index: int, kind: Kind, name: str) -> None:
+    def __init__(self, request_id: str, index: int, kind: Kind, function: Json) -> None:
         self.kind = kind
         self._texts: list[str] = []
         self._item: Json
         if kind == "call":
-            self._item = {"id": new_id("fc"), "type": "function_call", "name": name}
-            self._item["call_id"] = new_id("call")
+            self._item = {"type": "function_call", "call_id": new_id("call")} | function
         elif kind == "text":
-            self._item = {"id": new_id("msg"), "type": "message", "role": "assistant"}
+            self._item = {"type": "message", "role": "assistant"}
         else:
-            self._item = {"id": new_id("rs"), "type": "reasoning", "summary": []}
+            self._item = {"type": "reasoning", "summary": []}
+        self._item["id"] = item_id(ID_PREFIX_OF[kind], request_id, index)
         self._index = {"output_index": index}
         self._place: Json = self._index | {"item_id": self._item["id"]}
         if kind != "call":
@@ -80,22 +93,56 @@ class OpenItem:
 
 
 class ResponseReply(TextReply):
-    def __init__(
-        self, call: Call, body: ResponseBody, items: list[Item], database: Database, tenant_id: str
-    ) -> None:
+    def __init__(self, call: Call, body: ResponseBody, database: Database, tenant_id: str) -> None:
         super().__init__(call, body)
-        self._items, self._database, self._tenant_id = items, database, tenant_id
+        self._body, self._database, self._tenant_id = body, database, tenant_id
+        self._items: list[Item] = []
+        self._members = {  # of namespaces, by what the model calls them
+            qualified(tool.name, member.name): {"namespace": tool.name, "name": member.name}
+            for tool in body.tools or ()
+            if tool.type == "namespace"
+            for member in tool.tools or ()
+        }
         self._response = _beginning(call, body)
         self._parser: Parser | None = None
         self._open: OpenItem | None = None
         self._output: list[Json] = []
         self._numbers = itertools.count()
 
-    def whole(self, batch: Outputs) -> Json:
-        self.events(batch)
+    async def prepare(self, reserve: Reserve) -> None:
+        self._items = await Conversation(self._database, self._tenant_id, reserve).gather(
+            self._body
+        )
+        request = self.call.request
+        chat = replace(cast(Chat, request.prompts[0]), messages=self._body.messages(self._items))
+        self.call.request = replace(request, prompts=[chat])
+
+    def take(self, batch: Outputs) -> None:
+        self._events(batch)
+
+    def whole(self) -> Json:
         return self._response
 
-    def events(self, batch: Outputs) -> list[Json]:
+    def events(self, batch: Outputs, is_last: bool) -> bytes:
+        return self._encode(self._events(batch))
+
+    def encode_error(self, error: SubletError) -> bytes:
+        # The SDK's type for this event has the fields at the top, but it raises only for `error`.
+        return self._encode([error.fields() | {"type": "error"} | error_object(error)])
+
+    async def keep(self) -> None:
+        response = self._response
+        if not response["store"]:
+            return
+        items = self._items + msgspec.convert(self._output, list[Item])
+        encoded = msgspec.json.encode(response), msgspec.json.encode(items)
+        try:
+            await self._database.write(responses.save, self._tenant_id, response["id"], *encoded)
+        except (Unavailable, TooLarge) as error:  # it is paid for, so it is still delivered
+            log.warning("Response %s was not stored: %s", response["id"], error)
+            response["store"] = False
+
+    def _events(self, batch: Outputs) -> list[Json]:
         events: list[Json] = []
         if self._parser is None:
             self._parser = Parser(self.call.layout)
@@ -109,25 +156,9 @@ class ResponseReply(TextReply):
                 events += self._end(reason, self._parser.reasoning_tokens)
         return events
 
-    def encode(self, events: list[Json]) -> bytes:
+    def _encode(self, events: list[Json]) -> bytes:
         numbered = (event | {"sequence_number": next(self._numbers)} for event in events)
         return b"".join(f"event: {one['type']}\n".encode() + data_line(one) for one in numbered)
-
-    def encode_error(self, error: SubletError) -> bytes:
-        # The SDK's type for this event has the fields at the top, but it raises only for `error`.
-        return self.encode([error.fields() | {"type": "error"} | error_object(error)])
-
-    async def keep(self) -> None:
-        response = self._response
-        if not response["store"]:
-            return
-        items = self._items + msgspec.convert(self._output, list[Item])
-        encoded = msgspec.json.encode(response), msgspec.json.encode(items)
-        try:
-            await self._database.write(responses.save, self._tenant_id, response["id"], *encoded)
-        except Unavailable as error:  # the answer is paid for, so it is still delivered
-            log.warning("Response %s was not stored: %s", response["id"], error)
-            response["store"] = False
 
     def _write(self, piece: Piece) -> list[Json]:
         events = []
@@ -138,7 +169,8 @@ class ResponseReply(TextReply):
         return events if piece.kind == "call" else [*events, self._open.add(piece.text)]
 
     def _begin(self, piece: Piece) -> list[Json]:
-        self._open = OpenItem(len(self._output), *piece)
+        function = self._members.get(piece.text) or {"name": piece.text}
+        self._open = OpenItem(self.call.request.id, len(self._output), piece.kind, function)
         return self._open.begin()
 
     def _close(self, status: str) -> list[Json]:
@@ -179,7 +211,7 @@ def _event(name: str, place: Json, /, **fields: object) -> Json:
 
 def _beginning(call: Call, body: ResponseBody) -> Json:
     echoed = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
-    format = msgspec.to_builtins(body.format)
+    text = body.text or TextOptions()
     return {name: getattr(body, name) for name in echoed} | {
         "id": f"resp_{call.request.id}",
         "object": "response",
@@ -190,13 +222,46 @@ def _beginning(call: Call, body: ResponseBody) -> Json:
         "error": None,
         "incomplete_details": None,
         "output": [],
-        "usage": None,
+        "access_programs": None,
         "metadata": body.metadata or {},
         "store": body.store is not False,
-        "tools": msgspec.to_builtins(body.tools or []),
-        "tool_choice": msgspec.to_builtins(body.tool_choice or "auto"),
+        "tools": [_tool(tool) for tool in body.tools or () if tool.type not in BUILT_IN],
+        "tool_choice": _choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls is not False,
-        "text": {"format": ({"name": "answer"} if body.format.schema is not None else {}) | format},
+        "text": {"format": _format(text.format), "verbosity": text.verbosity or "medium"},
         "reasoning": {"effort": body.reasoning.effort if body.reasoning else None, "summary": None},
         "truncation": "disabled",
     }
+
+
+def _tool(tool: Tool | Member) -> Json:
+    """OpenAI's schema wants each of these fields, even if it is null."""
+    head: Json = {"type": tool.type, "name": tool.name}
+    if tool.type == "namespace":
+        members = list(map(_tool, tool.tools or ()))
+        return head | {"description": tool.description or "", "tools": members}
+    fields = {"description": tool.description, "parameters": tool.parameters}
+    return head | fields | {"strict": bool(tool.strict)}
+
+
+def _choice(choice: Mode | ToolChoice | None) -> Json | str:
+    def named(tool: Reference) -> Json:
+        return {"type": tool.type, "name": tool.full_name}
+
+    if not isinstance(choice, ToolChoice):
+        return choice or "auto"
+    if choice.type != "allowed_tools":
+        return named(choice)
+    tools = [named(tool) for tool in choice.allowed.tools or () if tool.type not in BUILT_IN]
+    return {"type": choice.type, "mode": choice.allowed.mode or "auto", "tools": tools}
+
+
+def _format(format: Format | None) -> Json:
+    if format is None:
+        return {"type": "text"}
+    given = format.json_schema or format
+    if format.type != "json_schema" and not (given.schema or format.schema):
+        return {"type": format.type}
+    fields: Json = {"type": "json_schema", "name": given.name or "answer", "strict": given.strict}
+    described = {"description": given.description} if given.description else {}
+    return fields | described | {"schema": format.enforced("text.format")}

@@ -1,18 +1,19 @@
 """The routes, with paths relative to a tenant's endpoint."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from sublet.api.common.auth import Authenticated, caller_now, services_of
-from sublet.api.common.bodies import describe, json_response, read_json
+from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.bodies import describe, json_response, read_as
 from sublet.api.common.failures import request_id
 from sublet.api.openai import calls, schemas
 from sublet.api.openai.chat import ChatBody
 from sublet.api.openai.completions import CompletionBody
 from sublet.api.openai.embeddings import EmbeddingBody
-from sublet.api.openai.parameters import unsupported
+from sublet.api.openai.fields import unsupported
+from sublet.api.openai.replies import Json, Reply
 from sublet.api.openai.responses import ResponseBody
 from sublet.api.openai.transport import CallResponse
 from sublet.functions.routing import Listed, Model
@@ -102,9 +103,13 @@ async def retrieve_model(id: str, request: Request, caller: Authenticated) -> Re
 
 
 async def _call(request: Request, url: str) -> Response:
-    fields, id = await read_json(request, dict[str, Any]), request_id(request)
-    caller = await caller_now(request)
-    return CallResponse(await calls.prepare(services_of(request), caller, url, fields, id))
+    def to_reply(fields: Json) -> Reply:
+        caller = request.scope["caller"]  # as it was at the body's end
+        return calls.reply_to(services_of(request), caller, url, fields, request_id(request))
+
+    reply = await read_as(request, Json, to_reply)
+    await calls.prepare(reply, request.scope["share"].grow)
+    return CallResponse(reply)
 
 
 def _view(id: str, model: Listed | Model, tenant: str) -> ModelView:

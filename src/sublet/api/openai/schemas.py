@@ -1,12 +1,12 @@
 """The whole replies of calls, for /openapi.json. A test holds the real ones to these."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from sublet.api.openai.chat import ToolCall
-from sublet.api.openai.responses import Format, Item, Tool
-from sublet.api.openai.tools import Effort, Mode, ToolChoice
+from sublet.api.openai.responses import Item
+from sublet.api.openai.tools import Effort, Mode
 from sublet.protocol.slo import Tier
 
 
@@ -42,7 +42,7 @@ class ChatUsage(Usage):
 class Alternative(Struct):
     token: str
     logprob: float
-    bytes: list[int]
+    bytes: list[int] | None
 
 
 class ScoredToken(Alternative):
@@ -132,6 +132,7 @@ class Response(Served):
     status: Literal["completed", "incomplete"]
     incomplete_details: dict[Literal["reason"], str] | None
     error: None
+    access_programs: None
     output: list[OutputItem]
     usage: ResponseUsage
     store: bool
@@ -142,9 +143,9 @@ class Response(Served):
     temperature: float | None
     top_p: float | None
     metadata: dict[str, str]
-    tools: list[Tool]
-    tool_choice: Mode | ToolChoice
+    tools: list[dict[str, Any]]  # without those that were left out
+    tool_choice: Mode | dict[str, Any]
     parallel_tool_calls: bool
-    text: dict[Literal["format"], Format]
+    text: dict[Literal["format", "verbosity"], Any]
     reasoning: dict[Literal["effort", "summary"], Effort | None]
     truncation: Literal["disabled"]

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from sublet import limits
-from sublet.api.common.bodies import EVENT_STREAM, json_response
+from sublet.api.common.bodies import EVENT_STREAM
 from sublet.api.openai.replies import Json, Reply, TextReply
 from sublet.errors import SubletError
 from sublet.platform.calls.call import Outputs
@@ -24,7 +25,7 @@ STREAM_HEADERS = {
     "x-accel-buffering": "no",
 }
 KEEP_ALIVE_S = 30.0  # proxies commonly close a connection that is silent for a minute
-INLINE_TOKENS = 256
+OUTPUTS_AT_ONCE = 64  # a few milliseconds' work at most, which other streams wait for
 
 
 class Stream:
@@ -39,8 +40,7 @@ class Stream:
     async def begin(self, fields: dict[str, str]) -> None:
         if not self.has_begun:
             self.has_begun = True
-            headers = [(k.encode(), v.encode()) for k, v in (STREAM_HEADERS | fields).items()]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send(_start(STREAM_HEADERS | fields))
 
     async def write(self, body: bytes, *, more: bool) -> None:
         if not more:
@@ -73,8 +73,8 @@ class CallResponse(Response):
             if isinstance(self._reply, TextReply) and self._reply.streams:
                 await _stream(self._reply, Stream(send))
             else:
-                body = await whole(self._reply)
-                await json_response(body, headers=_headers(body["sublet"]))(scope, receive, send)
+                await run(self._reply)
+                await _send_whole(self._reply, send)
         finally:
             watcher.cancel()
 
@@ -84,11 +84,25 @@ class CallResponse(Response):
         self._reply.call.cancel()
 
 
-async def whole(reply: Reply) -> Json:
+async def run(reply: Reply) -> None:
+    """Until the reply is whole."""
     async with reply.call as call:
-        body = await _format(reply, reply.whole, [item async for batch in call for item in batch])
+        async for batch in call:
+            for part in _parts(batch):
+                await _format(reply.take, part)
         await reply.keep()
-        return body
+
+
+async def _send_whole(reply: Reply, send: Send) -> None:
+    slices = reply.slices()
+    body, following = next(slices), next(slices, None)
+    fields = {"content-type": "application/json"} | _headers(reply.last_report())
+    await send(_start(fields if following else fields | {"content-length": str(len(body))}))
+    while following:
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        await asyncio.sleep(0)
+        body, following = following, next(slices, None)
+    await send({"type": "http.response.body", "body": body})
 
 
 async def _stream(reply: TextReply, stream: Stream) -> None:
@@ -98,14 +112,19 @@ async def _stream(reply: TextReply, stream: Stream) -> None:
             async with call:
                 await stream.begin(_headers(reply.report()))
                 async for batch in call:
-                    events = await _format(reply, reply.events, batch)
-                    if call.settled:
-                        await reply.keep()
-                        await stream.write(reply.encode(events), more=False)
-                    elif events:
-                        call.delivered = True
-                        async with asyncio.timeout(limits.MAX_READ_PAUSE_S):
-                            await stream.write(reply.encode(events), more=True)
+                    parts = _parts(batch)
+                    for part in parts:
+                        is_last = call.settled and part is parts[-1]
+                        events = await _format(
+                            functools.partial(reply.events, is_last=is_last), part
+                        )
+                        if is_last:
+                            await reply.keep()
+                            await stream.write(events, more=False)
+                        elif events:
+                            call.delivered = True
+                            async with asyncio.timeout(limits.MAX_READ_PAUSE_S):
+                                await stream.write(events, more=True)
     except SubletError as error:
         if not stream.has_begun:
             raise
@@ -114,12 +133,23 @@ async def _stream(reply: TextReply, stream: Stream) -> None:
         stream.close()
 
 
-async def _format(reply: Reply, format: Callable[[Outputs], Result], batch: Outputs) -> Result:
-    """Many tokens take long enough to hold up other streams, so a thread does those."""
-    echoing = reply.echoes and any(output.start for _, output in batch)
-    if echoing or reply.is_bulky or len(batch) > INLINE_TOKENS:
-        return await asyncio.to_thread(format, batch)
-    return format(batch)
+def _parts(batch: Outputs) -> list[Outputs]:
+    starts = range(0, max(1, len(batch)), OUTPUTS_AT_ONCE)
+    return [batch[start : start + OUTPUTS_AT_ONCE] for start in starts]
+
+
+async def _format(format: Callable[[Outputs], Result], part: Outputs) -> Result:
+    """A prompt's scores come in one output, and take too long for the event loop."""
+    if any(output.prompt_scores for _, output in part):
+        return await asyncio.to_thread(format, part)
+    if len(part) == OUTPUTS_AT_ONCE:
+        await asyncio.sleep(0)
+    return format(part)
+
+
+def _start(fields: dict[str, str]) -> Message:
+    headers = [(name.encode(), value.encode()) for name, value in fields.items()]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 def _headers(report: Json) -> dict[str, str]:
