@@ -3,6 +3,7 @@ import hashlib
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import msgspec
 import numpy as np
@@ -47,6 +48,25 @@ def test_a_large_artifact_travels_in_parts_and_is_fetched_once(node, bucket, min
         (path,) = set(pool.map(lambda artifacts: artifacts.path(digest), sharers))
     assert path.read_bytes() == content and sharers[0].has(digest)
     assert sorted(starts) == [0, 5 * limits.MIB, 10 * limits.MIB]
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_checksum_headers_are_sent_only_if_asked_for(node, monkeypatch, asked):
+    sent, put_header = [], HTTPConnection.putheader
+    monkeypatch.setattr(
+        HTTPConnection, "putheader", lambda *a: sent.append(a[1:]) or put_header(*a)
+    )
+    monkeypatch.setattr(buckets, "PART_BYTES", 5 * limits.MIB)
+    if asked:
+        monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+    builder, worker = node("builder"), node("worker")
+    for content in (b"whole", bytes(6 * limits.MIB)):
+        digest = store(builder, content)
+        assert worker.path(digest).read_bytes() == content
+        worker.delete(digest)
+    headers = str(sent).lower()
+    assert "x-amz-content-sha256" in headers
+    assert any(word in headers for word in ("checksum", "aws-chunked", "trailer")) == asked
 
 
 def test_a_wrong_or_missing_object_never_enters_the_cache(node, tmp_path):

@@ -19,12 +19,15 @@ from sublet.platform.tenants.keyring import Keyring
 from sublet.platform.tenants.keys import Caller
 from sublet.platform.tenants.rates import open_counts
 from sublet.settings import Settings
-from sublet.store.artifacts import Artifacts
+from sublet.store import bucket
 from sublet.store.database import Database
 from sublet.store.opening import open_artifacts, open_blobs
+from sublet.store.pools import Pool
 
 # How long a stopping gateway waits for the worker's counts of the calls that it cut short.
 SETTLE_S = 3.0
+# LIMIT: A tenant's files on their way to or from S3 at once, on one gateway. Others wait 60 s
+TENANT_TRANSFERS, TRANSFER_WAIT_S = 4, 60.0
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +38,12 @@ class Services:
         self._is_gateway = seat is None
         self.settings = settings
         self.database = Database.open(settings)
-        self.artifacts: Artifacts = open_artifacts(settings)
+        self.artifacts = open_artifacts(settings)
         self.blobs = open_blobs(settings)
+        # Every use of `blobs` goes through this. Tokenizers have their own, as calls wait for them.
+        self.transfers = _storage_pool(threads=32)
+        self._fetchers = _storage_pool(threads=16)
+        self._fetching: dict[str, asyncio.Task[Path]] = {}
         seat = seat or _gateways_seat(settings)
         self.ledger = Ledger(self.database, seat, Path(settings.data) / "journal")
         self.keyring = Keyring(self.database)
@@ -78,8 +85,28 @@ class Services:
             routing.resolve, tenant.id, model, tenant.max_keep_alive_s, self.whole_prices
         )
 
+    async def fetch(self, tenant_id: str, digest: str) -> None:
+        """After this, `artifacts.path` answers at once for a minute. Callers share one download."""
+        if self.artifacts.has(digest):
+            return
+        if digest not in self._fetching:
+            fetching = self._fetchers.run(tenant_id, self.artifacts.path, digest)
+            task = self._fetching[digest] = asyncio.create_task(fetching)
+            task.add_done_callback(lambda _: self._fetching.pop(digest))
+        await asyncio.shield(self._fetching[digest])
+
     async def models(self, caller: Caller) -> list[routing.Listed]:
         return await self.database.read(routing.callable_models, caller.tenant.id)
+
+
+def _storage_pool(threads: int) -> Pool:
+    return Pool(
+        "The server's file store",
+        threads=threads,
+        share=TENANT_TRANSFERS,
+        wait_s=TRANSFER_WAIT_S,
+        code=bucket.OUTAGE,
+    )
 
 
 def _gateways_seat(settings: Settings) -> str | None:

@@ -21,6 +21,7 @@ URL = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.{0,900}))?", re.
 OUTAGE, DENIED = "storage_unavailable", "storage_denied"
 PART_BYTES, PARTS_AT_ONCE, PART_ATTEMPTS = 16 * limits.MIB, 8, 3
 CONNECT_TIMEOUT_S, READ_TIMEOUT_S = 3, 15
+FEWEST = "when_required"  # Google's and other stores refuse the checksums that boto3 would add
 
 log = logging.getLogger(__name__)
 
@@ -144,6 +145,8 @@ def _connect(endpoint: str | None) -> Any:
         read_timeout=READ_TIMEOUT_S,
         retries={"mode": "standard", "total_max_attempts": 2},
         max_pool_connections=4 * PARTS_AT_ONCE,
+        request_checksum_calculation=os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", FEWEST),
+        response_checksum_validation=os.environ.get("AWS_RESPONSE_CHECKSUM_VALIDATION", FEWEST),
     )
     try:
         return boto3.Session().client("s3", endpoint_url=endpoint, config=config)

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from typing import IO, Annotated, Any, Generic, Literal, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Annotated, Any, Generic, Literal, TypeVar
 from unicodedata import category
 from urllib.parse import quote
 
@@ -23,6 +23,7 @@ from sublet.platform import faults
 from sublet.platform.batch import files
 from sublet.platform.batch.files import File
 from sublet.platform.jobs import staging
+from sublet.store.blobs import Blobs
 from sublet.store.database import new_id
 
 FORM_BYTES = 64 * limits.KIB  # around the file
@@ -119,7 +120,9 @@ async def create_file(request: Request, caller: Authenticated) -> Response:
         await services.database.write(files.admit, file)
         content = folder.files / "file"
         try:
-            await asyncio.to_thread(files.store, services.database, services.blobs, file, content)
+            await services.transfers.run(
+                tenant_id, files.store, services.database, services.blobs, file, content
+            )
         except Exception:
             await services.database.write(files.abandon, file)
             raise
@@ -153,13 +156,23 @@ async def retrieve_file(request: Request, caller: Authenticated, id: str) -> Res
 async def retrieve_file_content(request: Request, caller: Authenticated, id: str) -> Response:
     services = services_of(request)
     file = await services.database.read(files.get, caller.tenant.id, id)
-    content = await asyncio.to_thread(services.blobs.open, files.key(file.id))
+    chunks = _chunks(services.blobs, [files.key(file.id)])
+
+    async def read() -> bytes:
+        return await services.transfers.run(caller.tenant.id, lambda: next(chunks, b""))
+
+    async def body(chunk: bytes) -> AsyncIterator[bytes]:
+        while chunk:
+            yield chunk
+            chunk = await read()
+
     headers = {
         "content-length": str(file.size_bytes),
         "content-disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
         "x-content-type-options": "nosniff",
     }
-    return StreamingResponse(_chunks(content), 200, headers, "application/octet-stream")
+    # The first chunk is read now, so that a store that fails gives an HTTP error.
+    return StreamingResponse(body(await read()), 200, headers, "application/octet-stream")
 
 
 @router.delete("/{id}", openapi_extra=describe(reply=DeletedView))
@@ -168,7 +181,9 @@ async def delete_file(request: Request, caller: Authenticated, id: str) -> Respo
     services = services_of(request)
     await services.database.write(files.delete, caller.tenant.id, id)
     with faults.despite_outage():  # a chore would come to it
-        await asyncio.to_thread(files.collect, services.database, services.blobs, 0.0, id=id)
+        await services.transfers.run(
+            caller.tenant.id, files.collect, services.database, services.blobs, 0.0, id=id
+        )
     return json_response(DeletedView(id=id))
 
 
@@ -200,10 +215,11 @@ async def _receive(
     return form, fields
 
 
-def _chunks(content: IO[bytes]) -> Iterator[bytes]:
-    with content:
-        while chunk := content.read(CHUNK_BYTES):
-            yield chunk
+def _chunks(blobs: Blobs, keys: list[str]) -> Iterator[bytes]:
+    for key in keys:
+        with blobs.open(key) as content:
+            while chunk := content.read(CHUNK_BYTES):
+                yield chunk
 
 
 def _view(file: File) -> FileView:

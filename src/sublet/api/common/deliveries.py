@@ -1,0 +1,44 @@
+"""Tells the ledger whether the reply to a call that was charged has left the gateway."""
+
+import asyncio
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sublet.billing.unsent import UnsentReplies
+
+
+class Deliveries:
+    """A reply is lost if it never began, or was an HTTP error, while its client still waited."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        unsent: UnsentReplies = scope["app"].state.services.unsent
+        id, is_owed = scope["request_id"], True
+
+        async def watched_receive() -> Message:
+            nonlocal is_owed
+            message = await receive()
+            is_owed &= message["type"] != "http.disconnect"
+            return message
+
+        async def watched_send(message: Message) -> None:
+            nonlocal is_owed
+            if "status" in message:
+                is_owed &= message["status"] >= 400
+            elif unsent.is_charged(id) and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                await send({"type": "http.response.body"})  # waits while much is still buffered
+                await asyncio.sleep(0)  # the event loop writes at the end of its turn
+                return
+            await send(message)
+
+        unsent.expect(id)
+        try:
+            await self._app(scope, watched_receive, watched_send)
+        finally:
+            unsent.conclude(id, is_lost=is_owed)
