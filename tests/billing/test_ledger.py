@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import errno
 import re
 import time
@@ -16,7 +17,13 @@ from sublet.billing.money import MAX_BALANCE_PICOUSD, Prices, format_usd
 from sublet.billing.reports import Selection
 from sublet.billing.tiers import Tariff
 from sublet.billing.verify import verify
-from sublet.errors import Conflict, InsufficientQuota, InvalidInput, NotFound, Unavailable
+from sublet.errors import (
+    CreditHeld,
+    InsufficientQuota,
+    InvalidInput,
+    NotFound,
+    Unavailable,
+)
 from sublet.store.tables import ledger as tables
 from tests.billing.books import at, charge, hold, new_tenant, outcome, read, started, used, write
 
@@ -122,16 +129,27 @@ def test_what_goes_with_a_charge_is_written_with_it_or_undoes_it(database):
     async def run():
         ledger = await started(database)
         await asyncio.gather(*(ledger.hold(hold(id, tenant, 10)) for id in "abc"))
-        posts = (
-            ledger.post(id, used(cost), also=partial(note, id=name))
-            for id, cost, name in (("a", 1, "line"), ("b", 2, "line"), ("c", 11, "too dear"))
-        )
-        return await asyncio.gather(*posts, return_exceptions=True)
+        await ledger.post_with(partial(note, id="line"), {"a": used(1), "c": used(11)})
+        with pytest.raises(IntegrityError):
+            await ledger.post_with(partial(note, id="line"), {"b": used(2)})
 
-    assert list(map(type, asyncio.run(run()))) == [type(None), IntegrityError, Conflict]
-    assert read(database, accounts.balance, tenant) == (99, 20)
+    asyncio.run(run())
+    assert read(database, accounts.balance, tenant) == (99, 10)  # c's was more than its hold
     notes = select(tables.gateways.c.id).filter_by(seat=None)
     assert read(database, lambda connection: connection.scalars(notes).all()) == ["line"]
+
+
+def test_calls_that_can_wait_leave_half_the_credit_to_the_others(database):
+    tenant = new_tenant(database, 100)
+
+    async def run():
+        ledger, held = await started(database), []
+        for id in "abcd":
+            with ledger.deferring(id), contextlib.suppress(CreditHeld):
+                held.append(await ledger.hold(hold(id, tenant, 20)))
+        return held, await ledger.hold(hold("online", tenant, 60))
+
+    assert asyncio.run(run()) == ([20, 20], 60)
 
 
 def test_only_a_lapsed_lease_is_recovered_whatever_the_wall_clock_does(database):

@@ -126,6 +126,7 @@ def test_a_batch_gives_what_calls_give_at_the_flex_price(
         reply = ChatCompletion.model_validate(row["response"]["body"], strict=True)
         called = caller.openai.chat.completions.create(**body)
         assert reply.service_tier == "flex"
+        assert row["id"] == f"batch_{row['response']['request_id']}"
         assert reply.choices[0].message.content == called.choices[0].message.content
     assert 2 * Decimal(tenant.usage()["cost"]) == Decimal(caller.usage()["cost"])
     failures = [(row["line"], row["response"]) for row in errors]
@@ -176,7 +177,13 @@ def test_cancelling_keeps_what_was_answered_even_if_the_input_was_deleted(server
     answers, errors = check_accounted(tenant, client, batch)
     assert answers and {row["error"]["code"] for row in errors} == {"batch_cancelled"}
     assert client.batches.cancel(batch.id) == batch
-    wait_until(lambda: not sql(server, "SELECT 1 FROM batch_results WHERE batch_id = ?", batch.id))
+    wait_until(lambda: not sql(server, "SELECT 1 FROM parts WHERE owner_id = ?", batch.id))
+    files = (batch.output_file_id, batch.error_file_id)
+    parts = sql(server, "SELECT id FROM parts WHERE owner_id IN (?, ?)", *files)
+    assert len(parts) == 2 and all(is_stored(server, id) for (id,) in parts)
+    for id in files:
+        client.files.delete(id)
+    assert not any(is_stored(server, id) for (id,) in parts)
 
 
 def test_a_batch_expires_with_what_it_has(server, tenant, client):
@@ -204,6 +211,20 @@ def test_results_that_fill_the_quota_end_the_batch(server):
     batch = wait_for(client, submit(client, ENDLESS))
     assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_quota_exceeded")
     assert check_accounted(tenant, client, batch)[0]
+    assert client.files.retrieve(batch.output_file_id).bytes <= 1000
+    fields = {"input_file_id": batch.input_file_id, "endpoint": COMPLETIONS}
+    again = wait_for(client, client.batches.create(**fields, completion_window="24h"))
+    assert (again.errors.data[0].code, again.error_file_id) == ("storage_quota_exceeded", None)
+
+
+def test_a_batch_leaves_its_tenant_room_in_the_queue_and_credit(server):
+    tenant = server.tenant(credit="0.002")  # 64 of these lines would hold more
+    client = strict_client(tenant)
+    running = submit(client, jsonl([SHORT | {"n": 16, "max_tokens": 200}] * 200))
+    wait_until(lambda: Decimal(tenant.usage()["held"]))
+    for _ in range(10):
+        assert client.completions.create(model="tiny", prompt="Hi", max_tokens=2).choices
+    assert client.batches.cancel(running.id).status == "cancelling"
 
 
 def test_revoking_its_key_ends_a_batch(tenant, client):
@@ -227,5 +248,5 @@ def test_a_batch_waits_while_its_tenant_is_suspended_and_goes_with_it(server, te
     assert (resumed.status, resumed.request_counts.failed) == ("in_progress", 0)
     server.admin.call("DELETE", path)
     wait_until(lambda: not server.child("jobs").children())
-    assert not sql(server, "SELECT 1 FROM batch_results WHERE batch_id = ?", running.id)
+    wait_until(lambda: not sql(server, "SELECT 1 FROM parts WHERE owner_id = ?", running.id))
     wait_until(lambda: not is_stored(server, running.input_file_id))

@@ -22,6 +22,7 @@ from sublet.platform.tenants import tenants
 from sublet.settings import Settings
 from sublet.store import migrate
 from sublet.store.database import Database
+from sublet.store.tables.batches import results
 from sublet.text import config
 from testbed import finetunes, graphs, models
 from testbed.batches import COMPLETIONS, jsonl, submit, wait_for
@@ -153,7 +154,10 @@ def _leave_unfinished(plane, adapter):
     id = other.ok("POST", "batches", json=fields)["id"]
     batch = plane.read(batches.get, plane.read(tenants.get, "globex").id, id)
     batch = plane.write(batches.begin, batch, Survey(2, "tiny", []))
-    plane.write(batches.keep, batch, 1, FIRST_RESULT, batches.Counts(completed=1))
+    row = {"batch_id": id, "line": 1, "succeeded": True, "content": FIRST_RESULT}
+    with plane.database.writing() as connection:  # as schema 0001 kept it, whose table remains
+        batches.count(connection, batch, 0, [batches.Counts(completed=1)])
+        connection.execute(results.insert(), row)
     return {"key": other.key, "batch": id, "build": other.upload(adapter, "f").json()["status_url"]}
 
 

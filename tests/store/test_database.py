@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from sqlalchemy import (
 )
 
 from sublet.errors import InvalidInput, Unavailable
+from sublet.store import database as module
 from sublet.store.database import Database, upsert
 from sublet.store.prepared import Prepared
 
@@ -154,6 +156,34 @@ def test_a_server_that_hangs_is_given_up_on(counting, monkeypatch):
         session.suspend()
     session.resume()
     monkeypatch.undo()
+    add_one(counting)
+
+
+def test_one_tenants_endless_reads_are_stopped_and_hold_nobody_else_up(counting, monkeypatch):
+    monkeypatch.setattr(module, "READ_S", 0.2)
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT max(i) FROM n"
+    let_go = threading.Event()
+
+    def heavy(connection):
+        let_go.wait()
+        connection.exec_driver_sql(endless).all()
+
+    async def run():
+        asyncio.get_running_loop().set_default_executor(spent := ThreadPoolExecutor())
+        spent.shutdown()
+        module.tenant_id.set("noisy")
+        reads = asyncio.gather(*(counting.read(heavy) for _ in range(8)), return_exceptions=True)
+        await asyncio.sleep(0)
+        try:
+            found = [await counting.look_up(count)]  # its own calls go on too
+            module.tenant_id.set("quiet")
+            found += [await counting.read(count), await counting.write(count)]
+        finally:
+            let_go.set()
+        return found, await reads
+
+    found, refusals = asyncio.run(run())
+    assert found == [0, 0, 0] and all("too long" in error.message for error in refusals)
     add_one(counting)
 
 

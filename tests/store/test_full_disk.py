@@ -7,45 +7,111 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
+import openai
 import pytest
 
+from sublet import limits
 from sublet.errors import SubletError
-from testbed.server import Server
+from sublet.store.disk import SPARE_BYTES
+from testbed import models
+from testbed.batches import check_accounted, jsonl, strict_client, submit, wait_for
+from testbed.server import Server, wait_until
 
 PRIVATELY = ["unshare", "--map-root-user", "--mount"]
 ROOMY = "size=2g"  # more than the reserve. Only what is written takes memory
+ROOM_BYTES = 12 << 20  # above the reserve, for a batch to fill
+SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 2}
+LARGE = SHORT | {"prompt": list(range(5, 205)), "echo": True, "n": 128, "max_tokens": 1}
 
 
 def test_a_full_disk_gives_clear_errors_and_corrupts_nothing(tmp_path, tiny_llama, request):
     probe = [*PRIVATELY, "mount", "-t", "tmpfs", "none", tmp_path]
     if not shutil.which("unshare") or subprocess.run(probe).returncode:
         pytest.skip("This system gives no mount namespace, in which to make a small disk.")
-    script = [sys.executable, "-m", "tests.store.test_full_disk", tmp_path, tiny_llama]
+    adapter = models.tiny_adapter(tmp_path / "adapter", tiny_llama)
+    script = [sys.executable, "-m", "tests.store.test_full_disk", tmp_path, tiny_llama, adapter]
     subprocess.run([*PRIVATELY, *script], check=True, cwd=request.config.rootpath)
+
+
+def resize(disk, free_bytes):
+    size = f"remount,size={shutil.disk_usage(disk).used + free_bytes}"
+    subprocess.run(["mount", "-o", size, "none", disk], check=True)
+
+
+def fill(disk):
+    with pytest.raises(OSError, match="No space"), (disk / "ballast").open("ab") as ballast:
+        ballast.write(bytes(16 << 20))
 
 
 @contextlib.contextmanager
 def filled(disk):
-    size = f"remount,size={shutil.disk_usage(disk).used + (256 << 10)}"
-    subprocess.run(["mount", "-o", size, "none", disk], check=True)
-    with pytest.raises(OSError, match="No space"):
-        (disk / "ballast").write_bytes(bytes(1 << 20))
+    resize(disk, 256 << 10)
+    fill(disk)
     yield
     (disk / "ballast").unlink()
     subprocess.run(["mount", "-o", f"remount,{ROOMY}", "none", disk], check=True)
 
 
-def fill_under_a_server(folder, backbone):
+def blob_bytes(server):
+    with contextlib.suppress(FileNotFoundError):
+        return sum(path.stat().st_size for path in server.data.glob("blobs/files/*"))
+
+
+def a_batch_stops_at_the_reserve(server):
+    tenant, other = server.tenant(), server.tenant()
+    client = strict_client(tenant)
+    resize(server.data, limits.DISK_RESERVE_BYTES + ROOM_BYTES - SPARE_BYTES)
+    batch = wait_for(client, submit(client, jsonl([LARGE] * 400)))
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "disk_full"), batch
+    assert all(check_accounted(tenant, client, batch))
+    assert ROOM_BYTES / 2 < client.files.retrieve(batch.output_file_id).bytes < ROOM_BYTES
+    assert (server.data / "sublet.db").stat().st_size < ROOM_BYTES / 4
+    assert httpx.get(f"{server.url}/readyz").status_code == 200
+    other.call("POST", "/v1/completions", json=SHORT)
+    other.call("POST", "/v1/keys", json={"name": "still works"})
+    server.admin.call("DELETE", f"/admin/tenants/{tenant.name}")
+    wait_until(lambda: blob_bytes(server) == 0)
+
+
+def room_is_given_back_on_a_full_disk(server, adapter):
+    tenant = server.tenant()
+    client, backbones = strict_client(tenant), set(server.data.glob("artifacts/*"))
+    tenant.deploy(adapter, "tuned")
+    file = client.files.create(file=b"{}", purpose="batch")
+    batch = submit(client, jsonl([SHORT] * 4 + [SHORT | {"max_tokens": 200}] * 2000))
+    wait_for(client, batch, lambda batch: batch.request_counts.completed)
+    server.kill()
+    with filled(server.data):
+        server.start()
+        fill(server.data)
+        ready = httpx.get(f"{server.url}/readyz")
+        assert (ready.status_code, ready.json()["error"]["code"]) == (503, "disk_full")
+        with contextlib.suppress(openai.ConflictError):  # it may have found the disk full first
+            client.batches.cancel(batch.id)
+        assert all(check_accounted(tenant, client, wait_for(client, batch)))
+        fill(server.data)
+        client.files.delete(file.id)
+        tenant.call("DELETE", "/v1/functions/tuned")
+        server.admin.call("DELETE", f"/admin/tenants/{tenant.name}")
+        wait_until(lambda: blob_bytes(server) == 0)
+        wait_until(lambda: set(server.data.glob("artifacts/*")) == backbones)
+    assert httpx.get(f"{server.url}/readyz").status_code == 200
+
+
+def fill_under_a_server(folder, backbone, adapter):
     server = Server(folder)
     server.data.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", ROOMY, "none", server.data], check=True)
     with server:
         server.add_backbone("tiny", backbone)
+        a_batch_stops_at_the_reserve(server)
+        room_is_given_back_on_a_full_disk(server, adapter)
         tenant, answered = server.tenant(), 0
 
         def call():
             nonlocal answered
-            tenant.call("POST", "/v1/completions", json={"model": "tiny", "prompt": "Hello"})
+            tenant.call("POST", "/v1/completions", json=SHORT)
             answered += 1
 
         call()
@@ -53,8 +119,7 @@ def fill_under_a_server(folder, backbone):
         with filled(server.data):
             for attempt in (call, server.tenant, lambda: server.add_backbone("more", backbone)):
                 with pytest.raises(SubletError, match=r"disk is (nearly )?full"):
-                    for _ in range(1000):  # the log may have room for a while
-                        attempt()
+                    attempt()
             assert "no room" in server.cli("backup", server.data / "backup").stderr
             restore = ("restore", folder / "backup", "--data", server.data / "copy")
             assert "No space" in server.cli(*restore).stderr

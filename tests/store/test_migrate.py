@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from sublet.errors import InvalidInput, Unavailable
 from sublet.platform.data_folder import prepare
 from sublet.settings import Settings
-from sublet.store import guards
+from sublet.store import guards, sqlite_file
 from sublet.store import migrate as migrations
 from sublet.store.database import Database
 from sublet.store.migrate import check_schema, migrate
@@ -110,7 +110,7 @@ def test_a_failed_migration_changes_nothing(database, database_url, tmp_path, ne
 
 
 def test_a_migration_takes_a_snapshot_first(tmp_path, next_release):
-    path, saved = tmp_path / "data/sublet.db", tmp_path / "data" / migrations.SNAPSHOT
+    path, saved = tmp_path / "data/sublet.db", tmp_path / "data" / sqlite_file.SNAPSHOT
     before = migrate(path)
     with contextlib.closing(Database(path)) as database:
         with database.writing() as connection:

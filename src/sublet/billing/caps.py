@@ -22,6 +22,12 @@ class Cap(NamedTuple):
     def free_picousd(self) -> int:
         return max(0, self.left_picousd - self.held_picousd)
 
+    def is_crowded_by(self, amount_picousd: int) -> bool:
+        """Whether over half would be held. A call that is alone may hold it all."""
+        return (
+            self.held_picousd > 0 and 2 * (self.held_picousd + amount_picousd) > self.left_picousd
+        )
+
 
 class Caps:
     """For a group of holds whose accounts are locked. It counts those not yet written."""

@@ -4,7 +4,7 @@ A group of operations locks its accounts, is decided in memory, and is written i
 of statements. Refusals are returned, not raised, since others share the transaction.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from sublet.billing import accounts, caps, usage
 from sublet.billing.accounts import Account
 from sublet.billing.budgets import IS_OPEN as IS_OPEN
 from sublet.billing.usage import Charge, Usage
-from sublet.errors import Conflict, NotFound, SubletError
+from sublet.errors import Conflict, CreditHeld, NotFound, SubletError
 from sublet.store.prepared import Prepared
 from sublet.store.tables import ledger as tables
 from sublet.store.tables.ledger import holds
@@ -49,6 +49,7 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
     target_id: str  # its artifacts are kept while the hold is open
     amount_picousd: int
     at_least_picousd: int | None = None  # take a smaller balance whole, down to this much
+    can_wait: bool = False  # so it leaves half of what may be spent to the calls that cannot
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -57,7 +58,6 @@ class Ending(msgspec.Struct, frozen=True):
     usage: Usage | None = None  # when posted
     delivered: bool = False  # the client has part of the answer
     ended_at: float | None = None  # if that was before now
-    also: Callable[[Connection], None] | None = None  # written with the charge, or not at all
 
 
 class _Known(msgspec.Struct):
@@ -121,6 +121,8 @@ class _Group:
         amount = min(most, *(cap.free_picousd for cap in limits))
         if amount < least:
             return caps.refusal(limits, least)
+        if hold.can_wait and any(cap.is_crowded_by(amount) for cap in limits):
+            return CreditHeld("Running calls hold as much credit as a batch may take.")
         self._caps.hold(account, hold.key_id, amount)
         made = self._holds[hold.id] = _Known(hold.id, hold.tenant_id, hold.key_id, amount, "open")
         terms = {"gateway_id": self._gateway_id, "target_id": hold.target_id}
@@ -160,9 +162,6 @@ class _Group:
             _END.run(connection, states)
         if self._opened or self._ended:
             accounts.save(connection, *self._accounts.values())
-        for ending in self._ended.values():
-            if ending.also:
-                ending.also(connection)
         if self._charges:
             usage.record(connection, self._charges)
 

@@ -5,10 +5,11 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from sublet.billing import holds, journal, leases
@@ -80,6 +81,9 @@ class Ledger:
 
     async def hold(self, hold: Hold) -> int:
         """The amount held, or the refusal. The caller must then `post` or `void` it."""
+        self._database.check_disk()
+        if hold.id in self._deferred:
+            hold = replace(hold, can_wait=True)
         try:
             held = await self._perform(hold) or 0
         except asyncio.CancelledError:
@@ -88,28 +92,42 @@ class Ledger:
         self._open.add(hold.id)
         return held
 
-    async def post(
-        self,
-        id: str,
-        usage: Usage,
-        *,
-        delivered: bool = False,
-        also: Callable[[Connection], None] | None = None,
-    ) -> None:
+    async def post(self, id: str, usage: Usage, *, delivered: bool = False) -> None:
         """Charge at most the hold and release the rest. The charge is on disk on return.
 
-        `also` runs in the charge's transaction, and undoes it by raising. Without one, the charge
-        goes to the journal if the database is down. If that fails too, a call that `delivered`
+        It goes to the journal if the database is down. If that fails too, a call that `delivered`
         tokens is charged once the database is back, and any other is voided then.
         """
         if id in self._deferred:
             self._deferred[id].append(usage)
         else:
-            await self._perform(Ending(id, "posted", usage, delivered, also=also))
+            await self._perform(Ending(id, "posted", usage, delivered))
+
+    async def post_with(
+        self, change: Callable[[Connection], None], charges: Mapping[str, Usage]
+    ) -> None:
+        """Write `change` and the charges, by request id, in one transaction.
+
+        If that fails, the holds stay open: the caller must try again, or void them.
+        """
+
+        def commit() -> None:
+            posts = [Ending(id, "posted", usage) for id, usage in charges.items()]
+            with self._database.writing(serial=False) as connection:
+                change(connection)
+                outcomes = holds.end(connection, posts, time.time())
+                for id, refusal in zip(charges, outcomes, strict=True):
+                    if refusal:  # a worker counted more than it was asked for
+                        log.error("%s is delivered free of charge: %s", id, refusal)
+                        holds.end(connection, [Ending(id, "voided")], time.time())
+
+        await asyncio.get_running_loop().run_in_executor(self._writer, commit)
+        self._open -= charges.keys()
+        self._ended.set()
 
     @contextlib.contextmanager
     def deferring(self, id: str) -> Iterator[list[Usage]]:
-        """Within the block, `post` only lists its usage. The caller must then post or void it."""
+        """For a call that can wait. `post` only lists its usage, to be posted or voided later."""
         try:
             yield self._deferred.setdefault(id, [])
         finally:
@@ -179,7 +197,7 @@ class Ledger:
 
     def _put_off(self, operations: list[Operation], error: Unavailable) -> list[Outcome]:
         endings = [each for each in operations if isinstance(each, Ending)]
-        charges = {e.id: e.usage for e in endings if e.usage and not e.also}
+        charges = {e.id: e.usage for e in endings if e.usage}
         kept: set[str] = set()
         if charges and self._journal_folder:
             try:

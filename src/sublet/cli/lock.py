@@ -1,47 +1,88 @@
-"""The lock on a data folder. Its file also tells local commands where the server listens."""
+"""The lock on a data folder, and the file that tells local commands where its server listens.
 
+The folder itself is locked, since a file could be deleted, and made anew by a second server.
+"""
+
+import contextlib
 import fcntl
 import os
 import time
 from pathlib import Path
-from typing import TextIO
+from typing import Self, TextIO
 
 from sublet.errors import Conflict
 
+FILE = "lock"
 # The children of a server that was killed hold the lock for a moment longer.
 PATIENCE_S = 2.0
 RETRY_S = 0.05
 
 
-def acquire(data: Path) -> TextIO:
-    """The folder stays locked until every process that has the returned file has ended."""
-    data.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file = (data / "lock").open("a")
-    deadline = time.monotonic() + PATIENCE_S
-    while not _try(file, fcntl.LOCK_EX):
-        if time.monotonic() > deadline:
-            file.close()
-            raise Conflict(f"Another server is using {data}. Stop it, or choose another --data.")
-        time.sleep(RETRY_S)
-    file.truncate(0)
-    return file
+class Lock:
+    """The folder stays locked until every process that has the `descriptor` has ended."""
+
+    def __init__(self, data: Path) -> None:
+        data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._data = data
+        self.descriptor = os.open(data, os.O_RDONLY)
+        try:
+            self._take(self.descriptor)
+            self._file = self._open_file()
+        except BaseException:
+            os.close(self.descriptor)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        os.close(self.descriptor)
+
+    def announce(self, url: str) -> None:
+        """Call it now and then, to make up for a deleted file or a disk that was full."""
+        with contextlib.suppress(OSError, Conflict):
+            if not (self._data / FILE).exists():
+                deleted, self._file = self._file, self._open_file()
+                deleted.close()
+            if not os.fstat(self._file.fileno()).st_size:
+                os.write(self._file.fileno(), f"{os.getpid()} {url}\n".encode())
+
+    def withdraw(self) -> None:
+        self._file.truncate(0)
+
+    def _open_file(self) -> TextIO:
+        with contextlib.ExitStack() as undo:
+            file = undo.enter_context((self._data / FILE).open("a"))
+            self._take(file.fileno())
+            file.truncate(0)
+            undo.pop_all()
+        return file
+
+    def _take(self, descriptor: int) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while not _try(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                cure = "Stop it, or choose another --data"
+                raise Conflict(f"Another server is using {self._data}. {cure}.")
+            time.sleep(RETRY_S)
 
 
 def holder_url(data: Path) -> str | None:
     """The URL of the server that runs on `data` now. A stopped one's port may be anybody's."""
     try:
-        with (data / "lock").open() as file:
+        with (data / FILE).open() as file:
             pid, url = file.read().split()
             # The lock alone would also vouch for the last server's line, until the next clears it.
             os.kill(int(pid), 0)
-            return None if _try(file, fcntl.LOCK_SH) else url
+            return None if _try(file.fileno(), fcntl.LOCK_SH) else url
     except (OSError, ValueError):
         return None
 
 
-def _try(file: TextIO, mode: int) -> bool:
+def _try(descriptor: int, mode: int) -> bool:
     try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -51,10 +51,14 @@ def serve(
 
 
 def gateway(
-    host: Host = None, port: Port = None, public_url: PublicUrl = None, config: Config = None
+    data: Data = None,
+    host: Host = None,
+    port: Port = None,
+    public_url: PublicUrl = None,
+    config: Config = None,
 ) -> None:
     """Run one of a cluster's gateways (operator)."""
-    settings = read_settings(config, host=host, port=port, public_url=public_url)
+    settings = read_settings(config, data=data, host=host, port=port, public_url=public_url)
     _check_services(settings, "database_url", "redis_url", "s3_url")
     if not os.environ.get(admin_key.VARIABLE):
         raise InvalidInput(f"A cluster's gateways share one admin key. Set {admin_key.VARIABLE}.")
@@ -62,16 +66,16 @@ def gateway(
     _become(settings, "roles", "gateway")
 
 
-def worker(config: Config = None) -> None:
+def worker(data: Data = None, config: Config = None) -> None:
     """Run this machine's workers in a cluster (operator)."""
-    settings = read_settings(config)
+    settings = read_settings(config, data=data)
     _check_services(settings, "redis_url", "s3_url")
     _become(settings, "workforce")
 
 
-def jobs(config: Config = None) -> None:
+def jobs(data: Data = None, config: Config = None) -> None:
     """Run a cluster's builds, batches and periodic work (operator)."""
-    settings = read_settings(config)
+    settings = read_settings(config, data=data)
     _check_services(settings, "database_url", "redis_url", "s3_url")
     _check_security(settings)
     _become(settings, "roles", "jobs")

@@ -50,7 +50,7 @@ def restore(
 
     settings, saved = read_settings(config, data=data), manifest.read(folder)
     restore.check(settings, saved)  # before the lock, whose file would be a change
-    with lock.acquire(Path(settings.data)):
+    with lock.Lock(Path(settings.data)):
         ledger = restore.restore(settings, folder, saved)
     if not ledger.ok:
         raise SubletError(

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from sublet.errors import SubletError, Unavailable
-from sublet.store import bucket, database
+from sublet.store import bucket, database, disk
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 OUTAGES = (database.OUTAGE, bucket.OUTAGE)
@@ -20,7 +20,7 @@ def explain(error: Exception, id: str) -> SubletError:
         return error
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         log.error("%s failed, as the disk is full", id)
-        return Unavailable("The server's disk is full. Tell its operator.")
+        return disk.full()
     log.error("%s failed", id, exc_info=error)
     return SubletError(f"The server failed. Its log has the cause under {id}.")
 
@@ -28,6 +28,12 @@ def explain(error: Exception, id: str) -> SubletError:
 def is_outage(error: BaseException) -> bool:
     """Whether the database or the bucket is down, so that the same work can succeed later."""
     return isinstance(error, Unavailable) and error.code in OUTAGES
+
+
+def is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in DISK_FULL
+    return isinstance(error, Unavailable) and error.code == disk.FULL
 
 
 @contextlib.contextmanager

@@ -1,28 +1,34 @@
 """Connections and transactions. Code above this takes a `Connection` and never commits."""
 
-import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 from sqlalchemy.dialects import sqlite
 
 from sublet.errors import InvalidInput, SubletError, Unavailable
 from sublet.settings import Settings
+from sublet.store import disk
+from sublet.store.pools import Pool
 from sublet.store.prepared import run_on_sqlite
 
 BUSY_TIMEOUT_S = 30.0
-READER_THREADS = 4
-PRAGMAS = ("foreign_keys = ON", "journal_size_limit = 67108864")
+LOOK_UP_S = 5.0
+READ_S = 30.0  # LIMIT: one read of the database, such as a list or a report
+STEPS_PER_LOOK = 100_000  # of SQLite's, between two looks at the clock
+# Some builds of SQLite zero what is deleted, for which the log would need as much room again.
+PRAGMAS = ("foreign_keys = ON", "journal_size_limit = 16777216", "secure_delete = FAST")
 DISK_FULL, TOO_LONG_TO_INDEX, STANDBY = ("SQLITE_FULL", "53100"), "54000", "25006"
+TOO_SLOW = ("SQLITE_INTERRUPT", "57014")
 OUTAGE = "database_unavailable"
 UNFIT = "A number in the request is out of range, or a text is too long or is not valid Unicode."
 
@@ -33,6 +39,9 @@ Place = Path | str  # SQLite's file, or PostgreSQL's URL
 Begin = Callable[[Connection], object]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+# Whose share of the threads a request uses. The operator and the chores have the empty one.
+tenant_id: ContextVar[str] = ContextVar("tenant_id", default="")
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +55,19 @@ def locate(settings: Settings) -> Place:
     return settings.database_url or settings.database_path
 
 
+def disk_room_bytes(connection: Connection) -> float:
+    """What the database may grow by before its disk is down to the reserve, if that can be seen."""
+    url = connection.engine.url
+    is_local = connection.dialect.name == "sqlite"
+    return disk.room_bytes(Path(str(url.database)).parent) if is_local else math.inf
+
+
 class Database:
     def __init__(self, place: Place) -> None:
-        self._is_local = isinstance(place, Path)
+        self._folder = place.parent if isinstance(place, Path) else None
         if isinstance(place, Path):
             self._engine = _sqlite(place)
-            self._reading: Begin = _begin_reading
+            self._reading: Callable[..., object] = _begin_reading
             self._serial: Begin = _begin_writing
             self._concurrent: Begin = _begin_writing
         else:
@@ -60,16 +76,25 @@ class Database:
             self._engine = postgres.engine(place)
             self._reading = postgres.begin_reading
             self._serial, self._concurrent = postgres.begin_serial, postgres.begin_concurrent
-        # Calls look up keys and models here, and must not queue behind slow work.
-        self._readers = ThreadPoolExecutor(READER_THREADS, "database")
+        # These and the ledger's are no more threads than PostgreSQL's pool has connections.
+        pool = partial(Pool, "The database", code=OUTAGE)
+        self._look_ups = pool(threads=4, share=3, wait_s=10.0)  # what calls wait for
+        self._readers = pool(threads=6, share=2, wait_s=20.0)
+        self._scanner = pool(threads=1, share=1, wait_s=600.0)
+        self._writers = pool(threads=2, share=1, wait_s=20.0)
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
         return cls(locate(settings))
 
-    def reading(self) -> contextlib.AbstractContextManager[Connection]:
-        """A snapshot: every query in it sees the same moment."""
-        return _transaction(self._engine, self._reading)
+    def check_disk(self) -> None:
+        """Refuse new work once the disk is down to its floor. PostgreSQL's cannot be seen."""
+        if self._folder:
+            disk.check_floor(self._folder)
+
+    def reading(self, most_s: float | None = None) -> contextlib.AbstractContextManager[Connection]:
+        """A snapshot: every query in it sees the same moment. One is stopped after `most_s`."""
+        return _transaction(self._engine, partial(self._reading, most_s=most_s))
 
     def writing(
         self, *, serial: bool = True, durable: bool = True
@@ -80,7 +105,9 @@ class Database:
         them, so they must decide by conditional updates, and take rows in one order.
         One that is not `durable` may be lost to a power cut, until the next that is.
         """
-        if self._is_local and not durable:
+        if self._folder:
+            disk.make_room(self._folder)
+        if self._folder and not durable:
             return _transaction(self._engine, partial(_begin_writing, synchronous="NORMAL"))
         return _transaction(self._engine, self._serial if serial else self._concurrent)
 
@@ -90,11 +117,11 @@ class Database:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        def run() -> Result:
-            with self.reading() as connection:
-                return query(connection, *args, **kwargs)
+        return await self._read_on(self._readers, READ_S, lambda c: query(c, *args, **kwargs))
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+    async def scan(self, query: Callable[[Connection], Result]) -> Result:
+        """The operator's `read` of whole tables, which may take any time."""
+        return await self._read_on(self._scanner, None, query)
 
     async def look_up(
         self,
@@ -106,8 +133,10 @@ class Database:
 
         SQLite's readers wait for no writer, and answer that sooner than a thread would wake.
         """
-        if not self._is_local:
-            return await self.read(query, *args, **kwargs)
+        if self._folder is None:
+            return await self._read_on(
+                self._look_ups, LOOK_UP_S, lambda c: query(c, *args, **kwargs)
+            )
         with self.reading() as connection:
             return query(connection, *args, **kwargs)
 
@@ -121,11 +150,20 @@ class Database:
             with self.writing() as connection:
                 return change(connection, *args, **kwargs)
 
-        return await asyncio.to_thread(run)
+        return await self._writers.run(tenant_id.get(), run)
 
     def close(self) -> None:
         """Close idle connections, as is needed before a fork. Later use opens new ones."""
         self._engine.dispose()
+
+    async def _read_on(
+        self, pool: Pool, most_s: float | None, query: Callable[[Connection], Result]
+    ) -> Result:
+        def run() -> Result:
+            with self.reading(most_s) as connection:
+                return query(connection)
+
+        return await pool.run(tenant_id.get(), run)
 
 
 @contextlib.contextmanager
@@ -164,7 +202,9 @@ def _explain(error: exc.StatementError) -> SubletError | None:
     if isinstance(error, exc.DataError) or state == TOO_LONG_TO_INDEX:
         return InvalidInput(UNFIT)
     if state in DISK_FULL:
-        return Unavailable("The database's disk is full. Tell its operator.", code="disk_full")
+        return Unavailable("The database's disk is full. Tell its operator.", code=disk.FULL)
+    if state in TOO_SLOW:
+        return Unavailable("The database took too long. Ask for less, or try later.", code=OUTAGE)
     is_cut_off = isinstance(error, exc.DBAPIError) and error.connection_invalidated
     if not (isinstance(error, exc.OperationalError) or is_cut_off or state == STANDBY):
         return None
@@ -175,15 +215,23 @@ def _explain(error: exc.StatementError) -> SubletError | None:
     return Unavailable("The database is not available. Try again shortly.", code=OUTAGE)
 
 
-def _begin_reading(connection: Connection) -> None:
-    connection.begin()  # sends nothing, but SQLAlchemy commits only what it has begun
+def _begin_reading(connection: Connection, most_s: float | None) -> None:
+    _begin_on_sqlite(connection, most_s)
     run_on_sqlite(connection, "BEGIN")
 
 
 def _begin_writing(connection: Connection, synchronous: str = "FULL") -> None:
-    connection.begin()
+    _begin_on_sqlite(connection, None)
     run_on_sqlite(connection, f"PRAGMA synchronous = {synchronous}")
     run_on_sqlite(connection, "BEGIN IMMEDIATE")
+
+
+def _begin_on_sqlite(connection: Connection, most_s: float | None) -> None:
+    connection.begin()  # sends nothing, but SQLAlchemy commits only what it has begun
+    deadline = time.monotonic() + (most_s or math.inf)
+    driver = cast(sqlite3.Connection, connection.connection.driver_connection)
+    is_late = (lambda: time.monotonic() > deadline) if most_s else None
+    driver.set_progress_handler(is_late, STEPS_PER_LOOK)
 
 
 def _sqlite(path: Path) -> Engine:

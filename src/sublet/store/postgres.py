@@ -60,8 +60,10 @@ def engine(url: str) -> Engine:
     return made
 
 
-def begin_reading(connection: Connection) -> None:
-    _begin(connection, "REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '30s'", math.inf)
+def begin_reading(connection: Connection, most_s: float | None) -> None:
+    limit = f"statement_timeout = {round(1000 * most_s)}" if most_s else "lock_timeout = '30s'"
+    patience_s = (most_s or math.inf) + BEGIN_PATIENCE_S
+    _begin(connection, f"REPEATABLE READ READ ONLY; SET LOCAL {limit}", patience_s)
 
 
 def begin_concurrent(connection: Connection) -> None:

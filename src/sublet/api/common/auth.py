@@ -13,14 +13,17 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Depends, Request
 from fastapi.dependencies.models import Dependant
+from sqlalchemy import Connection
 
 from sublet import limits
 from sublet.errors import Forbidden, InvalidInput, SubletError, Unauthorized, Unavailable
 from sublet.platform.services import Services
-from sublet.platform.tenants import admin_key, audit, keys, rates
+from sublet.platform.tenants import admin_key, audit, keys, rates, storage
 from sublet.platform.tenants.keys import Caller, Scope
+from sublet.store import database
 
 READS = ("GET", "HEAD")
+STOPPING = ("/cancel", "/suspend", "/drain")  # which a full disk allows, as it does DELETE
 PAGING = {"after", "limit"}  # a client may send them to any list, even one that is never cut
 METRICS_PATHS = ("/metrics", "/metrics/cluster")
 METRICS_KEY_VARIABLE = "SUBLET_METRICS_KEY"
@@ -60,6 +63,7 @@ def for_what_calls_use() -> Any:
             async with request.scope["share"].reading():
                 yield
             return
+        _check_disk(request)
         tenant = (await caller_now(request)).tenant
         await rates.count_change(services_of(request).counts, tenant.id, "infer")
         yield
@@ -129,6 +133,7 @@ async def _authenticate(request: Request, digest: str) -> Caller:
         raise Forbidden(f"This key is for /t/{caller.tenant.name}/v1.")
     request.scope["caller"], request.scope["confirm_key"] = caller, confirm
     request.scope["share"].open(caller.tenant.id)
+    database.tenant_id.set(caller.tenant.id)
     return caller
 
 
@@ -169,7 +174,18 @@ async def _audited(request: Request, actor: str, tenant_name: str | None) -> Asy
         return
     services, scope = services_of(request), request.scope
     id, what = scope["request_id"], (scope["route"].name, request.method, scope["path"])
-    await services.database.write(audit.begin, id, actor, tenant_name, *what)
+
+    def begin(connection: Connection) -> bool:
+        """Gives whether the entry has room. A removal is recorded even if it has none."""
+        caller = scope.get("caller")
+        refusal = storage.record_refusal(connection, caller.tenant.id) if caller else None
+        if refusal and not _is_removal(request):
+            raise refusal
+        audit.begin(connection, id, actor, tenant_name, *what)
+        return refusal is None
+
+    _check_disk(request)
+    has_room = await services.database.write(begin)
     outcome, details = SubletError.code, {}
     try:
         yield
@@ -182,7 +198,19 @@ async def _audited(request: Request, actor: str, tenant_name: str | None) -> Asy
         if tenant_name:
             services.keyring.forget(tenant_name)
         with contextlib.suppress(Unavailable):  # the action stands, and its reply may hold a key
-            await services.database.write(audit.end, id, outcome, details)
+            if has_room or outcome == "ok":
+                await services.database.write(audit.end, id, outcome, details)
+            else:
+                await services.database.write(storage.forget_request, id)
+
+
+def _is_removal(request: Request) -> bool:
+    return request.method == "DELETE" or request.scope["route"].path.endswith(STOPPING)
+
+
+def _check_disk(request: Request) -> None:
+    if not _is_removal(request):
+        services_of(request).database.check_disk()
 
 
 def _secret(request: Request) -> str:

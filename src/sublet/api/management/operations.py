@@ -67,7 +67,7 @@ async def undrain_worker(request: Request, name: str) -> Response:
 @router.get("/admin/ledger", openapi_extra=describe(reply=VerifyReport))
 async def verify_ledger(request: Request) -> Response:
     """Recompute every balance and roll-up from the entries. Serving goes on meanwhile."""
-    return json_response(await services_of(request).database.read(verify))
+    return json_response(await services_of(request).database.scan(verify))
 
 
 @router.get("/metrics", response_class=Response)
@@ -94,10 +94,11 @@ async def show_health() -> Response:
 
 @public_router.get("/readyz")
 async def show_readiness(request: Request) -> Response:
-    """The database and a worker answer. A cluster's gateway is ready without them."""
+    """A call would be taken. A cluster's gateway is ready without a database or a worker."""
     services = services_of(request)
     if services.settings.worker_addresses:
-        await services.database.read(open_holds)
+        await services.database.look_up(open_holds)
         if not services.nodes.dispatcher.placement.reports:
             raise Unavailable("No worker is running.")
+        services.database.check_disk()
     return json_response({"status": "ready"})

@@ -155,8 +155,8 @@ async def retrieve_file(request: Request, caller: Authenticated, id: str) -> Res
 @router.get("/{id}/content")
 async def retrieve_file_content(request: Request, caller: Authenticated, id: str) -> Response:
     services = services_of(request)
-    file = await services.database.read(files.get, caller.tenant.id, id)
-    chunks = _chunks(services.blobs, [files.key(file.id)])
+    file, keys = await services.database.read(files.keys, caller.tenant.id, id)
+    chunks = _chunks(services.blobs, keys)
 
     async def read() -> bytes:
         return await services.transfers.run(caller.tenant.id, lambda: next(chunks, b""))

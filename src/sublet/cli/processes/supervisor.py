@@ -29,7 +29,7 @@ class Supervisor:
         self._data = Path(settings.data).resolve()
         slots = workforce.slots(settings)
         self._places = {slot: (slot.name, f"unix:{SOCKETS / slot.name}.sock") for slot in slots}
-        self._lock = lock.acquire(self._data)
+        self._lock = lock.Lock(self._data)
         self._listener = listen(settings.host, settings.port)
         addresses = " ".join(map("=".join, self._places.values()))
         self._settings = replace(settings.resolved(), worker_addresses=addresses)
@@ -57,13 +57,15 @@ class Supervisor:
                 raise Unavailable(f"{dead[0].ending} while the server was starting.")
             if not self._signals.tick():
                 return
-        print(os.getpid(), self._url, file=self._lock, flush=True)
-        serving = f"Sublet is serving on {self._url} with its data in {self._data}"
+        url = self._url
+        self._lock.announce(url)
+        serving = f"Sublet is serving on {url} with its data in {self._data}"
         print(log_format.line(serving), flush=True)
-        console = f"{(self._settings.public_url or self._url).rstrip('/')}/console"
+        console = f"{(self._settings.public_url or url).rstrip('/')}/console"
         print(log_format.line(f"Its console is at {console}"), flush=True)
         demo_child = self._start("demo", dict(os.environ)) if demo else None
         while self._signals.tick():
+            self._lock.announce(url)
             for child in services:
                 child.revive()
             if demo_child and not demo_child.alive:  # asking also reaps it
@@ -77,7 +79,7 @@ class Supervisor:
         private.chmod(0o700)
         listener = self._listener.fileno()
         gateway = os.environ | workforce.NO_BLAS_THREADS | {LISTENER_VARIABLE: str(listener)}
-        workers = workforce.start(self._settings, self._places, [self._lock.fileno()])
+        workers = workforce.start(self._settings, self._places, [self._lock.descriptor])
         self._children += workers
         return [
             self._start("gateway", gateway, listener, folder=self._data),
@@ -89,12 +91,12 @@ class Supervisor:
         self, role: str, inherited: dict[str, str], *files: int, folder: Path | None = None
     ) -> Child:
         environment = inherited | self._settings.environment()
-        self._children.append(Child(role, environment, [self._lock.fileno(), *files], folder))
+        self._children.append(Child(role, environment, [self._lock.descriptor, *files], folder))
         return self._children[-1]
 
     def _stop(self) -> None:
         """The gateway goes first, as the answers that it is finishing need the worker."""
-        self._lock.truncate(0)
+        self._lock.withdraw()
         self._listener.close()
         if self._signals.stop_requests:
             log("Finishing the running requests. Press Ctrl-C again to stop at once.")
@@ -104,10 +106,12 @@ class Supervisor:
         self._signals.end(self._children)
 
     def _is_ready(self) -> bool:
+        """One whose disk is full has started too: deleting needs it."""
         try:
             with socket.create_connection(self._address, PROBE_TIMEOUT_S) as connection:
                 connection.sendall(b"GET /readyz HTTP/1.0\r\n\r\n")
-                return b" 200 " in connection.recv(16)
+                reply = b"".join(iter(lambda: connection.recv(4096), b""))
+                return b" 200 " in reply[:16] or b'"disk_full"' in reply
         except OSError:
             return False
 

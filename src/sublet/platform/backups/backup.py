@@ -22,11 +22,12 @@ from sublet.platform.backups.manifest import (
     Manifest,
     ManifestEntry,
 )
+from sublet.platform.batch.files import key
 from sublet.settings import Settings
-from sublet.store import migrate, rows
+from sublet.store import disk, migrate, rows, sqlite_file
 from sublet.store.database import Database
 from sublet.store.opening import open_blobs
-from sublet.store.tables.batches import batches, files
+from sublet.store.tables.batches import batches, files, parts
 from sublet.store.tables.functions import artifact_uses as uses
 from sublet.store.tables.functions import backbones, versions
 
@@ -47,11 +48,14 @@ def backup(settings: Settings, folder: Path) -> Manifest:
     folder.chmod(0o700)
     try:
         with contextlib.closing(Database.open(settings)) as database:
-            return _Backup(settings, folder).run(database)
+            made = _Backup(settings, folder).run(database)
     except BaseException:
         for path in _contents(folder):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         raise
+    with contextlib.suppress(OSError):  # for the server to name, should its database be lost
+        (Path(settings.data) / sqlite_file.LAST_BACKUP).write_text(f"{folder.resolve()}\n")
+    return made
 
 
 def needed(connection: Connection) -> set[str]:
@@ -60,8 +64,14 @@ def needed(connection: Connection) -> set[str]:
     digests = connection.scalars(select(uses.c.digest).where(uses.c.owner_id.in_(owners)))
     being_read = select(batches.c.input_file_id).where(batches.c.finished_at.is_(None))
     is_kept = (files.c.expires_at > time.time()) | files.c.id.in_(being_read)
-    ids = connection.scalars(select(files.c.id).where(files.c.is_stored, is_kept))
-    return {ARTIFACTS + digest for digest in digests} | {f"{BLOBS}files/{id}" for id in ids}
+    kept = select(files.c.id).where(files.c.is_stored, is_kept)
+    whole = kept.where(files.c.id.not_in(select(parts.c.owner_id)))
+    unfinished = select(batches.c.id).where(batches.c.finished_at.is_(None))
+    is_owned = parts.c.owner_id.in_(kept) | parts.c.owner_id.in_(unfinished)
+    ids = connection.scalars(
+        whole.union(select(parts.c.id).where(is_owned, parts.c.discard_at.is_(None)))
+    )
+    return {ARTIFACTS + digest for digest in digests} | {BLOBS + key(id) for id in ids}
 
 
 class _Backup:
@@ -116,7 +126,7 @@ class _Backup:
                 rows.copy(connection, writer)
         else:
             self._spare_reserve(self._settings.database_path)
-            migrate.copy_file(connection, target)
+            sqlite_file.copy(connection, target)
         return str(migrate.revision(connection))
 
     def _read_journal(self) -> dict[str, bytes]:
@@ -138,7 +148,7 @@ class _Backup:
             is_own_disk = found.st_dev == self._folder.stat().st_dev
             if left_bytes < (limits.DISK_RESERVE_BYTES if is_own_disk else 0):
                 message = f"The disk of {self._folder} has no room for the backup. Choose another."
-                raise Unavailable(message, code="disk_full")
+                raise Unavailable(message, code=disk.FULL)
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 sublet.db         an SQLite database, also of a cluster
 artifacts/DIGEST  those that its backbones and versions use
-blobs/files/ID    tenants' files
+blobs/files/ID    tenants' files, and the parts of batches' results
 journal/*.json    charges that were waiting for the database
 manifest.json     written last, so a backup without one was cut short
 """

@@ -16,7 +16,7 @@ from sublet.billing import journal, verify
 from sublet.errors import Conflict, InvalidInput, SubletError, Unavailable
 from sublet.platform.backups.manifest import ARTIFACTS, BLOBS, DATABASE, JOURNAL, Manifest
 from sublet.settings import Settings
-from sublet.store import migrate, postgres, rows
+from sublet.store import disk, migrate, postgres, rows
 from sublet.store.database import Database
 from sublet.store.opening import open_blobs
 
@@ -47,6 +47,7 @@ def restore(settings: Settings, folder: Path, manifest: Manifest) -> verify.Veri
     check(settings, manifest)
     work = Path(settings.data) / WORK
     shutil.rmtree(work, ignore_errors=True)
+    _check_room(settings, manifest)
     work.mkdir()
     try:
         staged = _stage_database(folder, manifest, work)
@@ -60,6 +61,16 @@ def restore(settings: Settings, folder: Path, manifest: Manifest) -> verify.Veri
         shutil.rmtree(work)
     with contextlib.closing(Database.open(settings)) as database, database.reading() as connection:
         return verify.verify(connection)
+
+
+def _check_room(settings: Settings, manifest: Manifest) -> None:
+    """What an interrupted restore has stored will be replaced."""
+    data = Path(settings.data)
+    names = [DATABASE] if settings.s3_url else manifest.files
+    coming_bytes = sum(manifest.files[n].size_bytes for n in names if not (data / n).exists())
+    if disk.free_bytes(data) < (needed_bytes := coming_bytes + disk.FLOOR_BYTES):
+        message = f"No space for the restore: the disk of {data} needs {needed_bytes:,} free bytes."
+        raise Unavailable(message, code=disk.FULL)
 
 
 def _stage_database(folder: Path, manifest: Manifest, work: Path) -> Path:
@@ -77,7 +88,7 @@ def _stage_database(folder: Path, manifest: Manifest, work: Path) -> Path:
             raise InvalidInput(f"The backup's database is damaged: {verdict}.")
         journal.replay(work, database, manifest.created_at)
     if Path(f"{staged}-wal").exists():  # closing folds it in, unless the disk is full
-        raise Unavailable(f"The disk of {work.parent} is full.", code="disk_full")
+        raise Unavailable(f"The disk of {work.parent} is full.", code=disk.FULL)
     system.sync(staged)
     return staged
 

@@ -1,28 +1,27 @@
-"""The tables of batches and of their lines' results.
+"""The table of batches.
 
     validating -> in_progress -> finalizing -> completed, expired or failed
                               -> cancelling -> cancelled
 
-Results are taken only while a batch is in progress, and one for each line. So whoever writes its
-output files, and however often, writes the same.
+Results are taken only while a batch is in progress, and one for each line.
 """
 
 import time
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, func, select
 
 from sublet import limits
 from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
-from sublet.platform.batch import files
+from sublet.platform.batch import files, parts
 from sublet.platform.batch.inputs import Problem, Survey
 from sublet.platform.jobs import jobs
-from sublet.store.database import Database, upsert
-from sublet.store.tables.batches import batches, results
+from sublet.platform.tenants import storage
+from sublet.store.database import Database
+from sublet.store.tables.batches import batches
 
 WINDOW_S = 24 * 3600
-DELETED_AT_ONCE = 1000  # results, as the ledger waits for every writer
 
 Ending = Literal["completed", "expired", "failed", "cancelled"]
 Status = Literal["validating", "in_progress", "finalizing", "cancelling", Ending]
@@ -61,26 +60,12 @@ class Batch(Counts, frozen=True, kw_only=True):
     finished_at: float | None = None
 
 
-class Unwanted(Exception):
-    """The line has a result already, or its batch takes no more."""
-
-
-_COUNT = (
-    batches.update()
-    .where(batches.c.id == bindparam("batch"), batches.c.status == "in_progress")
-    .values(
-        {name: batches.c[name] + bindparam(f"more_{name}") for name in Counts.__struct_fields__}
-    )
-)
-_KEEP = upsert(results).on_conflict_do_nothing()
-
-
 def create(connection: Connection, batch: Batch) -> None:
     if files.get(connection, batch.tenant_id, batch.input_file_id).purpose != "batch":
         raise InvalidInput("The input file must have the purpose 'batch'.", param="input_file_id")
-    open_ones = select(func.count()).where(batches.c.tenant_id == batch.tenant_id)
-    open_ones = open_ones.where(batches.c.finished_at.is_(None))
-    if connection.execute(open_ones).scalar_one() >= limits.MAX_OPEN_BATCHES:
+    if refusal := storage.record_refusal(connection, batch.tenant_id):
+        raise refusal
+    if count_open(connection, batch.tenant_id) >= limits.MAX_OPEN_BATCHES:
         raise Overloaded(f"{limits.MAX_OPEN_BATCHES} of your batches are unfinished. Try later.")
     connection.execute(batches.insert(), msgspec.to_builtins(batch))
     job = jobs.Job(
@@ -91,6 +76,11 @@ def create(connection: Connection, batch: Batch) -> None:
         created_at=batch.created_at,
     )
     jobs.add(connection, job)
+
+
+def count_open(connection: Connection, tenant_id: str) -> int:
+    query = select(func.count()).where(batches.c.tenant_id == tenant_id)
+    return connection.execute(query.where(batches.c.finished_at.is_(None))).scalar_one()
 
 
 def get(connection: Connection, tenant_id: str, id: str) -> Batch:
@@ -129,27 +119,16 @@ def begin(connection: Connection, batch: Batch, survey: Survey) -> Batch:
     return _advance(connection, batch, "in_progress", total=survey.total, model=survey.model)
 
 
-def keep(connection: Connection, batch: Batch, line: int, content: bytes, counts: Counts) -> None:
-    """Store a line's result. `Unwanted` must roll the transaction back."""
-    more = msgspec.structs.asdict(counts) | {"result_bytes": len(content)}
-    counted = {"batch": batch.id} | {f"more_{name}": value for name, value in more.items()}
-    row = {"batch_id": batch.id, "line": line, "succeeded": not counts.failed, "content": content}
-    if not (
-        connection.execute(_COUNT, counted).rowcount and connection.execute(_KEEP, row).rowcount
-    ):
-        raise Unwanted
-
-
-def answered(connection: Connection, batch: Batch) -> set[int]:
-    return set(connection.scalars(select(results.c.line).filter_by(batch_id=batch.id)))
-
-
-def results_of(
-    connection: Connection, batch: Batch, lines: list[int]
-) -> dict[int, tuple[bool, bytes]]:
-    """Whether each succeeded, and its content."""
-    query = select(results).filter_by(batch_id=batch.id).where(results.c.line.in_(lines))
-    return {row.line: (row.succeeded, row.content) for row in connection.execute(query)}
+def count(connection: Connection, batch: Batch, lines_so_far: int, more: list[Counts]) -> None:
+    """Raises `Unwanted` unless the batch is in progress, and has results for just so many lines."""
+    change = batches.update().filter_by(id=batch.id, status="in_progress")
+    change = change.where(batches.c.completed + batches.c.failed == lines_so_far)
+    sums = {
+        name: batches.c[name] + sum(getattr(each, name) for each in more)
+        for name in Counts.__struct_fields__
+    }
+    if not connection.execute(change.values(sums)).rowcount:
+        raise parts.Unwanted
 
 
 def close(connection: Connection, batch: Batch, ending: Ending, *errors: Problem) -> Batch:
@@ -159,28 +138,21 @@ def close(connection: Connection, batch: Batch, ending: Ending, *errors: Problem
     )
 
 
-def finish(connection: Connection, batch: Batch, **file_ids: str) -> Batch:
+def finish(connection: Connection, batch: Batch, *problems: Problem, **file_ids: str) -> Batch:
     """A line with no result counts as failed."""
     assert batch.ending
     last = {"failed": batch.total - batch.completed, "result_bytes": 0, "finished_at": time.time()}
-    return _advance(connection, batch, batch.ending, **last, **file_ids)
+    errors = msgspec.to_builtins([*batch.errors, *problems])
+    parts.discard_all(connection, [batch.id])  # what its killed attempts left
+    return _advance(connection, batch, batch.ending, errors=errors, **last, **file_ids)
 
 
 def delete_all(connection: Connection, tenant_id: str) -> None:
     """A tenant's batches and files."""
-    gone = batches.delete().filter_by(tenant_id=tenant_id).returning(batches.c.id)
-    for id in connection.scalars(gone).all():
-        connection.execute(results.delete().filter_by(batch_id=id))
+    gone = batches.delete().filter_by(tenant_id=tenant_id)
+    rows = connection.execute(gone.returning(batches.c.id, batches.c.finished_at)).all()
+    parts.discard_all(connection, [row.id for row in rows if row.finished_at is None])
     files.delete_all(connection, tenant_id)
-
-
-def forget_results(database: Database, batch: Batch) -> None:
-    some = select(results.c.line).filter_by(batch_id=batch.id).limit(DELETED_AT_ONCE)
-    change = results.delete().filter_by(batch_id=batch.id).where(results.c.line.in_(some))
-    while True:
-        with database.writing(serial=False) as connection:
-            if not connection.execute(change).rowcount:
-                return
 
 
 def forget_old(database: Database, now: float) -> None:

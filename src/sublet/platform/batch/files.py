@@ -1,5 +1,6 @@
 """Tenants' files: a row for each, and its content in the blob store.
 
+An upload's content is one blob, and that of a batch's output is a list of parts.
 The row comes before the content and goes after it, so no crash leaves content without a row.
 """
 
@@ -12,11 +13,11 @@ from sublet import limits
 from sublet.errors import Conflict, NotFound
 from sublet.functions import releases
 from sublet.platform import clock
+from sublet.platform.batch import parts
 from sublet.store.blobs import Blobs
-from sublet.store.database import Database, upsert
+from sublet.store.database import Database
 from sublet.store.tables.batches import batches, files
 
-STORING_S = 3600.0  # content that has not arrived by then never will
 COLLECTED_AT_ONCE = 256
 
 
@@ -34,10 +35,19 @@ def key(id: str) -> str:
     return f"files/{id}"
 
 
-def add(connection: Connection, file: File) -> None:
+def keys(connection: Connection, tenant_id: str, id: str) -> tuple[File, list[str]]:
+    """The file, and the blobs that are its content, in order."""
+    file, found = get(connection, tenant_id, id), parts.of(connection, id, "output", "error")
+    return file, [parts.key(part.id) for part in found] or [key(id)]
+
+
+def output_name(batch_id: str, target: parts.Target) -> str:
+    return f"{batch_id}_{target}.jsonl"
+
+
+def add(connection: Connection, file: File, is_stored: bool = False) -> None:
     """It counts in the quota from now, and is seen once `store` has its content."""
-    row = msgspec.structs.asdict(file) | {"is_stored": False}
-    connection.execute(upsert(files).on_conflict_do_update(["id"], set_=row), row)
+    connection.execute(files.insert(), msgspec.structs.asdict(file) | {"is_stored": is_stored})
 
 
 def admit(connection: Connection, file: File) -> None:
@@ -88,11 +98,17 @@ def delete_all(connection: Connection, tenant_id: str) -> None:
     connection.execute(files.update().filter_by(tenant_id=tenant_id).values(expires_at=0.0))
 
 
+def delete_outputs(connection: Connection, tenant_id: str, batch_id: str) -> None:
+    names = [output_name(batch_id, "output"), output_name(batch_id, "error")]
+    change = files.update().filter_by(tenant_id=tenant_id, purpose="batch_output")
+    connection.execute(change.where(files.c.name.in_(names)).values(is_stored=True, expires_at=0.0))
+
+
 def collect(database: Database, blobs: Blobs, now: float, **conditions: str) -> None:
     """Remove what has expired or was deleted, unless an unfinished batch reads it."""
     is_read = exists().where(batches.c.input_file_id == files.c.id, batches.c.finished_at.is_(None))
     is_spent = files.c.is_stored & (files.c.expires_at <= now) & ~is_read
-    is_abandoned = ~files.c.is_stored & (files.c.created_at < now - STORING_S)
+    is_abandoned = ~files.c.is_stored & (files.c.created_at < now - parts.STORING_S)
     query = select(files.c.id).filter_by(**conditions).where(is_spent | is_abandoned)
     with database.reading() as connection:
         ids = connection.scalars(query.limit(COLLECTED_AT_ONCE)).all()
@@ -101,6 +117,8 @@ def collect(database: Database, blobs: Blobs, now: float, **conditions: str) -> 
     if ids:
         with database.writing() as connection:
             connection.execute(files.delete().where(files.c.id.in_(ids)))
+            parts.discard_all(connection, ids)
+        parts.collect(database, blobs, now, *ids)
 
 
 def _visible(tenant_id: str) -> Select[*tuple[object, ...]]:

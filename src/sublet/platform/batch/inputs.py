@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -13,7 +14,8 @@ from msgspec import Meta
 from sublet import limits
 
 BOM = "\ufeff"
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as Windows PowerShell writes
+# Bytes that are no text become a lone surrogate, which `_check` then finds in its line.
+codecs.register_error("sublet.mark", lambda error: ("\udc80", error.end))
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -27,6 +29,11 @@ class Body(msgspec.Struct, frozen=True):
     """The rest of it is checked when it is answered, as any call's is."""
 
     model: Annotated[str, Meta(max_length=limits.MAX_FIELD_BYTES)]
+
+
+class Fanout(msgspec.Struct, frozen=True):
+    n: int | None = None
+    prompt: str | list[msgspec.Raw] | None = None
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -71,13 +78,23 @@ def read(path: Path) -> Iterator[tuple[int, Line]]:
         yield number, msgspec.json.decode(text, type=Line)
 
 
+def choices(line: Line) -> int:
+    """The places that it takes in a worker's queue."""
+    try:
+        body = msgspec.json.decode(line.body, type=Fanout)
+    except msgspec.ValidationError:  # it will be refused
+        return 1
+    prompts = body.prompt if isinstance(body.prompt, list) else []
+    are_many = prompts and not bytes(prompts[0]).isdigit()  # or they are the tokens of one
+    return min(max(body.n or 1, 1) * (len(prompts) if are_many else 1), limits.MAX_CHOICES)
+
+
 def _texts(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank. One that is too long is cut short, but is still too long."""
     with path.open("rb") as start:
-        is_wide = start.read(2) in UTF16_MARKS
-    encoding, errors = ("utf-16", "replace") if is_wide else ("utf-8", "surrogateescape")
+        encoding = json.detect_encoding(start.read(4))
     most = limits.MAX_BODY_BYTES + 2
-    with path.open(encoding=encoding, errors=errors) as file:
+    with path.open(encoding=encoding, errors="sublet.mark") as file:
         for number in itertools.count(1):
             text = rest = file.readline(most)
             if not text:

@@ -1,24 +1,17 @@
-"""One line of a batch, answered and billed once.
-
-Its charge waits until its result is ready, and both are written in one transaction. Killed before
-that, the line is free and is run again. A second result for it is refused, and so is its charge.
-"""
+"""One line of a batch, tried until it has a result. Its charge waits until that is kept."""
 
 import asyncio
-import contextlib
-import functools
 import random
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from sqlalchemy import Connection
-
 from sublet.billing.usage import Usage
 from sublet.errors import Overloaded, SubletError
 from sublet.platform import faults
-from sublet.platform.batch import batches, outputs
-from sublet.platform.batch.batches import Batch, Counts
+from sublet.platform.batch import results
+from sublet.platform.batch.batches import Counts
 from sublet.platform.batch.inputs import Line
+from sublet.platform.batch.results import Result
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 from sublet.store.database import new_id
@@ -32,69 +25,49 @@ LineHandler = Callable[[Services, Caller, str, bytes, str], Awaitable[Json]]
 
 
 class LineCall:
-    def __init__(self, services: Services, batch: Batch, number: int, line: Line) -> None:
-        self._services, self._batch, self._number, self._line = services, batch, number, line
+    def __init__(self, services: Services, number: int, line: Line) -> None:
+        self._services, self._number, self._line = services, number, line
         self._faults = 0
         self._pause_s = FIRST_PAUSE_S
 
-    async def attempt(self, answer: LineHandler, caller: Caller) -> bool:
-        """Whether the line needs no more. If it does, this has paused first."""
-        id, asked_s = new_id("req"), None
-        with faults.despite_outage():
-            try:
-                await self._call(answer, caller, id)
-                return True
-            except batches.Unwanted:
-                return True
-            except Exception as raised:
-                error = faults.explain(raised, id)
-            if self._is_final(error):
-                keep = self._keeper(id, error.status, {"error": error.fields()}, Counts(failed=1))
-                with contextlib.suppress(batches.Unwanted):
-                    await asyncio.to_thread(self._keep_free, keep)
-                return True
-            asked_s = error.retry_after_s
-        await asyncio.sleep(min(asked_s or self._pause_s, MAX_PAUSE_S) * random.uniform(1, 1.5))
+    async def attempt(self, answer: LineHandler, caller: Caller) -> Result | None:
+        """If the line needs another attempt, this has paused first."""
+        id = new_id("req")
+        try:
+            return await self._call(answer, caller, id)
+        except Exception as raised:
+            error = faults.explain(raised, id)
+        if self._is_final(error):
+            content = self._encode(id, error.status, {"error": error.fields()})
+            return Result(self._number, content, Counts(failed=1), {})
+        pause_s = min(error.retry_after_s or self._pause_s, MAX_PAUSE_S)
+        await asyncio.sleep(pause_s * random.uniform(1, 1.5))
         self._pause_s = min(2 * self._pause_s, MAX_PAUSE_S)
-        return False
+        return None
 
-    async def _call(self, answer: LineHandler, caller: Caller, id: str) -> None:
+    async def _call(self, answer: LineHandler, caller: Caller, id: str) -> Result:
         services, line = self._services, self._line
         owed: list[Usage] = []
         try:
             with services.ledger.deferring(id) as owed:
                 reply = await answer(services, caller, line.url, bytes(line.body), id)
-            keep = self._keeper(id, 200, reply, _counts(reply, owed))
-            if owed:
-                await services.ledger.post(id, owed[0], also=keep)
-            else:
-                await asyncio.to_thread(self._keep_free, keep)
+            content, charges = self._encode(id, 200, reply), {id: owed[0]} if owed else {}
+            return Result(self._number, content, _counts(reply, owed), charges)
         except BaseException:
             if owed:
-                with contextlib.suppress(SubletError):  # it may have been posted after all
-                    await services.ledger.void(id)
+                await services.ledger.void(id)
             raise
 
     def _is_final(self, error: SubletError) -> bool:
-        if isinstance(error, Overloaded) or faults.is_outage(error) or error.code == "no_worker":
+        is_passing = faults.is_outage(error) or faults.is_disk_full(error)
+        if isinstance(error, Overloaded) or is_passing or error.code == "no_worker":
             return False
         self._faults += 1
         return error.status < 500 or self._faults == MAX_FAULTS
 
-    def _keeper(
-        self, id: str, status: int, body: Json, counts: Counts
-    ) -> Callable[[Connection], None]:
-        batch, number = self._batch, self._number
+    def _encode(self, id: str, status: int, body: Json) -> bytes:
         response = {"status_code": status, "request_id": id, "body": body}
-        content = outputs.result(batch, number, self._line, response=response)
-        return functools.partial(
-            batches.keep, batch=batch, line=number, content=content, counts=counts
-        )
-
-    def _keep_free(self, keep: Callable[[Connection], None]) -> None:
-        """Needs no sync: if a power cut loses it, the line is run again."""
-        with self._services.database.writing(serial=False, durable=False) as connection:
-            keep(connection)
+        return results.encode(f"batch_{id}", self._line.custom_id, self._number, response=response)
 
 
 def _counts(reply: Json, owed: list[Usage]) -> Counts:

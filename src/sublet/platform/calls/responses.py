@@ -1,6 +1,7 @@
 """Stored responses. Each holds its whole conversation, so none depends on an earlier one."""
 
 import time
+from collections import Counter
 from typing import Literal
 
 from sqlalchemy import ColumnElement, Connection, func, select
@@ -8,23 +9,27 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from sublet import limits
 from sublet.errors import Conflict, NotFound
 from sublet.platform import clock
+from sublet.platform.tenants import storage
 from sublet.store.database import Database
 from sublet.store.tables.responses import responses
 
 FORMAT_VERSION = 1
-SWEPT_AT_ONCE = 500  # so that charges do not wait long for the database
+SWEPT_AT_ONCE = 500  # so that charges do not wait long, and a full disk has room for the log
 
 
 def save(connection: Connection, tenant_id: str, id: str, reply: bytes, items: bytes) -> None:
-    """A running total finds the oldest to drop without adding up every row's size."""
+    """Raises TooLarge or Unavailable if the quota or the disk has no room for it."""
+    size_bytes = len(reply) + len(items)
+    # A running total finds the oldest to drop without adding up every row's size.
     own = responses.c.tenant_id == tenant_id
     before_bytes = connection.scalar(select(func.max(responses.c.end_bytes)).where(own)) or 0
-    end_bytes = before_bytes + len(reply) + len(items)
+    end_bytes = before_bytes + size_bytes
+    _delete(connection, own, responses.c.end_bytes <= end_bytes - limits.MAX_STORED_RESPONSES_BYTES)
+    storage.check_room(connection, tenant_id, size_bytes)
     row = {"format": FORMAT_VERSION, "created_at": time.time(), "end_bytes": end_bytes}
     content = {"id": id, "tenant_id": tenant_id, "reply": reply, "items": items}
     connection.execute(responses.insert(), row | content)
-    is_old = responses.c.end_bytes <= end_bytes - limits.MAX_STORED_RESPONSES_BYTES
-    connection.execute(responses.delete().where(own, is_old))
+    storage.count(connection, tenant_id, "responses", size_bytes)
 
 
 def load(connection: Connection, tenant_id: str, id: str, part: Literal["reply", "items"]) -> bytes:
@@ -37,22 +42,38 @@ def load(connection: Connection, tenant_id: str, id: str, part: Literal["reply",
 
 
 def delete(connection: Connection, tenant_id: str, id: str) -> None:
-    if not connection.execute(responses.delete().where(*_live(tenant_id, id))).rowcount:
+    if not _delete(connection, *_live(tenant_id, id)):
         raise _missing(id)
 
 
-def delete_all(connection: Connection, tenant_id: str) -> None:
-    connection.execute(responses.delete().where(responses.c.tenant_id == tenant_id))
+def delete_some(connection: Connection, tenant_id: str) -> bool:
+    """Gives whether there were any."""
+    return _delete_some(connection, responses.c.tenant_id == tenant_id)
 
 
 def sweep(database: Database, now: float) -> None:
     """Delete the expired ones, which nobody can read any more."""
     is_expired = responses.c.created_at <= now - limits.RESPONSE_RETENTION_S
-    some = select(responses.c.id).where(is_expired).limit(SWEPT_AT_ONCE)
     while True:
         with database.writing() as connection:
-            if not connection.execute(responses.delete().where(responses.c.id.in_(some))).rowcount:
+            if not _delete_some(connection, is_expired):
                 return
+
+
+def _delete_some(connection: Connection, which: ColumnElement[bool]) -> bool:
+    some = select(responses.c.id).where(which).limit(SWEPT_AT_ONCE)
+    return _delete(connection, responses.c.id.in_(some))
+
+
+def _delete(connection: Connection, *which: ColumnElement[bool]) -> bool:
+    size_bytes = func.length(responses.c.reply) + func.length(responses.c["items"])
+    gone = responses.delete().where(*which).returning(responses.c.tenant_id, size_bytes)
+    freed_bytes = Counter[str]()
+    for tenant_id, row_bytes in connection.execute(gone).all():
+        freed_bytes[tenant_id] += row_bytes
+    for tenant_id, total_bytes in freed_bytes.items():
+        storage.count(connection, tenant_id, "responses", -total_bytes)
+    return bool(freed_bytes)
 
 
 def _live(tenant_id: str, id: str) -> list[ColumnElement[bool]]:

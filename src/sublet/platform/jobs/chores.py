@@ -7,6 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from sqlalchemy import Connection
@@ -15,10 +16,12 @@ from sublet.billing import invoices
 from sublet.errors import Unavailable
 from sublet.functions import collection
 from sublet.platform import clock
-from sublet.platform.batch import batches, files
+from sublet.platform.batch import batches, files, old_results, parts
 from sublet.platform.calls import responses
 from sublet.platform.jobs import jobs, staging
+from sublet.platform.tenants import storage
 from sublet.settings import Settings
+from sublet.store import disk, sqlite_file
 from sublet.store.database import Database, upsert
 from sublet.store.opening import open_artifacts, open_blobs
 from sublet.store.tables.jobs import chores
@@ -42,11 +45,22 @@ def listed(settings: Settings) -> list[Chore]:
         Chore("cache", 600, lambda database, now: artifacts.trim(), is_local=True),
         Chore("uploads", 4, lambda database, now: staging.collect(database, blobs, now)),
         Chore("files", 4, lambda database, now: files.collect(database, blobs, now)),
+        Chore("parts", 2, lambda database, now: parts.collect(database, blobs, now)),
+        Chore("old results", 4, old_results.sweep),
+        Chore("records", storage.MEASURE_EVERY_S, storage.measure_active),
+        Chore("large records", 3600, storage.measure_large),
+        Chore("disk", 2, lambda database, now: _tend_disk(settings), is_local=True),
         Chore("invoices", 300, invoices.close_months),
         Chore("responses", 600, responses.sweep),
         Chore("batches", 3600, batches.forget_old),
         Chore("jobs", 3600, jobs.forget_old),
     ]
+
+
+def _tend_disk(settings: Settings) -> None:
+    if not settings.database_url:
+        sqlite_file.shrink(settings.database_path)
+        disk.keep_spare(Path(settings.data))
 
 
 class Chores:

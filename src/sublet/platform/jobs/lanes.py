@@ -10,13 +10,18 @@ from sublet.store.tables.jobs import jobs as table
 # On each runner.
 SLOTS: dict[Lane, int] = {
     "lora": 2,
-    "download": 2,
+    "download": 4,
     "backbone": 1,
     "model": 2,
     "delta": compression.MAX_AT_ONCE,
     "batch": 4,
 }
-OWNER_SLOTS = SLOTS | {"model": 1, "delta": 1, "batch": 2}  # of those, for one tenant
+OWNER_SLOTS = SLOTS | {
+    "download": 2,
+    "model": 1,
+    "delta": 1,
+    "batch": 2,
+}  # of those, for one tenant
 
 
 def due(connection: Connection, runner: str) -> list[str]:

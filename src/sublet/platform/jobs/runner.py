@@ -64,7 +64,7 @@ class Attempt:
             work(settings, self.job)
             status = 0
         except Exception as error:
-            if faults.is_outage(error):
+            if faults.is_outage(error) or faults.is_disk_full(error):
                 status = os.EX_TEMPFAIL
                 log.error("%s must wait: %s", self.job.id, error)
             else:

@@ -16,12 +16,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from sublet import limits, system
-from sublet.errors import SubletError, Unavailable
+from sublet import system
+from sublet.errors import SubletError
 from sublet.functions import releases
 from sublet.platform.jobs import jobs
 from sublet.platform.jobs.jobs import Job
 from sublet.settings import Settings
+from sublet.store import disk
 from sublet.store.blobs import Blobs
 from sublet.store.database import Database
 from sublet.store.opening import open_blobs
@@ -57,12 +58,7 @@ class Staging:
 
     def check_disk(self, coming_bytes: int = 0) -> None:
         """The ledger is on the same disk, and no call is answered if it cannot write."""
-        if shutil.disk_usage(self.root.parent).free - coming_bytes < limits.DISK_RESERVE_BYTES:
-            raise Unavailable(
-                "The server's disk is nearly full: this would leave less than the "
-                f"{limits.DISK_RESERVE_BYTES:,} bytes that it keeps free. Tell its operator.",
-                code="disk_full",
-            )
+        disk.check_room(coming_bytes, disk.room_bytes(self.root.parents[1]))
 
     def remove(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)

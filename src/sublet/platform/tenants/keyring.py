@@ -40,7 +40,7 @@ class Keyring:
         now, entry = time.monotonic(), self._entries.get(digest)
         if entry is None or self._is_stale(entry, now):
             entry = CachedKey(
-                (await self._database.read(keys.find_callers, [digest])).get(digest), now
+                (await self._database.look_up(keys.find_callers, [digest])).get(digest), now
             )
         if entry.caller:  # or wrong keys would fill the memory
             self._entries[digest], self._used_at[digest] = entry, now
@@ -84,7 +84,7 @@ class Keyring:
 
     async def _refresh(self, digests: list[str]) -> None:
         now = time.monotonic()
-        found = await self._database.read(keys.find_callers, digests)
+        found = await self._database.look_up(keys.find_callers, digests)
         for digest in digests:
             self._entries[digest] = CachedKey(found.get(digest), now)
             watched = self._watched.get(digest, {})

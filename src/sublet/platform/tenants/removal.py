@@ -44,6 +44,7 @@ async def delete(database: Database, nodes: Nodes, name: str) -> Tenant:
 
     tenant, version_ids = await database.write(change)
     await nodes.release(version_ids, tenant.id)
+    await _delete_responses(database, tenant.id)
     return tenant
 
 
@@ -56,6 +57,7 @@ async def finish_due(database: Database, nodes: Nodes, now: float) -> None:
         return _purge(connection, id)
 
     for id in await database.read(due):
+        await _delete_responses(database, id)
         await nodes.release(await database.write(finish, id), id)
 
 
@@ -66,11 +68,15 @@ async def run(database: Database, nodes: Nodes) -> None:
             await finish_due(database, nodes, time.time())
 
 
+async def _delete_responses(database: Database, tenant_id: str) -> None:
+    while await database.write(responses.delete_some, tenant_id):
+        pass
+
+
 def _purge(connection: Connection, tenant_id: str) -> list[str]:
     """Gives the ids of the versions that went. The collector then removes their artifacts."""
     jobs.delete_owner(connection, tenant_id)
     batches.delete_all(connection, tenant_id)
-    responses.delete_all(connection, tenant_id)
     living = select(functions.c.name).where(functions.c.live_version.is_not(None))
     names = connection.scalars(living.filter_by(tenant_id=tenant_id)).all()
     ids = [id for name in names for id in releases.delete(connection, tenant_id, name)]

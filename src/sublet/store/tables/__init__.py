@@ -3,7 +3,16 @@
 The migrations create the same, and add the ledger's triggers.
 """
 
-from sublet.store.tables import batches, functions, jobs, ledger, responses, tenancy
+from sublet.store.tables import batches, functions, jobs, ledger, responses, row_sizes, tenancy
 from sublet.store.tables.base import metadata
 
-__all__ = ["batches", "functions", "jobs", "ledger", "metadata", "responses", "tenancy"]
+__all__ = [
+    "batches",
+    "functions",
+    "jobs",
+    "ledger",
+    "metadata",
+    "responses",
+    "row_sizes",
+    "tenancy",
+]

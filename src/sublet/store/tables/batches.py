@@ -17,6 +17,7 @@ from sqlalchemy import (
 from sqlalchemy.sql import ColumnElement
 
 from sublet.store.tables.base import metadata
+from sublet.store.tables.row_sizes import row_sizes
 
 # No foreign key to the tenant: a row stays until its content has left the blob store.
 files = Table(
@@ -64,7 +65,20 @@ batches = Table(
     Index(None, "tenant_id", "id"),
 )
 
-# A line's row commits with its charge, so the primary key also rules out a second charge.
+# Blobs of result lines. Those of an output file, end to end, are its content.
+parts = Table(
+    "parts",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("owner_id", String, nullable=False, index=True),  # a batch, and then its output file
+    Column("kind", String, nullable=False),
+    Column("last_line", Integer, nullable=False),
+    Column("size_bytes", BigInteger, nullable=False),
+    Column("lines", JSON, nullable=False),  # of a loose one
+    Column("discard_at", Double, index=True),  # null while it is in use
+)
+
+# Where schema 0001 kept results. Nothing is added to it any more.
 results = Table(
     "batch_results",
     metadata,
@@ -76,9 +90,9 @@ results = Table(
 
 
 def stored_bytes(tenant_id: str) -> ColumnElement[int]:
-    """What these tables take of a tenant's storage quota."""
-    of_files, of_results = (
+    """What a tenant's files, results and rows take of its storage quota."""
+    of_files, of_results, of_rows = (
         select(func.coalesce(func.sum(size), 0)).filter_by(tenant_id=tenant_id).scalar_subquery()
-        for size in (files.c.size_bytes, batches.c.result_bytes)
+        for size in (files.c.size_bytes, batches.c.result_bytes, row_sizes.c.size_bytes)
     )
-    return of_files + of_results
+    return of_files + of_results + of_rows

@@ -1,0 +1,62 @@
+"""Moves the results that schema 0001 kept in the database to the blob store."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, exists, func, select, tuple_
+
+from sublet.platform.batch import files, parts
+from sublet.platform.batch.batches import Batch
+from sublet.platform.batch.parts import Entry
+from sublet.settings import Settings
+from sublet.store import disk, sqlite_file
+from sublet.store.blobs import Blobs
+from sublet.store.database import Database
+from sublet.store.tables.batches import batches, results
+
+ROWS_AT_ONCE = 1000  # as the ledger waits for every writer
+
+
+def move(settings: Settings, database: Database, blobs: Blobs, batch: Batch, scratch: Path) -> None:
+    """They were charged and counted then. A row goes in the transaction that confirms its part."""
+    while True:
+        with database.reading() as connection:
+            if not (lines := _some(connection, batch)):
+                return
+            mine = (results.c.batch_id == batch.id) & (results.c.line <= lines[-1].number)
+            query = select(results.c.content).where(mine).order_by(results.c.line)
+            content = connection.scalars(query).all()
+        part = parts.loose(batch.id, lines)
+        disk.make_room(Path(settings.data), part.size_bytes)
+        parts.store(database, blobs, part, content, scratch)
+        with database.writing() as connection:
+            if connection.execute(results.delete().where(mine)).rowcount != len(lines):
+                raise parts.Unwanted
+            parts.confirm(connection, part)
+            files.delete_outputs(connection, batch.tenant_id, batch.id)  # of a finish cut short
+        if not settings.database_url:
+            sqlite_file.shrink(settings.database_path)
+
+
+def sweep(database: Database, now: float) -> None:
+    """Delete those of the batches that have ended, or went with their tenant."""
+    is_needed = exists().where(batches.c.id == results.c.batch_id, batches.c.finished_at.is_(None))
+    some = select(results.c.batch_id, results.c.line).where(~is_needed).limit(ROWS_AT_ONCE)
+    for _ in range(16):  # the job process has more to do
+        with database.reading() as connection:
+            if not (keys := [tuple(row) for row in connection.execute(some)]):
+                return
+        with database.writing(serial=False) as connection:
+            connection.execute(results.delete().where(tuple_(*results.primary_key).in_(keys)))
+
+
+def _some(connection: Connection, batch: Batch) -> list[Entry]:
+    """The first rows, as many as fit in a part."""
+    query = select(results.c.line, results.c.succeeded, func.length(results.c.content))
+    query = query.where(results.c.batch_id == batch.id).order_by(results.c.line)
+    lines, total_bytes = list[Entry](), 0
+    for number, succeeded, size_bytes in connection.execute(query.limit(ROWS_AT_ONCE)).all():
+        total_bytes += size_bytes
+        if lines and total_bytes > parts.MAX_BYTES:
+            break
+        lines.append(Entry(number, "output" if succeeded else "error", size_bytes))
+    return lines
