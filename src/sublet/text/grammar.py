@@ -4,11 +4,13 @@ import contextlib
 import functools
 import json
 import re
+from typing import Any
 
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.sandbox.confined import Confined, Exhausted
 from sublet.text.chat import Chat, Json, Tool
+from sublet.text.json_schema import enforceable
 from sublet.text.tool_formats import Layout, ToolCallFormat
 
 # Forcing would fix one way to cut a key into tokens, and needs the tokenizer to choose it.
@@ -107,7 +109,8 @@ def _parameters(tool: Tool) -> Json:
 
 def _json(schema: Json, is_strict: bool) -> str:
     """Unless it is strict, keywords that cannot be enforced are passed over."""
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS | {'lenient': not is_strict}})}"
+    options = {"x-guidance": JSON_OPTIONS | {"lenient": not is_strict}}
+    return f"%json {json.dumps(enforceable(schema) | options, ensure_ascii=False)}"
 
 
 class Checker:
@@ -117,24 +120,28 @@ class Checker:
     def _shared(self) -> Confined:
         return _process(limits.SHARED_SCHEMA_CPU_S)
 
-    def check(self, grammar: str, chat: Chat) -> None:
+    def check(self, grammar: str, chat: Chat) -> str:
+        """The grammar, less what cannot be enforced of the tools that are not strict."""
         param = chat.schema_param if chat.schema is not None else "tools"
         try:
-            error = self._compile(grammar)
+            relaxed, error = self._compile(grammar)
         except Exhausted as cause:
-            error = str(cause)
+            relaxed, error = None, str(cause)
         if found := error and ERROR.match(error):
             rule = grammar.split("\n")[int(found[1]) - 1].partition(":")[0] if found[1] else ""
-            param = f"tools[{rule[5:]}]" if rule.startswith("tool_") else param
+            place = param
+            if rule.startswith("tool_"):
+                param, place = f"tools[{rule[5:]}]", f"the tool {chat.tools[int(rule[5:])].name!r}"
             cause_text = " ".join(found[2].split())[:300].removesuffix(".")
-            message = f"The schema in {param} cannot be enforced: {cause_text}."
+            message = f"The schema in {place} cannot be enforced: {cause_text}."
             raise InvalidInput(message, param=param, code="invalid_json_schema")
+        return relaxed or grammar
 
-    def _compile(self, grammar: str) -> str:
+    def _compile(self, grammar: str) -> list[Any]:
         if len(grammar) <= limits.MAX_SHARED_CHAT_BYTES:
             with contextlib.suppress(Exhausted):
-                return str(self._shared.ask(grammar))
-        return str(_process(limits.SCHEMA_CPU_S).ask(grammar))
+                return list(self._shared.ask(grammar))
+        return list(_process(limits.SCHEMA_CPU_S).ask(grammar))
 
 
 def _process(cpu_s: float) -> Confined:

@@ -7,6 +7,7 @@ keeps Python's lock for a tenth of a second or more.
 
 import functools
 import itertools
+import json
 import os
 import sys
 from pathlib import Path
@@ -15,9 +16,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from sublet import limits
 from sublet.sandbox import confined
+from sublet.text.json_schema import Schema, rewritten
 
 LIMITS = LLParserLimits(verbose_errors=False)
 KEPT_VOCABULARIES, KEPT_GRAMMARS = 4, 32
+# llguidance enforces these with some values, or beside some others, and refuses the rest.
+FRAGILE = {"patternProperties", "minProperties", "maxProperties", "multipleOf"}
+FRAGILE |= {"exclusiveMinimum", "exclusiveMaximum"}
 
 Place = tuple[int, int]  # an array's offset in the file and its size, in bytes
 
@@ -74,7 +79,42 @@ class Matcher:
         return (mask, None) if any_allowed else (None, "no token of the model can follow")
 
 
-def check(grammar: str) -> str:
+def check(grammar: str) -> tuple[str | None, str]:
+    """The grammar to use if it had to be relaxed, and what is still wrong with it."""
+    if not _error(grammar):
+        return None, ""
+    relaxed = "\n".join(map(_relaxed, grammar.split("\n")))
+    return relaxed, _error(relaxed)
+
+
+def _relaxed(rule: str) -> str:
+    """llguidance passes over a lenient schema's unknown keywords, but not over known ones."""
+    name, is_schema, text = rule.partition(": %json ")
+    if not is_schema or not (schema := json.loads(text))["x-guidance"]["lenient"]:
+        return rule
+    for relax in (_without_bad_pattern, _without_fragile_keywords):
+        if _compiles(schema):
+            break
+        schema = rewritten(schema, relax)
+    return f"{name}: %json {json.dumps(schema, ensure_ascii=False)}"
+
+
+def _without_bad_pattern(node: Schema) -> Schema:
+    if "pattern" in node and not _compiles({"type": "string", "pattern": node["pattern"]}):
+        del node["pattern"]
+    return node
+
+
+def _without_fragile_keywords(node: Schema) -> Schema:
+    dropped = FRAGILE | ({"additionalProperties"} if "patternProperties" in node else set())
+    return {keyword: value for keyword, value in node.items() if keyword not in dropped}
+
+
+def _compiles(schema: Schema) -> bool:
+    return not _error(f"start: %json {json.dumps(schema)}")
+
+
+def _error(grammar: str) -> str:
     is_bad, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return messages[0] if is_bad else ""
 

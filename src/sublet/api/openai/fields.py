@@ -16,6 +16,7 @@ CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}  # our cache needs no
 # What clients keep with a message or a part of one, for their own use.
 BOOKKEEPING = {"id", "type", "index", "status", "metadata", "timestamp", "created_at", "createdAt"}
 BOOKKEEPING |= {"created_by", "caller", "phase", "annotations"}
+BOOKKEEPING |= {"internal_chat_message_metadata_passthrough"}  # Codex's
 # In an earlier answer, these would be part of the prompt, or ask that the answer be continued.
 NOT_PASSED_IN_ANSWERS = {"audio", "images", "function_call", "prefix", "partial"}
 NOT_PASSED_IN_ANSWERS |= {"tool_calls", "reasoning_content", "reasoning"}  # in a response's items

@@ -171,7 +171,8 @@ class Prompts:
     ) -> Encoded:
         text, layout = chat_prompt.render(chat, model.text, renderer, encoder)
         if layout.grammar:
-            self._checker.check(layout.grammar, chat)
+            grammar = self._checker.check(layout.grammar, chat)
+            layout = msgspec.structs.replace(layout, grammar=grammar)
         return encoder.encode(text, model.context_tokens, framed=False), layout
 
     def _in_thread(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
