@@ -37,7 +37,8 @@ from sublet.billing.usage import Usage
 from sublet.billing.verify import verify
 from sublet.functions import routing
 from sublet.platform.tenants import tenants
-from sublet.protocol.messages import Generate
+from sublet.protocol.events import Outcome
+from sublet.protocol.requests import Add, Generate, Offer, encode_input, pack_tokens
 from sublet.settings import Settings
 from sublet.store import guards
 from sublet.store.database import Database, new_id
@@ -112,18 +113,19 @@ async def _both_ways(server: Server, tenant: Tenant, calls: int) -> list[tuple[f
     socket = server.data.absolute() / listed.split()[0].partition("=unix:")[2]
     worker, finishes = WorkerClient(f"unix:{socket}", Settings()), asyncio.Queue()
 
-    def receive(message: object) -> None:
-        for output in message if isinstance(message, list) else ():
-            if output.finish:
-                finishes.put_nowait(output.finish)
+    def receive(events: list) -> None:
+        for event in events:
+            if isinstance(event, Outcome) and event.finish:
+                finishes.put_nowait(event.finish)
 
     session = asyncio.create_task(worker.run_session(receive))
     body = json.dumps({"model": "tiny", "prompt": PROMPT, "max_tokens": 1}).encode()
-    same = {"tenant": owner.for_worker(), "target": model.target, "prompt": PROMPT, "max_tokens": 1}
+    whose = {"tenant": owner.for_worker(), "target": model.target}
+    input = encode_input(Generate(prompt=pack_tokens(PROMPT), max_tokens=1, **whose))
     timer, pairs = Timer(server, tenant), []
     for _ in range(calls):
         through_ms, sent_s = timer.ms("POST", "/v1/completions", body), time.perf_counter()
-        worker.send(Generate(id=new_id("req"), **same))
+        worker.send(Add(id := new_id("req"), input, [Offer(id)]))
         finish = await finishes.get()
         pairs.append((through_ms, 1000 * (time.perf_counter() - sent_s)))
         assert finish.output_tokens == 1, finish

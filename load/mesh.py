@@ -32,7 +32,7 @@ from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.allocator.placement.router import Need, Placement
 from sublet.allocator.prediction.latency import Costs
 from sublet.limits import MAX_STOP_CHARS
-from sublet.protocol.messages import LoadReport
+from sublet.protocol.events import LoadReport
 from sublet.settings import Settings, parse_size
 from sublet.simulation.mesh_simulator import (
     Mesh,

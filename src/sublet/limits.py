@@ -32,6 +32,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGPROB_ENTRIES = 1 << 18  # choices times tokens times alternatives: about 20 MB of JSON
 MIN_SLO_MS, MAX_SLO_MS = 1, 86_400_000  # any time in an SLO or a workflow
 MAX_WORKFLOW_ID_CHARS = 256
+MAX_ANSWER_BYTES = 32 * MIB  # the text of a call's choices, as JSON. One has an eighth at most
 DEFAULT_CONTEXT_TOKENS = 32_768  # unless the model's is shorter or the operator says otherwise
 
 # Tools and structured output
@@ -125,8 +126,10 @@ MAX_MULTIPLIER = 100  # of a tier
 MAX_TRACE_BYTES = 64 * MIB
 MAX_TRACE_CALLS = 1_000_000
 
-# A worker's queue, in choices
-MAX_QUEUED = 4096
+# A worker's queue, in which `flex` counts apart
+MAX_QUEUED = 4096  # choices
 MAX_QUEUED_PER_TENANT = 1024
+MAX_QUEUED_BYTES = 1 * GIB  # of prompts and grammars
+MAX_QUEUED_BYTES_PER_TENANT = 256 * MIB
 MAX_WAIT_S = 300.0  # before any work on a request
 MAX_FLEX_WAIT_S = 3600.0

@@ -19,7 +19,6 @@ CONFIG_VARIABLE = "SUBLET_CONFIG"
 SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 DeviceName = Literal["auto", "cpu", "openvino", "cuda", "vllm"]
-Policy = Literal["goodput", "fcfs", "edf", "shortest"]
 
 # Every setting keeps working in later releases, but for these.
 BASELINES = ("policy", "preemption", "swapping", "sharing")  # what benchmarks compare with
@@ -70,7 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     log_format: Literal["text", "json"] = "text"
     public_url: str | None = None  # where clients reach the gateways
     # BASELINES and INTERNAL, which any release may change or drop.
-    policy: Policy = "goodput"
+    policy: str = "goodput"
     preemption: Literal["layers", "passes"] = "layers"
     swapping: Literal["groups", "blocks", "no-reuse"] = "groups"
     sharing: Literal["tokens", "none"] = "tokens"

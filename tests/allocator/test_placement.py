@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from sublet.allocator.admission import ACCEPT
 from sublet.allocator.placement.router import Need, Offer, Placement
 from sublet.allocator.prediction.latency import Costs
-from sublet.protocol.messages import LoadReport
+from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import Slo
 from sublet.simulation.mesh_simulator import (
     Mesh,
@@ -149,17 +150,17 @@ def test_no_device_commits_more_than_its_memory_and_every_call_is_answered(seed)
     )
 
 
-def request_on(node, function, prompt=64, output=100, generated=0, is_validated=True, **fields):
+def request_on(node, function, prompt=64, output=100, generated=0, **fields):
     answer = SimulatedRequest(
         replace(call(node.now_s, function, prompt, output), **fields), [0] * generated
     )
-    node.take(answer, request := node.request_of(answer), is_validated)
+    node.take(answer, request := node.request_of(answer), ACCEPT)
     return request
 
 
-def verdict_of(node, function, prompt=64, output=100, **fields):
+def verdict_of(node, function, prompt=64, output=100, may_decline=True, **fields):
     request = node.request_for(replace(call(node.now_s, function, prompt, output), **fields))
-    return node.scheduler.consider(request, True, node.now_s)
+    return node.scheduler.admission.decide(request, node.now_s, may_decline, may_evict=True)
 
 
 def test_a_suspect_that_lacks_memory_is_tried_before_others_go_on():
@@ -178,7 +179,7 @@ def test_one_tenants_tight_pace_does_not_keep_others_out():
     only = node()
     request_on(only, "a", output=4000, tenant="other", slo=Slo(ttft_ms=600_000, tbt_ms=1))
     only.run_until(1)
-    assert verdict_of(only, "a").harm_s is None
+    assert verdict_of(only, "a").verdict == "accept"
 
 
 @pytest.mark.parametrize(
@@ -193,13 +194,13 @@ def test_a_higher_tier_or_a_near_deadline_is_not_sent_away(fields, moves):
     assert bool(verdict_of(tight, "a", prompt=900, output=900).victims) == moves
 
 
-def test_a_long_queue_is_not_tried_on_paper(monkeypatch):
+def test_a_long_queue_gets_no_feasibility_check(monkeypatch):
     only = node()
     for _ in range(300):
         request_on(only, "a")
     monkeypatch.delattr("sublet.allocator.admission.FeasibilityCheck")
     assert verdict_of(only, "a").harm_s
-    assert not request_on(only, "b", is_validated=False).is_admitted
+    assert verdict_of(only, "b", may_decline=False).verdict == "defer"
 
 
 @pytest.mark.parametrize(("memory_mb", "model"), [(1000, SLOW), (150, FAST)])

@@ -61,13 +61,13 @@ def test_a_priority_call_starts_at_once_in_a_flood_that_fills_the_memory(kv_bloc
 
 def test_lower_tiers_keep_a_share_under_endless_priority_work():
     clients = [call(prompt=500, tier=tier, tenant=tier) for tier in ("priority", "default", "flex")]
-    device_s = run_closed_loops(clients * 4, 30).scheduler.device_s
+    device_s = run_closed_loops(clients * 4, 30).scheduler.shares.device_s
     assert device_s["priority"] > 20 and device_s["default"] > 3 and device_s["flex"] > 0.8
 
 
 def test_one_priority_stream_leaves_most_of_the_device_to_others():
     clients = [call(output=2000, tier="priority"), *[call(prompt=500, tenant="b")] * 4]
-    assert run_closed_loops(clients, 10).scheduler.device_s["b"] > 6
+    assert run_closed_loops(clients, 10).scheduler.shares.device_s["b"] > 6
 
 
 def test_a_slow_model_takes_long_steps_only_while_nobody_would_feel_them():
@@ -101,7 +101,7 @@ def test_another_tenants_bulk_job_slows_a_chat_far_less_than_its_slo_allows():
     ids=["weights", "only-decoding", "huge-requests", "tight-slo"],
 )
 def test_backlogged_tenants_share_by_weight(light, heavy, weight):
-    device_s = run_closed_loops(light + heavy, 30, {"b": weight}).scheduler.device_s
+    device_s = run_closed_loops(light + heavy, 30, {"b": weight}).scheduler.shares.device_s
     assert device_s["b"] / device_s["a"] == pytest.approx(weight, rel=0.1)
 
 
@@ -187,6 +187,6 @@ def test_a_strict_request_counts_what_is_cached():
 
 def test_a_job_gets_no_memory_that_a_running_stream_will_need():
     simulation = run_closed_loops([call(output=2000)], 1, device=with_room_for(200, 1))
-    reserve = simulation.scheduler.admission.reserve
+    reserve = simulation.scheduler.kv.reserve
     assert not reserve(100 * DEVICE.block_bytes, simulation.now_s)
     assert reserve(50 * DEVICE.block_bytes, simulation.now_s)

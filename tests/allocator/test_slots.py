@@ -5,76 +5,122 @@ from collections import Counter
 import pytest
 
 from sublet.allocator.prediction.latency import Costs, Latency
-from sublet.allocator.request import Request
+from sublet.allocator.request import Prompt, Request
 from sublet.allocator.residency.instances import Instance
 from sublet.allocator.residency.memory import Item
-from sublet.allocator.slots import MOST_UNREAD_TOKENS, Room, Slots
+from sublet.allocator.slots import MOST_UNREAD_TOKENS, TURN_S, Room, SlotScheduler
+from sublet.protocol.slo import Slo
 
-MODEL = Item("model", "model", 0, latency=Latency(Costs(*[1e-3] * 8)))
-
-
-def add(slots, tenant, tier="default", weight=1, prompt_tokens=1, max_tokens=1):
-    instance = Instance(tenant, "target", (MODEL,), MODEL, 0)
-    request = Request("id", instance, [0] * prompt_tokens, prompt_tokens, max_tokens, 0, tier)
-    slots.queues.add(request)
-    slots.shares[tier].weights[tenant] = weight
-    return request
+MODEL = Item("model", "model", 0, latency=Latency(Costs(0.02, 0, 1e-4, 0, 0, 0, 0, 0)))
+STEP_S = 0.02
 
 
-def fill(slots, room, tier="default"):
-    for request in slots.waiting(tier):
-        if (victims := slots.displaced_by(request, room)) is None:
-            break
-        for victim in victims:
-            slots.leave(victim)
-        slots.enter(request, room)
-    return Counter(request.instance.tenant for request in room.inside)
+class Runner:
+    def __init__(self, slots, **limits):
+        self.scheduler, self.room = SlotScheduler(slots), Room(slots, 1, **limits)
+        self.now_s, self.done = 0.0, []
+
+    def add(self, tenant, tier="default", weight=1, prompt_tokens=1, max_tokens=1, **fields):
+        instance = Instance(tenant, "target", (MODEL,), MODEL, 0)
+        prompt = Prompt([0] * prompt_tokens)
+        request = Request("id", instance, prompt, max_tokens, self.now_s, tier, **fields)
+        self.scheduler.add(request, weight, self.now_s)
+        return request
+
+    def fill(self):
+        scheduler, room = self.scheduler, self.room
+        for request, is_owed in scheduler.waiting(self.now_s):
+            if is_owed and not scheduler.is_guaranteed(request, room):
+                continue
+            if (victims := scheduler.displaced_by(request, room)) is None:
+                break
+            for victim in victims:
+                scheduler.leave(victim, self.now_s)
+            scheduler.enter(request, room)
+        return Counter(request.instance.tenant for request in room.inside)
+
+    def run(self, seconds):
+        """Each request that ends is sent again."""
+        for _ in range(round(seconds / STEP_S)):
+            self.fill()
+            self.now_s += STEP_S
+            self.scheduler.charge(STEP_S, [])
+            for one in list(self.room.inside):
+                self.scheduler.commit(one, one.pending, [0], self.now_s)
+                if one.output_tokens == one.max_tokens:
+                    self.scheduler.remove(one, True, self.now_s)
+                    self.done.append(one)
+                    weight = self.scheduler.shares.tenants[one.tier].weights[one.instance.tenant]
+                    self.add(one.instance.tenant, one.tier, weight, 1, one.max_tokens, slo=one.slo)
+        return self.scheduler.shares.device_s
 
 
 @pytest.mark.parametrize("weight", [1, 3])
 def test_device_time_follows_weights_whatever_the_requests_sizes(weight):
-    slots, room = Slots(), Room(4, 1)
-    for _ in range(60):
-        add(slots, "long", weight=weight, max_tokens=100)
-    for _ in range(700):
-        add(slots, "short", max_tokens=4)
-    for _ in range(1000):
-        fill(slots, room)
-        slots.charge(0.02, [])
-        for request in list(room.inside):
-            request.tokens.append(0)
-            request.computed = len(request.tokens)
-            if request.output_tokens == request.max_tokens:
-                slots.leave(request)
-                slots.queues.remove(request)
-    assert slots.device_s["long"] / slots.device_s["short"] == pytest.approx(weight, rel=0.15)
+    runner = Runner(4)
+    for _ in range(8):
+        runner.add("long", weight=weight, max_tokens=100)
+        runner.add("short", max_tokens=4)
+    device_s = runner.run(20)
+    assert device_s["long"] / device_s["short"] == pytest.approx(weight, rel=0.15)
 
 
 def test_a_newcomer_gets_its_share_at_once_but_not_from_what_cannot_resume():
-    slots, room = Slots(), Room(6, 1)
+    runner = Runner(6)
     for tenant, expected in (("flood", {"flood": 6}), ("new", {"flood": 3, "new": 3})):
         for _ in range(10):
-            add(slots, tenant)
-        assert fill(slots, room) == expected
-        slots.charge(1, [])
-    room.inside = dict.fromkeys(room.inside, False)
-    assert slots.displaced_by(add(slots, "last", "priority"), room) is None
+            runner.add(tenant, max_tokens=9)
+        assert runner.fill() == expected
+        runner.run(STEP_S)
+    for request in runner.room.inside:
+        request.can_resume = False
+    assert runner.scheduler.displaced_by(runner.add("last", "priority"), runner.room) is None
 
 
-def test_priority_has_slots_of_its_own_and_flex_keeps_some():
-    slots, room = Slots(), Room(16, 1)
+def test_priority_has_slots_of_its_own_and_default_displaces_flex():
+    runner = Runner(16)
     for tier in ("flex", "default"):
         for _ in range(20):
-            add(slots, tier, tier)
-        held = fill(slots, room, tier)
-    assert held == {"flex": 1, "default": 13}
-    assert slots.displaced_by(add(slots, "priority", "priority"), room) == []
+            runner.add(tier, tier)
+        assert runner.fill() == {tier: 14}
+    assert runner.scheduler.displaced_by(runner.add("priority", "priority"), runner.room) == []
+
+
+@pytest.mark.parametrize("slots", [1, 4, 32])
+def test_lower_tiers_keep_their_shares_under_endless_priority_work(slots):
+    runner = Runner(slots)
+    for tier in ("priority", "default", "flex") * (slots + 1):
+        runner.add(tier, tier, max_tokens=50)
+    shares = {tier: seconds / 40 for tier, seconds in runner.run(40).items()}
+    assert shares == pytest.approx({"priority": 0.75, "default": 0.2, "flex": 0.05}, abs=0.015)
+
+
+def test_a_tier_that_waits_for_another_models_runner_is_given_the_device_in_the_end():
+    runner = Runner(4)
+    runner.add("a", "priority", max_tokens=10**6)
+    runner.fill()
+    waiting, ranks = runner.add("b"), []
+    for _ in range(6):
+        runner.scheduler.charge(TURN_S, [])
+        ranks.append(runner.scheduler.rank(waiting))
+    assert ranks == [1, 1, 1, 1, -1, -1]
+
+
+def test_a_late_request_ages_and_is_served_under_endless_better_work():
+    runner = Runner(2)
+    for _ in range(8):
+        runner.add("a", max_tokens=5, slo=Slo(deadline_ms=5000))
+    late = runner.add("a", prompt_tokens=500, slo=Slo(deadline_ms=1))
+    runner.run(4)
+    assert len(runner.done) > 50 and late not in runner.done
+    runner.run(2)
+    assert late in runner.done
 
 
 def test_prompts_and_kv_are_bounded():
-    slots, room = Slots(), Room(16, 1, kv_tokens=2 * MOST_UNREAD_TOKENS)
-    first, second = (add(slots, "a", prompt_tokens=MOST_UNREAD_TOKENS) for _ in range(2))
-    assert fill(slots, room) == {"a": 1}
+    runner = Runner(16, kv_tokens=2 * MOST_UNREAD_TOKENS)
+    first, second = (runner.add("a", prompt_tokens=MOST_UNREAD_TOKENS) for _ in range(2))
+    assert runner.fill() == {"a": 1}
     first.computed = MOST_UNREAD_TOKENS
-    assert fill(slots, room) == {"a": 2}
-    assert slots.displaced_by(add(slots, "b", "priority"), room) == [second]
+    assert runner.fill() == {"a": 2}
+    assert runner.scheduler.displaced_by(runner.add("b", "priority"), runner.room) == [second]

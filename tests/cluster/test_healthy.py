@@ -20,7 +20,7 @@ from load.rig.client import Endpoint
 from load.services import HOST
 from sublet.errors import InvalidInput
 from sublet.platform.batch.batch_run import LINES_PER_WORKER
-from sublet.protocol import messages
+from sublet.protocol import wire
 from sublet.settings import Settings
 from sublet.worker.rpc import security
 from sublet.worker.rpc.client import WorkerClient
@@ -117,7 +117,7 @@ def test_a_worker_wants_the_token_tls_and_its_own_protocol(refusal, monkeypatch,
     assert "cannot be used" in refusal(tls_authority=None)
     assert "CERTIFICATE_VERIFY_FAILED" in refusal(tls_authority=str(certify(tmp_path)[0]))
     assert "Another worker has its address" in refusal(name="its-predecessor")
-    monkeypatch.setattr(messages, "VERSION", messages.VERSION + 1)
+    monkeypatch.setattr(wire, "VERSION", wire.VERSION + 1)
     assert "Run the same release" in refusal()
 
 

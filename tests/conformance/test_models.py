@@ -142,5 +142,5 @@ def test_kv_that_was_swapped_out_and_released_continues_in_other_blocks(backend,
     assert np.abs(models.log_softmax(rest) - case.expected[18:]).mean() < 0.003
     greedy = SamplingMetadata(Sampling(temperature=0), 0.0, [], [])
     (result,) = finish(engine.run([Slice(TOKENS, 0, [4, 3], draw=greedy, top_logprobs=1)]))
-    assert result.token == case.expected[-1].argmax()
-    assert result.score.logprob == pytest.approx(case.expected[-1].max(), abs=0.01)
+    assert result.tokens == [case.expected[-1].argmax()]
+    assert result.logprobs[0].logprob == pytest.approx(case.expected[-1].max(), abs=0.01)

@@ -18,7 +18,7 @@ from sublet.loader import files, hub
 from sublet.platform.calls.embeddings import pack
 from sublet.protocol.slo import Slo
 from sublet.store.artifacts import FolderArtifacts
-from sublet.worker.embedding.embedder import Embedder, Texts
+from sublet.worker.embedding.embedder import Embedder
 from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
 from tests.support.hub import MockHub
 
@@ -63,12 +63,8 @@ def build(tmp_path, monkeypatch):
         yield run
 
 
-def request(texts):
-    return Texts([*itertools.chain(*texts)], 0, [], lengths=[*map(len, texts)])
-
-
 def check(result, texts, *how):
-    vectors = np.frombuffer(result.rows, np.float32).reshape(len(texts), -1)
+    vectors = np.frombuffer(result.vectors, np.float32).reshape(len(texts), -1)
     np.testing.assert_allclose(vectors, [expected(text, *how) for text in texts], atol=1e-5)
 
 
@@ -112,7 +108,7 @@ def check(result, texts, *how):
 def test_a_graph_gives_its_vectors(build, options, how, context_tokens):
     made, embedder = build(**options)
     assert (made.context_tokens, made.graph.batches) == (context_tokens, "inputs" not in options)
-    check(finish(embedder.run([request(TEXTS)]))[0], TEXTS, *how)
+    check(finish(embedder.run([TEXTS]))[0], TEXTS, *how)
 
 
 def test_its_process_has_nothing_and_serves_a_pass_while_another_is_parked(build, monkeypatch):
@@ -122,9 +118,9 @@ def test_its_process_has_nothing_and_serves_a_pass_while_another_is_parked(build
         process = psutil.Process(embedder.pid)
         assert "SUBLET_ADMIN_KEY" not in process.environ() and not process.open_files()
         assert process.rlimit(psutil.RLIMIT_NOFILE) == (0, 0)
-    parked = embedder.run([request(TEXTS[:1]), request(TEXTS[1:])])
+    parked = embedder.run([TEXTS[:1], TEXTS[1:]])
     next(parked)
-    check(finish(embedder.run([request(TEXTS[2:])]))[0], TEXTS[2:])
+    check(finish(embedder.run([TEXTS[2:]]))[0], TEXTS[2:])
     first, others = finish(parked)
     check(first, TEXTS[:1])
     check(others, TEXTS[1:])

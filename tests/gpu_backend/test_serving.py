@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from sublet.allocator.cache.swap import Swap
 from sublet.allocator.residency.memory import Memory
 from sublet.cpu_backend.device import CpuDevice
-from sublet.protocol.messages import Generate, Target, Tenant
+from sublet.engine.request_state import Session
+from sublet.protocol.messages import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
 from sublet.text.config_build import pack_text
-from sublet.worker.loop import Loop
 from sublet.worker.profiles import Profiler
-from sublet.worker.request_table import Session
 from testbed import models, seeded
+from tests.support.workers import OneChoice, native_loop, received
 
 SHAPE = seeded.llama(models.VOCAB_SIZE, 16, 16, 1, 1, 1, 16)
 BLOCK_BYTES, KV_BLOCKS = 1024, 5
@@ -27,20 +27,20 @@ def serve(loop, rounds):
 
     def act():
         assert time.monotonic() < end_s, "the loop is stuck"
-        has_unsaved = any(pool.unsaved for pool in loop._memory.pools.values())
-        if session.requests or has_unsaved or loop._swap.is_saving:
+        has_unsaved = any(pool.unsaved for pool in loop.engine._memory.pools.values())
+        if session.requests or has_unsaved or loop.engine._swap.is_saving:
             time.sleep(1e-3)  # lets the loader and the copier run
         elif unsent:
-            loop.obey(session, unsent.pop())
+            loop.obey(session, [call.command() for call in unsent.pop()])
         else:
-            statuses.append(loop.status(None))
+            statuses.append(loop.engine.status(None))
             return loop.stop()
-        return loop.post(act)
+        return loop.engine.inbox.post(act)
 
-    loop.post(act)
+    loop.engine.inbox.post(act)
     loop.run()
-    outputs = [one for _ in range(session.outbox.qsize()) for one in session.outbox.get()]
-    return sorted(outputs, key=lambda output: output.id), *statuses
+    outputs = [one for _ in range(session.outbox.qsize()) for one in received(session)]
+    return [output for _, output in sorted(outputs, key=lambda pair: pair[0])], *statuses
 
 
 def test_a_lora_and_a_delta_are_served_through_swaps(cuda, tiny_llama, tmp_path, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_lora_and_a_delta_are_served_through_swaps(cuda, tiny_llama, tmp_path,
     variants = [seeded.variant(artifacts, SHAPE, *how) for how in [("f32", 3), ("sparse2",)]]
     tokenizer = pack_text(tiny_llama, artifacts, models.VOCAB_SIZE, None).tokenizer
     lora, delta = (
-        Generate(
+        OneChoice(
             id=str(number),
             tenant=Tenant(id="a"),
             target=Target(
@@ -75,9 +75,9 @@ def test_a_lora_and_a_delta_are_served_through_swaps(cuda, tiny_llama, tmp_path,
     cuda.device.memory_bytes = weights_bytes + KV_BLOCKS * BLOCK_BYTES
     settings = Settings(data=str(tmp_path), memory="64MB")
 
-    ours, status = serve(Loop(cuda.device, artifacts, settings), rounds)
+    ours, status = serve(native_loop(cuda.device, artifacts, settings), rounds)
 
-    expected, _ = serve(Loop(CpuDevice(None, 1), artifacts, settings), rounds)
+    expected, _ = serve(native_loop(CpuDevice(None, 1), artifacts, settings), rounds)
     assert [one.finish.reason for one in ours if one.finish] == ["length"] * 4
     assert [(one.token, one.score.logprob) for one in ours if one.score] == [
         (one.token, pytest.approx(one.score.logprob, abs=2e-3)) for one in expected if one.score

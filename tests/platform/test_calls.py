@@ -12,19 +12,22 @@ from sublet.api.openai.transport import CallResponse
 from sublet.billing import accounts
 from sublet.billing.holds import Hold
 from sublet.billing.money import Prices
-from sublet.errors import InvalidInput, Overloaded, SubletError, Unavailable
+from sublet.errors import InsufficientQuota, InvalidInput, Overloaded, SubletError, Unavailable
 from sublet.functions.routing import Model
 from sublet.platform import data_folder
+from sublet.platform.calls import stream
 from sublet.platform.calls.call import Call
 from sublet.platform.calls.requests import Request, answer_limits, slo_of
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants
 from sublet.platform.tenants.keys import Caller
-from sublet.protocol.messages import Failure, Finish, Output, Start, Target
+from sublet.protocol import wire
+from sublet.protocol.events import Aborted, Failure, Finish, Generated, LoadReport, Start, Token
+from sublet.protocol.messages import Target
+from sublet.protocol.requests import Abort, decode_input
 from sublet.protocol.slo import Slo, Workflow
 from sublet.settings import Settings
 from sublet.text.config import TextConfig
-from tests.support.generation import scripted
 
 CREDIT = 10**6
 START = Start(False, 0, 0, 0)
@@ -46,23 +49,29 @@ class Rig:
 
     def __init__(self, services, tenant, fields):
         self.services, self.tenant = services, tenant
-        services.resolve, services.nodes.dispatcher.generate = self._resolve, self.generate
+        services.resolve, services.fetch = self._resolve, self._resolve
+        services.nodes.dispatcher._send = self._take
+        services.nodes.dispatcher.receive("w", [LoadReport(device="cpu")])
         request = Request(id="req", model="m", prompts=[[1] * 8], max_tokens=5, **fields)
         self.call = Call(services, Caller(tenant, "key"), request)
         self.sent, self.cancels = asyncio.Event(), asyncio.Queue()
+        self.requests, self._ids = [], []
 
     async def _resolve(self, *_):
         return MODEL
 
-    def generate(self, requests):
-        self.requests = requests
-        self._ids = [request.id for request in requests]
-        self._generation = scripted(self._ids, self.cancels)
-        self.sent.set()
-        return self._generation
+    def _take(self, _, command):
+        if isinstance(command, Abort):
+            self.cancels.put_nowait(command)
+        else:
+            self.requests.append(decode_input(command.input))
+            self._ids += [offer.id for offer in command.offers]
+            self.sent.set()
 
-    def say(self, choice=0, **fields):
-        self._generation.deliver(Output(id=self._ids[choice], **fields))
+    def say(self, choice=0, token=None, text="", **fields):
+        id = self._ids[choice]
+        event = Generated(id, [Token(token, text)], **fields) if token else Aborted(id, **fields)
+        self.services.nodes.dispatcher.receive("w", [event])
 
     async def consume(self):
         async with self.call:
@@ -171,7 +180,7 @@ def test_one_refused_choice_cancels_the_others_and_is_free(run):
         with pytest.raises(Overloaded) as caught:
             await task
         assert error_response(caught.value).headers["retry-after"] == "3"
-        assert len(rig.cancels.get_nowait()) == 1 and await rig.spent() == 0
+        assert rig.cancels.qsize() == 1 and await rig.spent() == 0
 
     run(script, n=2)
 
@@ -181,32 +190,59 @@ def failed(error):
 
 
 @pytest.mark.parametrize(
-    ("last", "spent"), [(failed(Overloaded("Late.")), 802), (failed(Unavailable("Lost.")), 0)]
+    ("error", "code"),
+    [(Overloaded("Late."), b"rate_limit_exceeded"), (Unavailable("Lost."), b"unavailable")],
 )
-def test_a_refusal_in_mid_stream_is_charged_unless_the_server_fails_too(run, last, spent):
+def test_a_stream_that_fails_pays_for_the_tokens_that_it_was_given_and_no_others(run, error, code):
     async def script(rig):
         task = await rig.stream()
-        rig.say(1, finish=failed(Overloaded("Late.")))
-        assert len(await rig.cancels.get()) == 2
-        rig.say(2, finish=last)
-        await asyncio.sleep(0.01)
-        rig.say(0, token=1, finish=Finish("cancelled", 8, 0, 2))
+        rig.say(0, token=1, text="b")
+        assert b'"b"' in (await rig.received.get())["body"]
+        rig.say(0, token=1, text="c")
+        rig.say(1, finish=failed(error))
         await task
-        assert b"rate_limit_exceeded" in rig.received.get_nowait()["body"]
-        assert await rig.spent() == spent
+        last = rig.received.get_nowait()["body"]
+        assert code in last and b'"c"' not in last and rig.cancels.qsize() == 2
+        assert await rig.spent() == 802
 
     run(script, n=3)
 
 
-def test_a_refusal_of_the_last_choice_is_charged_for_the_others(run):
-    async def script(rig):
-        task = await rig.stream()
-        rig.say(1, finish=failed(Overloaded("Late.")))
-        rig.say(0, token=1, finish=Finish("stop", 8, 0, 2))
-        await task
-        assert await rig.spent() == 802
+def test_a_slow_reader_gets_every_token_in_order_from_a_packed_backlog(run, monkeypatch):
+    monkeypatch.setattr(stream, "BATCH_EVENTS", 2)
 
-    run(script, n=2)
+    async def script(rig):
+        task = await rig.begin()
+        rig.say(start=START, token=1)
+        for token in (2, 3, 4):
+            rig.say(token=token)
+        rig.say(token=5, finish=Finish("length", 8, 0, 5))
+        tokens = [[output.token for _, output in batch] for batch in await task]
+        assert tokens == [[1, 2], [3, 4], [5]] and await rig.spent() == 805
+
+    run(script)
+
+
+def test_an_input_too_large_for_a_message_fails_alone_and_is_free(run, monkeypatch):
+    monkeypatch.setattr(wire, "MAX_INPUT_BYTES", 32)
+
+    async def script(rig):
+        with pytest.raises(InvalidInput, match="Make them smaller"):
+            await rig.consume()
+        assert not rig.sent.is_set() and await rig.spent() == 0
+
+    run(script)
+
+
+def test_a_tenant_with_no_credit_is_refused_before_its_prompt_is_read(run):
+    async def script(rig):
+        services = rig.services
+        broke = await services.database.write(tenants.create, "broke", tenants.Allowance(), 0)
+        services.prompts = None
+        with pytest.raises(InsufficientQuota, match="your balance is 0"):
+            await Call(services, Caller(broke, "key"), rig.call.request).__aenter__()
+
+    run(script)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +261,9 @@ def test_a_charge_that_cannot_be_written_is_journalled_or_owed_only_for_a_begun_
         task = await (rig.stream() if streams else rig.begin())
         with monkeypatch.context() as patch:
             patch.setattr(rig.services.database, "writing", broken)
-            rig.say(start=START, token=1, finish=Finish("stop", 8, 0, 2))
+            if not streams:
+                rig.say(start=START, token=1)
+            rig.say(token=1, finish=Finish("stop", 8, 0, 2))
             (error,) = await asyncio.gather(task, return_exceptions=True)
         assert isinstance(error, Unavailable) == (not spent)
         await rig.services.stop()
@@ -272,7 +310,7 @@ def test_no_worker_leaves_no_hold(run):
         def refuse(_):
             raise Unavailable("No worker.")
 
-        rig.services.nodes.dispatcher.generate = refuse
+        rig.services.nodes.dispatcher.start = refuse
         with pytest.raises(Unavailable):
             await rig.consume()
         assert await rig.spent() == 0

@@ -2,18 +2,16 @@ import pytest
 
 from sublet.platform.calls.demand import FULL_LOAD, Demand
 from sublet.platform.calls.dispatch import Dispatcher
-from sublet.protocol.messages import Finish, Generate, LoadReport, Output, Target, Tenant
+from sublet.protocol.events import Finish, Generated, LoadReport
+from tests.support.workers import new_stream
 
 
-def gateway(calls, report=None, **fields):
+def gateway(calls, report=None, **needs):
     dispatcher = Dispatcher(lambda *_: None, wait_s=60)
-    target = Target(id="t", model="m", tokenizer="", keep_alive_s=1, **fields)
-    if report:
-        dispatcher.receive("w", LoadReport(**report))
-    common = {"tenant": Tenant(id="a"), "target": target, "prompt": [1], "max_tokens": 1}
-    dispatcher.generate([Generate(id=str(number), **common) for number in range(calls)])
-    if report:
-        dispatcher.receive("w", LoadReport(**report))
+    reports = [LoadReport(**report)] if report else []
+    dispatcher.receive("w", reports)
+    dispatcher.start(new_stream(str(number), **needs) for number in range(calls))
+    dispatcher.receive("w", reports)
     return dispatcher
 
 
@@ -41,6 +39,6 @@ def test_held_calls_ask_for_the_pool_that_can_run_them():
 
 def test_a_call_between_two_samples_counts_once():
     dispatcher = gateway(1, {"device": "cpu"})
-    dispatcher.receive("w", [Output(id="0", finish=Finish("length"))])
+    dispatcher.receive("w", [Generated("0.0", [], finish=Finish("length"))])
     assert 0 < wanted(dispatcher)["cpu"] < 0.1
     assert not wanted(dispatcher)

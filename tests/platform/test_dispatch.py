@@ -1,36 +1,27 @@
 """Seeded runs of the dispatcher against workers that decline, send away, crash and come back."""
 
-import asyncio
 import random
 from collections import defaultdict
 
 import pytest
 
 from sublet.platform.calls.dispatch import Dispatcher
-from sublet.protocol.messages import (
-    Cancel,
+from sublet.protocol.events import (
+    Aborted,
+    Declined,
     Finish,
-    Generate,
+    Generated,
     LoadReport,
-    Output,
     Start,
-    Target,
-    Tenant,
+    Token,
+    is_last,
 )
-
-START = Start(False, 0, 0, 0)
-PROMPT = [1] * 20
-
-
-def command(id, target="t", max_tokens=30, **fields):
-    target = Target(id=target, model="m", tokenizer="", keep_alive_s=1, **fields)
-    return Generate(
-        id=id, tenant=Tenant(id="a"), target=target, prompt=PROMPT, max_tokens=max_tokens
-    )
+from sublet.protocol.requests import Abort, decode_input
+from tests.support.workers import PROMPT, new_stream
 
 
-def outputs_of(generation):
-    return asyncio.run(asyncio.wait_for(generation.next(), 5))
+def events_of(stream):
+    return [event for _, event in stream._backlog.take()]
 
 
 class Workers:
@@ -42,7 +33,11 @@ class Workers:
         self.dispatcher = Dispatcher(self.take, wait_s)
 
     def start(self, name, device="cpu"):
-        self.dispatcher.receive(name, LoadReport(device=device, spare=2))
+        self.dispatcher.receive(name, [LoadReport(device=device, spare=2)])
+
+    def call(self, id, **fields):
+        self.dispatcher.start([stream := new_stream(id, **fields)])
+        return stream
 
     def crash(self, name):
         self.running[name].clear()
@@ -50,53 +45,55 @@ class Workers:
 
     def take(self, name, command):
         running = self.running[name]
-        if isinstance(command, Cancel):
+        if isinstance(command, Abort):
             running[command.id][2] = True
         else:
-            assert not any(command.id in others for others in self.running.values())
-            running[command.id] = [command, len(command.generated), False]
+            [offer], max_tokens = command.offers, decode_input(command.input).max_tokens
+            assert not any(offer.id in others for others in self.running.values())
+            running[offer.id] = [offer, len(offer.generated), False, max_tokens]
 
     def step(self, name):
         for id, state in list(self.running[name].items()):
-            command, count, is_cancelled = state
-            is_new, output = count == len(command.generated), Output(id=id)
-            if self.draw.random() < (0.5 if is_new and command.may_decline else 0.01):
-                output.harm_s = self.draw.random()
+            offer, count, is_cancelled, max_tokens = state
+            is_new, cached = count == len(offer.generated), 16 if offer.generated else 3
+            if self.draw.random() < (0.5 if is_new and offer.may_decline else 0.01):
+                event = Declined(id, self.draw.random())
             elif is_cancelled:
-                output.finish = Finish("cancelled")
+                event = Aborted(id, Finish("cancelled"))
             else:
-                output.token, state[1] = count, count + 1
+                event, state[1] = Generated(id, [Token(count)]), count + 1
                 if is_new:
-                    output.start, output.cached_tokens = START, 16 if count else 3
-                if state[1] == command.max_tokens:
-                    output.finish = Finish("length", len(PROMPT), 16 if command.generated else 3)
-            if output.finish or output.harm_s is not None:
+                    event.start = Start(False, 0, 0, 0, cached)
+                if state[1] == max_tokens:
+                    event.finish = Finish("length", len(PROMPT), cached)
+            if is_last(event):
                 del self.running[name][id]
-            self.dispatcher.receive(name, [output])
+            self.dispatcher.receive(name, [event])
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_request_ends_once_with_each_token_once_and_its_first_cache_count(seed):
-    workers, generations = Workers(seed), []
+    workers, streams = Workers(seed), []
     draw, dispatcher = workers.draw, workers.dispatcher
-    while len(generations) < 40 or dispatcher.choices:
+    while len(streams) < 40 or dispatcher.streams:
         name, chance = draw.choice("xyz"), draw.random()
-        if chance < 0.05 and len(generations) < 40:
-            generations.append(dispatcher.generate([command(str(len(generations)))]))
+        if chance < 0.05 and len(streams) < 40:
+            streams.append(workers.call(str(len(streams))))
         elif chance < 0.06:
             workers.crash(name)
-        elif chance < 0.07 and generations:
-            draw.choice(generations).cancel()
+        elif chance < 0.07 and streams:
+            dispatcher.cancel([draw.choice(streams)])
         elif chance < 0.2:
             workers.start(name)
         else:
             workers.step(name)
-    for generation in generations:
-        *earlier, last = outputs = outputs_of(generation)
-        tokens = [output.token for output in outputs if output.token is not None]
-        assert last.finish and not any(output.finish for output in earlier)
+    for stream in streams:
+        *earlier, last = events = events_of(stream)
+        generated = [event for event in events if isinstance(event, Generated)]
+        tokens = [token.id for event in generated for token in event.tokens]
+        assert last.finish and not any(event.finish for event in earlier)
         assert tokens == list(range(30 if last.finish.reason == "length" else len(tokens)))
-        assert sum(output.start is not None for output in outputs) == bool(tokens)
+        assert sum(event.start is not None for event in generated) == bool(tokens)
         assert not last.finish.failure or "kept stopping" in last.finish.failure.message
         counts = last.finish.input_tokens, last.finish.cached_tokens, last.finish.output_tokens
         assert counts == ((len(PROMPT), 3, len(tokens)) if tokens else (0, 0, 0))
@@ -108,13 +105,13 @@ def test_a_version_that_was_present_at_two_crashes_is_a_suspect_until_it_answers
 
     def is_suspect(id):
         workers.start("x")
-        generation = workers.dispatcher.generate([command(id, max_tokens=1)])
-        return generation, workers.running["x"][id][0].is_suspect
+        stream = workers.call(id, max_tokens=1)
+        return stream, workers.running["x"][stream.id][0].is_suspect
 
     for id in "ab":
-        generation, was_suspect = is_suspect(id)
+        stream, was_suspect = is_suspect(id)
         workers.crash("x")
-        generation.cancel()
+        workers.dispatcher.cancel([stream])
         assert not was_suspect
     assert is_suspect("c")[1]
     workers.step("x")
@@ -128,8 +125,8 @@ def test_a_version_that_was_present_at_two_crashes_is_a_suspect_until_it_answers
 def test_a_call_that_no_worker_can_run_is_held_and_then_refused(need, device, cause):
     workers = Workers(0, wait_s=0)
     workers.start("x", device)
-    generation = workers.dispatcher.generate([command("a", **need)])
-    assert list(workers.dispatcher.pending) == ["a"]
+    stream = workers.call("a", **need)
+    assert list(workers.dispatcher.pending) == [stream.id]
     workers.dispatcher.review()
-    [output] = outputs_of(generation)
-    assert cause in output.finish.failure.message
+    [event] = events_of(stream)
+    assert cause in event.finish.failure.message

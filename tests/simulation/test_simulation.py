@@ -39,14 +39,14 @@ class Checked(Simulation):
         self.kv, self.file = {}, {}
         commit, transferred = self.scheduler.commit, self.scheduler.transferred
 
-        def checked_commit(request, rows, token, now_s):
+        def checked_commit(request, rows, tokens, now_s):
             scope, end = request.instance.scope, request.computed + rows
             for at in range(0, request.computed, 16):
                 held = self.kv[request.blocks[at // 16]]
-                assert held == (scope, request.tokens[: min(at + 16, request.computed)])
+                assert held == (scope, request.span(0, min(at + 16, request.computed)))
             for at in range(request.computed // 16 * 16, end, 16):
-                self.kv[request.blocks[at // 16]] = (scope, request.tokens[: min(at + 16, end)])
-            commit(request, rows, token, now_s)
+                self.kv[request.blocks[at // 16]] = (scope, request.span(0, min(at + 16, end)))
+            commit(request, rows, tokens, now_s)
 
         def checked_transfer(transfer, seconds, now_s):
             if self._random.random() < 0.02:
@@ -72,7 +72,7 @@ class Checked(Simulation):
         assert self.swap.used_bytes <= self._device.swap_bytes
         for pool in self.memory.pools.values():
             pool.check()
-        for request in self.scheduler.admission.running:
+        for request in self.scheduler.kv.running:
             assert all(item.state != "absent" for item in request.instance.items)
             assert len(request.blocks) >= blocks_for(request.computed)
 

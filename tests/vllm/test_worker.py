@@ -14,24 +14,24 @@ import pytest
 from msgspec.structs import replace
 
 from sublet.deltas.lora import pack_adapter
+from sublet.engine.request_state import Session
 from sublet.errors import SubletError
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
-from sublet.protocol.messages import Cancel, Generate, Target, Tenant
+from sublet.protocol.messages import Target, Tenant
+from sublet.protocol.requests import Abort
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import Slo
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.config_build import pack_text
 from sublet.text.detokenizer import Detokenizer, Vocabulary
-from sublet.vllm_backend import setup
-from sublet.worker.request_table import Session
-from sublet.worker.vllm import hosts as vllm_hosts
-from sublet.worker.vllm import loop as vllm_loop
-from sublet.worker.vllm.loop import VllmLoop
+from sublet.vllm_backend import engine, hosts, setup
+from sublet.worker.loop import WorkerLoop
 from testbed import models
 from testbed.server import is_gone, wait_until
 from tests.support.vllm import StandIn
+from tests.support.workers import OneChoice, received
 from tests.vllm.standin import HELD_AFTER, MAX_TOKENS, greedy
 
 PROMPT = list(range(10, 50))
@@ -62,24 +62,24 @@ class Worker:
 
     def send(self, target="bare", tenant="a", keep_alive_s=60, cap=None, **fields):
         fields = {"prompt": PROMPT, "max_tokens": 8, "sampling": GREEDY} | fields
-        command = Generate(
+        command = OneChoice(
             id=str(next(self._ids)),
             tenant=Tenant(id=tenant, max_resident_bytes=cap),
             target=replace(self._targets[target], keep_alive_s=keep_alive_s),
             **fields,
         )
-        self.loop.ask(partial(self.loop.obey, self._session, [command]))
+        self.loop.engine.inbox.ask(partial(self.loop.obey, self._session, [command.command()]))
         return command.id
 
     def cancel(self, id):
-        self.loop.post(partial(self.loop.obey, self._session, [Cancel(id)]))
+        self.loop.engine.inbox.post(partial(self.loop.obey, self._session, [Abort(id)]))
 
     def until(self, id, count=None):
         """Its outputs, once there are so many or it has finished."""
         outputs = self._outputs[id]
         while len(outputs) != count and not (outputs and outputs[-1].finish):
-            for output in self._session.outbox.get(timeout=30):
-                self._outputs[output.id].append(output)
+            for sender, output in received(self._session):
+                self._outputs[sender].append(output)
         return outputs
 
     def tokens(self, id):
@@ -95,25 +95,26 @@ class Worker:
         return id
 
     def status(self):
-        return self.loop.ask(partial(self.loop.status, None))
+        return self.loop.engine.inbox.ask(partial(self.loop.engine.status, None))
 
 
 @pytest.fixture
 def start(tmp_path, artifacts, targets, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(vllm_loop, "REVIEW_EVERY_S", 0.02)
+    monkeypatch.setattr(engine, "REVIEW_EVERY_S", 0.02)
     vllm = StandIn(tmp_path)
     with contextlib.ExitStack() as stack:
 
         def start(flags="", memory="64GiB"):
             chosen = {"vllm_command": vllm.command, "vllm_flags": f"{vllm.flags} {flags}"}
-            loop = VllmLoop(artifacts, Settings(data=".", memory=memory, **chosen))
+            settings = Settings(data=".", memory=memory, **chosen)
+            loop = WorkerLoop(engine.VllmEngine(artifacts, settings), artifacts)
             worker, thread = Worker(loop, vllm, targets), threading.Thread(target=loop.run)
             thread.start()
             stack.callback(thread.join)
-            stack.callback(loop.post, loop.stop)
-            stack.callback(loop.post, partial(loop.hang_up, worker._session))
+            stack.callback(loop.engine.inbox.post, loop.stop)
+            stack.callback(loop.engine.inbox.post, partial(loop.hang_up, worker._session))
             return worker
 
         yield start
@@ -135,7 +136,9 @@ def test_tokens_text_scores_and_counts(start, artifacts, targets, monkeypatch):
     assert (finish.reason, finish.input_tokens, finish.output_tokens) == ("length", 40, 40)
 
     def events():
-        return worker.loop.ask(partial(worker.loop.timeline.read, "", 1000)).events
+        return worker.loop.engine.inbox.ask(
+            partial(worker.loop.engine.timeline.read, "", 1000)
+        ).events
 
     wait_until(lambda: sum(event.work[0].output_tokens for event in events()) == 40)
     assert sum(event.work[0].input_tokens for event in events()) == 40
@@ -259,7 +262,7 @@ def test_answers_outlive_a_crash_but_not_two(start):
 def test_servers_take_turns(start, monkeypatch, gpus):
     """The stand-in needs no GPU, so this shows only what vLLM is asked to do on them."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-    monkeypatch.setattr(vllm_hosts, "TURN_S", 0.1)
+    monkeypatch.setattr(hosts, "TURN_S", 0.1)
     worker = start(memory="64GiB" if gpus else str(setup.PROCESS_BYTES))
     busy = worker.held(max_tokens=20)
     assert worker.finish(worker.send("dora", "b", max_tokens=2)).reason == "length"
@@ -281,4 +284,6 @@ def test_servers_take_turns(start, monkeypatch, gpus):
 )
 def test_a_bad_setup_stops_the_start(tmp_path, artifacts, command, flags, message):
     with pytest.raises(SubletError, match=message):
-        VllmLoop(artifacts, Settings(data=str(tmp_path), vllm_command=command, vllm_flags=flags))
+        engine.VllmEngine(
+            artifacts, Settings(data=str(tmp_path), vllm_command=command, vllm_flags=flags)
+        )

@@ -13,17 +13,19 @@ from msgspec.structs import replace
 from sublet.allocator.cache.swap import Swap
 from sublet.cpu_backend.device import CpuDevice
 from sublet.deltas.lora import pack_adapter
+from sublet.engine import request_table
+from sublet.engine.request_state import Session
 from sublet.loader.models import pack_model
-from sublet.protocol.messages import Cancel, Generate, Target, Tenant
+from sublet.protocol.messages import Target, Tenant
+from sublet.protocol.requests import Abort
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import TIERS, Slo, Workflow
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.config_build import pack_text
-from sublet.worker import copier, model_registry, request_table
-from sublet.worker.loop import Loop
-from sublet.worker.request_table import Session
+from sublet.worker import copier, model_registry
 from testbed import models
+from tests.support.workers import OneChoice, native_loop, received
 
 CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
@@ -71,7 +73,7 @@ def random_calls(rng, targets):
     stems = [rng.choices(range(models.VOCAB_SIZE), k=300) for _ in range(3)]
     for number in range(CALLS):
         scores = rng.random() < 0.2
-        yield Generate(
+        yield OneChoice(
             id=str(number),
             tenant=Tenant(id=rng.choice("ab")),
             target=rng.choices(targets, weights=(6, 6, 3, 4, 1))[0],
@@ -90,7 +92,7 @@ class Gateway:
     """Runs a loop on this thread, and acts each time that the loop listens."""
 
     def __init__(self, artifacts, calls, most_in_flight, **settings):
-        self.loop = Loop(CpuDevice(None, 1), artifacts, Settings(**settings))
+        self.loop = native_loop(CpuDevice(None, 1), artifacts, Settings(**settings))
         self.outputs = defaultdict(list)
         self.sessions = [Session()]
         self._unsent, self._most_in_flight = calls[::-1], most_in_flight
@@ -102,26 +104,26 @@ class Gateway:
         def act():
             assert time.monotonic() < end_s, "the loop is stuck, or memory has leaked"
             if self._unsent and len(self.sessions[-1].requests) < self._most_in_flight:
-                self.loop.obey(self.sessions[-1], [self._unsent.pop()])
+                self.loop.obey(self.sessions[-1], [self._unsent.pop().command()])
             if any(session.requests for session in self.sessions):
                 disturb()
             elif not self._unsent and self._is_emptied():
                 self.loop.stop()
                 return
-            self.loop.post(act)
+            self.loop.engine.inbox.post(act)
 
-        self.loop.post(act)
+        self.loop.engine.inbox.post(act)
         self.loop.run()
         for session in self.sessions:
             while not session.outbox.empty():
-                for output in session.outbox.get():
-                    self.outputs[output.id].append(output)
+                for id, output in received(session):
+                    self.outputs[id].append(output)
         return self.outputs
 
     def _is_emptied(self):
         """With every function deleted, a leaked pin or block would keep something in memory."""
-        self.loop.release(self._target_ids, None)
-        status = self.loop.status(None)
+        self.loop.engine.release(self._target_ids, None)
+        status = self.loop.engine.status(None)
         self.counters = status.counters
         time.sleep(1e-3)
         return status.resident_bytes <= PROCESS_BYTES and not status.kv_bytes + status.swap_bytes
@@ -129,24 +131,24 @@ class Gateway:
 
 def disturb(gateway, rng, targets):
     loop, session = gateway.loop, gateway.sessions[-1]
-    status = loop.status(None)
+    status = loop.engine.status(None)
     assert status.resident_bytes + status.kv_bytes + status.reserved_bytes <= status.memory_bytes
     if not status.running or any(one.state == "loading" for one in status.instances):
         time.sleep(1e-4)  # lets the loader and the copier run
     if rng.random() < 0.003 and session.requests:
-        loop.obey(session, [Cancel(rng.choice(list(session.requests)))])
+        loop.obey(session, [Abort(rng.choice(list(session.requests)))])
     if rng.random() < 0.0001:
         loop.hang_up(session)
         gateway.sessions.append(Session())
     if rng.random() < 0.001:
-        loop.release([rng.choice(targets).id], None)
+        loop.engine.release([rng.choice(targets).id], None)
     if rng.random() < 0.001 and (pids := [one.pid for one in status.instances if one.pid]):
         with contextlib.suppress(ProcessLookupError):
             os.kill(rng.choice(pids), signal.SIGKILL)
     if status.reserved_bytes and rng.random() < 0.02:
-        loop.unreserve(status.reserved_bytes)
+        loop.engine.unreserve(status.reserved_bytes)
     elif rng.random() < 0.002:
-        loop.reserve(TIGHT_BYTES // 8)
+        loop.engine.reserve(TIGHT_BYTES // 8)
 
 
 def answer_of(outputs):
@@ -190,7 +192,7 @@ def test_disturbed_requests_end_once_with_the_same_tokens_and_counts(
 
 def calls_to(target, count, **fields):
     tenant, sampling = Tenant(id="a"), Sampling(seed=1)
-    plain = Generate(
+    plain = OneChoice(
         id="", tenant=tenant, target=target, prompt=[5, 6], max_tokens=40, sampling=sampling
     )
     return [replace(plain, id=str(number), **fields) for number in range(count)]
@@ -229,8 +231,8 @@ def test_tokens_in_mid_answer_share_a_message_unless_they_are_urgent(
     artifacts, targets, tmp_path, monkeypatch, fields, sizes
 ):
     monkeypatch.setattr(request_table, "HOLD_S", TIMEOUT_S)
-    loop = Loop(CpuDevice(None, 1), artifacts, Settings(data=str(tmp_path), memory="64MB"))
-    loop.obey(session := Session(), calls_to(targets[0], 1, **fields))
+    loop = native_loop(CpuDevice(None, 1), artifacts, Settings(data=str(tmp_path), memory="64MB"))
+    loop.obey(session := Session(), [calls_to(targets[0], 1, **fields)[0].command()])
     loop.stop()
     loop.run()
     assert [len(session.outbox.get()) for _ in range(session.outbox.qsize())] == sizes
@@ -243,11 +245,11 @@ def test_a_resumed_answer_that_has_outgrown_this_worker_is_refused(artifacts, ta
 
 
 def test_a_suspect_may_be_cancelled_while_a_release_is_awaited(artifacts, targets, tmp_path):
-    loop = Loop(CpuDevice(None, 1), artifacts, Settings(data=str(tmp_path), memory="64MB"))
-    loop.obey(session := Session(), calls_to(targets[0], 1, is_suspect=True))
-    loop._memory.released(-(10**9))
-    loop.post(lambda: loop.obey(session, [Cancel("0")]))
-    loop.post(lambda: loop._memory.released(10**9))
+    loop = native_loop(CpuDevice(None, 1), artifacts, Settings(data=str(tmp_path), memory="64MB"))
+    loop.obey(session := Session(), [calls_to(targets[0], 1, is_suspect=True)[0].command()])
+    loop.engine._memory.released(-(10**9))
+    loop.engine.inbox.post(lambda: loop.obey(session, [Abort("0")]))
+    loop.engine.inbox.post(lambda: loop.engine._memory.released(10**9))
     loop.stop()
     loop.run()
-    assert [output.finish.reason for output in session.outbox.get()] == ["cancelled"]
+    assert [output.finish.reason for _, output in received(session)] == ["cancelled"]

@@ -11,8 +11,9 @@ import pytest
 from msgspec.structs import replace
 
 from sublet.cpu_backend.device import CpuDevice
+from sublet.engine.request_state import Session
 from sublet.loader.models import pack_model
-from sublet.protocol.messages import Generate, Target, Tenant
+from sublet.protocol.messages import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
@@ -22,11 +23,10 @@ from sublet.text.grammar import grammar_of
 from sublet.text.tool_formats import PLAIN
 from sublet.worker.grammar import mask_process
 from sublet.worker.grammar.masks import Matchers
-from sublet.worker.loop import Loop
-from sublet.worker.request_table import Session
 from testbed import models
 from testbed.server import wait_until
 from tests.support.tools import CITY
+from tests.support.workers import OneChoice, native_loop, received
 
 CITIES = {"type": "array", "items": CITY, "minItems": 3, "maxItems": 3, "$defs": CITY["$defs"]}
 
@@ -36,8 +36,10 @@ class Worker:
         artifacts = FolderArtifacts(folder)
         model = pack_model(checkpoint, "exact", artifacts, lambda _: None)[0].digest
         tokenizer = pack_text(checkpoint, artifacts, models.VOCAB_SIZE, None).tokenizer
-        self.loop = Loop(CpuDevice(None, 1), artifacts, Settings(data=str(folder), memory="64MB"))
-        self.call = Generate(
+        self.loop = native_loop(
+            CpuDevice(None, 1), artifacts, Settings(data=str(folder), memory="64MB")
+        )
+        self.call = OneChoice(
             id="a",
             tenant=Tenant(id="a"),
             target=Target(id="bare", model=model, tokenizer=tokenizer, keep_alive_s=60),
@@ -51,11 +53,13 @@ class Worker:
     def start(self, **changes):
         """The request's outputs, as they come."""
         session = Session()
-        self.loop.ask(lambda: self.loop.obey(session, [replace(self.call, **changes)]))
+        self.loop.engine.inbox.ask(
+            lambda: self.loop.obey(session, [replace(self.call, **changes).command()])
+        )
 
         def outputs():
             while True:
-                for output in session.outbox.get(timeout=60):
+                for _, output in received(session):
                     yield output
                     if output.finish:
                         return
@@ -63,7 +67,7 @@ class Worker:
         return outputs()
 
     def signal(self, tenant, number):
-        matchers = self.loop._masks._lanes[tenant].matchers
+        matchers = self.loop.engine._masks._lanes[tenant].matchers
         os.kill(matchers._process._process.pid, number)
 
 
@@ -132,6 +136,6 @@ def test_a_tenant_s_process_ends_with_the_keep_alive(worker):
     brief = replace(worker.call.target, id="brief", keep_alive_s=0.2)
     outputs = worker.start(tenant=Tenant(id="brief"), target=brief)
     next(outputs)
-    process = worker.loop._masks._lanes["brief"].matchers._process._process
+    process = worker.loop.engine._masks._lanes["brief"].matchers._process._process
     list(outputs)
     wait_until(lambda: process.returncode is not None)

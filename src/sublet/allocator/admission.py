@@ -1,57 +1,61 @@
-"""Whether a device takes a request, and with what promise (LLM-Mesh's admission).
+"""Admission control, for every engine: a request is accepted, deferred or declined (LLM-Mesh).
 
 One that would make others late is declined, if another worker may have room. If it must stay and
-several models share the device, it gets only what the admitted ones leave, until it fits.
+several models share the device, it is deferred: it gets what the admitted ones leave until it fits.
 """
 
 import math
 from collections import Counter
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from sublet.allocator.cache.manager import MAX_RUNNING
-from sublet.allocator.feasibility import FeasibilityCheck
+from sublet.allocator.feasibility import Capacity, FeasibilityCheck
 from sublet.allocator.queues import LATE_S, Queues
 from sublet.allocator.request import Request
-from sublet.allocator.residency.memory import Item, Memory
+from sublet.allocator.residency.memory import Item
+from sublet.allocator.slo_tracker import promise
 
 RETRY_EVERY_S, RETRIED = 0.05, 4
 # One that is late already may fill only this share of the pace, as it would keep out timely ones.
 LATE_MARGIN = 0.5
 
 
-class Verdict(NamedTuple):
-    harm_s: float | None  # None if it is taken
-    victims: list[Request]  # who must go elsewhere for it
+class Decision(NamedTuple):
+    verdict: Literal["accept", "defer", "decline"]
+    harm_s: float = 0.0  # of keeping one that is declined
+    victims: tuple[Request, ...] = ()  # who must go elsewhere for one that is accepted
+
+
+ACCEPT, DEFER = Decision("accept"), Decision("defer")
 
 
 class AdmissionController:
-    def __init__(self, queues: Queues, memory: Memory) -> None:
+    def __init__(self, queues: Queues, capacity: Capacity) -> None:
         self.runners: Counter[Item] = Counter()  # with their requests
         self._queues = queues
-        self._memory = memory
+        self._capacity = capacity
         self._deferred: dict[Request, None] = {}
         self._retry_s = 0.0
 
-    def consider(self, request: Request, may_evict: bool, now_s: float) -> Verdict:
-        """For one that may be declined. It must have its promises, and not be queued yet."""
-        if (promised := self._count_promised()) >= MAX_RUNNING:
-            return Verdict(float(promised), [])
-        shadow = FeasibilityCheck(self._queues, self._memory, now_s)
-        if not shadow.harm_s(request, counts_load=True):
-            return Verdict(None, [])
-        if may_evict and (victims := shadow.victims(request)):
-            return Verdict(None, victims)
-        return Verdict(shadow.harm_s(request), [])
+    def decide(
+        self, request: Request, now_s: float, may_decline: bool = False, may_evict: bool = False
+    ) -> Decision:
+        """For one that is not queued yet."""
+        if may_decline:
+            promise(request, now_s)
+            return self._weigh_offer(request, may_evict, now_s)
+        # Between the requests of one model the policy chooses. A resumed stream would freeze.
+        has_rivals = any(runner is not request.instance.runner for runner in self.runners)
+        if not has_rivals or request.output_tokens or request.tier != "default":
+            return ACCEPT
+        promise(request, now_s)
+        return ACCEPT if self._fits(request, now_s) else DEFER
 
-    def add(self, request: Request, is_validated: bool, now_s: float) -> None:
+    def add(self, request: Request, decision: Decision) -> None:
         self.runners[request.instance.runner] += 1
-        # Between the requests of one model the goodput policy chooses, and knows better.
-        is_promised = is_validated or request.output_tokens > 0  # a resumed stream would freeze
-        if not is_promised and len(self.runners) > 1 and request.tier == "default":
+        if decision.verdict == "defer":
             request.is_admitted = False
             self._deferred[request] = None
-            self._retry(request, now_s)
 
     def remove(self, request: Request) -> None:
         self._deferred.pop(request, None)
@@ -72,22 +76,32 @@ class AdmissionController:
                 self._admit(request)
         newest = islice(reversed(self._deferred), RETRIED)
         for request in dict.fromkeys([*newest, *islice(self._deferred, RETRIED)]):
-            self._retry(request, now_s)
+            if self._fits(request, now_s):
+                self._admit(request)
 
-    def _count_promised(self) -> int:
-        """With more than can run at once there is no room, and a trial on paper would be slow."""
+    def _weigh_offer(self, request: Request, may_evict: bool, now_s: float) -> Decision:
+        if (admitted := self._count_admitted()) >= self._capacity.max_running:
+            return Decision("decline", float(admitted))
+        check = FeasibilityCheck(self._queues, self._capacity, now_s)
+        if not check.harm_s(request, counts_load=True):
+            return ACCEPT
+        if may_evict and (victims := check.victims(request)):
+            return Decision("accept", victims=tuple(victims))
+        return Decision("decline", check.harm_s(request))
+
+    def _count_admitted(self) -> int:
+        """With more than can run at once there is no room, and a check would be slow."""
         flex = sum(map(len, self._queues.lanes["flex"].values()))
         return len(self._queues) - flex - len(self._deferred)
 
-    def _retry(self, request: Request, now_s: float) -> None:
-        if self._count_promised() > MAX_RUNNING:
-            return
+    def _fits(self, request: Request, now_s: float) -> bool:
+        if self._count_admitted() > self._capacity.max_running:
+            return False
         can_be_on_time = request.is_on_time and (
             request.output_tokens or now_s < request.first_token_s
         )
-        margin = 1.0 if can_be_on_time else LATE_MARGIN
-        if not FeasibilityCheck(self._queues, self._memory, now_s).harm_s(request, margin=margin):
-            self._admit(request)
+        check = FeasibilityCheck(self._queues, self._capacity, now_s)
+        return not check.harm_s(request, margin=1.0 if can_be_on_time else LATE_MARGIN)
 
     def _admit(self, request: Request) -> None:
         request.is_admitted = True

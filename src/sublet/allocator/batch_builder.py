@@ -12,8 +12,8 @@ from sublet.allocator.slo_tracker import cannot_be_on_time
 from sublet.allocator.step_plan import StepPlan
 from sublet.protocol.slo import RANKS, TIERS, Tier
 
-# Riders may make a step this many times as long.
-RIDE_FACTOR = 2
+# Later tiers and tenants may make a step this many times as long.
+JOIN_FACTOR = 2
 MAX_LOADING = 16
 LOAD_GRACE_S = 0.005
 
@@ -21,17 +21,17 @@ LOAD_GRACE_S = 0.005
 class BatchBuilder:
     def __init__(
         self,
-        admission: KVCacheManager,
+        kv: KVCacheManager,
         shares: dict[Tier, FairShares] | None,
         now_s: float,
         is_trial: bool = False,
     ) -> None:
         """Without `shares`, nobody is preempted for another's start."""
-        self.batch = StepPlan(is_lone=admission.is_lone)
+        self.batch = StepPlan(is_lone=kv.is_lone)
         self.loads_s: list[tuple[Request, float]] = []  # that starts have caused
         self.victims: list[Request] = []
         self.has_refusal = False  # a strict request has turned out to be late
-        self._admission = admission
+        self._kv = kv
         self._shares = shares
         self._now_s = now_s
         self._is_trial = is_trial
@@ -45,8 +45,8 @@ class BatchBuilder:
         batch, before = self.batch, len(self.batch.work)
         if batch.runner:
             latency = batch.runner.timing
-            ride_s = latency.short_step_s if batch.tier == "priority" else latency.usual_step_s
-            most_s = min(batch.budget_s, max(ride_s, RIDE_FACTOR * batch.seconds))
+            join_s = latency.short_step_s if batch.tier == "priority" else latency.usual_step_s
+            most_s = min(batch.budget_s, max(join_s, JOIN_FACTOR * batch.seconds))
         else:
             batch.tier = tier
         batch.budget_s = min(most_s, ranking.budget_s)
@@ -80,7 +80,7 @@ class BatchBuilder:
                 batch.budget_s = min(batch.budget_s, SAFETY * (request.due_s - self._now_s))
 
     def _start(self, request: Request, is_promised: bool) -> bool:
-        instance, admission, now_s = request.instance, self._admission, self._now_s
+        instance, kv, now_s = request.instance, self._kv, self._now_s
         if RANKS[request.tier] >= self._closed_rank or instance.tenant in self._capped:
             return False
         # A warm one takes memory only to use it at once. A cold one starts loading meanwhile.
@@ -91,15 +91,15 @@ class BatchBuilder:
             return False
         self.batch.is_full = False
         load_s = sum(item.load_s for item in instance.items if item.state == "absent")
-        obstacle = admission.start(request, now_s)
+        obstacle = kv.start(request, now_s)
         if obstacle == "memory" and self._shares:
             shares = self._shares[request.tier]
             if self._is_trial:
-                victims = preemption.for_trial(request, admission)
+                victims = preemption.for_trial(request, kv)
             else:
-                victims = preemption.for_start(request, is_promised, admission, shares, now_s)
+                victims = preemption.for_start(request, is_promised, kv, shares, now_s)
             if self._preempt(victims):
-                obstacle = admission.start(request, now_s)
+                obstacle = kv.start(request, now_s)
         if obstacle == "memory":
             self._closed_rank = RANKS[request.tier]
         elif obstacle == "cap":
@@ -109,18 +109,18 @@ class BatchBuilder:
         return obstacle is None
 
     def _grow(self, request: Request) -> bool:
-        admission = self._admission
-        if admission.grow(request, self._now_s):
+        kv = self._kv
+        if kv.grow(request, self._now_s):
             return True
         self._closed_rank = min(self._closed_rank, RANKS[request.tier])
         choose = preemption.for_trial if self._is_trial else preemption.for_growth
-        victims = choose(request, admission)
-        return self._preempt(victims) and admission.grow(request, self._now_s)
+        victims = choose(request, kv)
+        return self._preempt(victims) and kv.grow(request, self._now_s)
 
     def _preempt(self, victims: list[Request]) -> bool:
         if not victims or any(victim in self.batch.work for victim in victims):
             return False
         for victim in victims:
-            self._admission.stop(victim, self._now_s)
+            self._kv.stop(victim, self._now_s)
         self.victims += victims
         return True

@@ -1,7 +1,11 @@
-"""Weighted fairness between the tenants of one tier, by virtual counters of device time."""
+"""Shares of a device: a guaranteed one for each lower tier, and weighted ones within a tier."""
 
 from collections.abc import Iterable, Iterator
 
+from sublet.protocol.slo import TIERS, Tier
+
+# Of the device's time, what a tier is guaranteed while those above it could use it all.
+GUARANTEED_SHARES: dict[Tier, float] = {"default": 0.2, "flex": 0.05}
 # Tenants within this much weighted device time of the least served compete as equals.
 LEAD_S = 0.1
 # The most that a tenant can save up by asking for less than its share.
@@ -10,7 +14,20 @@ CREDIT_S = 0.5
 STARVED_S = 0.4
 
 
+class DeviceShares:
+    def __init__(self) -> None:
+        self.tenants = {tier: FairShares() for tier in TIERS}
+        self.owed_s = dict.fromkeys(GUARANTEED_SHARES, 0.0)
+        self.device_s: dict[str, float] = {}  # by tenant
+
+    def charge(self, tier: Tier, tenant: str, seconds: float) -> None:
+        self.tenants[tier].charge(tenant, seconds)
+        self.device_s[tenant] = self.device_s.get(tenant, 0.0) + seconds
+
+
 class FairShares:
+    """The tenants of one tier, by virtual counters of device time."""
+
     def __init__(self) -> None:
         self.weights: dict[str, float] = {}
         self._counters_s: dict[str, float] = {}

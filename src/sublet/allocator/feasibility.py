@@ -1,14 +1,17 @@
-"""LLM-Mesh's shadow validation: a request is tried on paper before it is promised anything."""
+"""The one model of whether a device can keep its promises: LLM-Mesh's shadow validation.
+
+Admission asks it about a new request, and the policy about the prompts that wait.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
-from sublet.allocator.cache.manager import MAX_RUNNING
 from sublet.allocator.request import Request
-from sublet.allocator.residency.memory import Item, Memory
+from sublet.allocator.residency.memory import Item
 from sublet.allocator.slo_tracker import TBT_S, line_s
-from sublet.protocol.messages import LoadReport
+from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import RANKS
 
 INFLATION = 1.1  # of every predicted time
@@ -22,16 +25,26 @@ SPARE_PASSES, SPARE_LOAD = 0.5, 0.5
 SPARE_WHEN_IDLE = 4
 
 
+class Capacity(Protocol):
+    """What bounds an engine besides time."""
+
+    @property
+    def max_running(self) -> int: ...
+
+    def shortfall(self, admitted: list[Request], yielding: list[Request]) -> float:
+        """The share of it that these would lack once the others gave way. Below 0, it is spare."""
+
+
 class FeasibilityCheck:
     """One device's promises at one moment."""
 
-    def __init__(self, requests: Iterable[Request], memory: Memory, now_s: float) -> None:
+    def __init__(self, requests: Iterable[Request], capacity: Capacity, now_s: float) -> None:
         self._promised: list[Request] = []
         self._yielding: list[Request] = []  # their memory can be taken
         for request in requests:
             has_promise = request.is_admitted and request.tier != "flex"
             (self._promised if has_promise else self._yielding).append(request)
-        self._memory = memory
+        self._capacity = capacity
         self._now_s = now_s
 
     def harm_s(self, request: Request, counts_load: bool = False, margin: float = 1.0) -> float:
@@ -39,7 +52,7 @@ class FeasibilityCheck:
 
         Without `counts_load` its own cold start is forgiven, as no other device would avoid that.
         """
-        return self._harm_s(request, self._promised, 0, counts_load, margin)
+        return self._harm_s(request, self._promised, [], counts_load, margin)
 
     def victims(self, request: Request) -> list[Request]:
         """The smallest batch of another model that could go elsewhere in time, and so make room."""
@@ -49,8 +62,7 @@ class FeasibilityCheck:
             outranks = any(RANKS[r.tier] < RANKS[request.tier] for r in batch)
             if len(batch) <= size and not outranks and all(map(self._can_move, batch)):
                 others = [r for r in self._promised if r.instance.runner is not runner]
-                freed_bytes = runner.size_bytes + runner.kv.planned_bytes
-                if not self._harm_s(request, others, freed_bytes, True, 1.0):
+                if not self._harm_s(request, others, batch, True, 1.0):
                     return batch
         return []
 
@@ -58,14 +70,13 @@ class FeasibilityCheck:
         self,
         request: Request,
         others: list[Request],
-        freed_bytes: int,
+        leaving: list[Request],
         counts_load: bool,
         margin: float,
     ) -> float:
         everyone = [*others, request]
-        lack_bytes = self._lack_bytes(everyone) - freed_bytes
-        lack_bytes += int((1 - margin) * self._memory.capacity_bytes)
-        harm_s = NO_MEMORY_S * (1 + lack_bytes / self._memory.capacity_bytes) * (lack_bytes > 0)
+        shortfall = self._capacity.shortfall(everyone, self._yielding + leaving) + (1 - margin)
+        harm_s = NO_MEMORY_S * (1 + shortfall) * (shortfall > 0)
         if request.tier == "flex":
             return harm_s
         round_s = INFLATION * sum(_round_s(everyone))
@@ -83,34 +94,15 @@ class FeasibilityCheck:
         harm_s += SLOW_TOKENS * max(0.0, round_s - margin * period_s)
         return harm_s + self._prefill_harm_s(request, others, counts_load, period_s)
 
-    def _lack_bytes(self, requests: list[Request]) -> int:
-        """By the planned ledger, which knows only those that have started."""
-        waiting = [request for request in requests if not request.blocks]
-        items = {item for request in waiting for item in request.instance.items if not item.pins}
-        kv_bytes = sum(r.expected_blocks * r.instance.runner.kv.block_bytes for r in waiting)
-        need_bytes = sum(item.size_bytes for item in items) + kv_bytes
-        yielding = [request for request in self._yielding if request.blocks]
-        spared = {i for r in yielding for i in r.instance.items}
-        spared -= {item for request in requests for item in request.instance.items}
-        need_bytes -= sum(item.size_bytes for item in spared)
-        need_bytes -= sum(r.planned_blocks * r.instance.runner.kv.block_bytes for r in yielding)
-        return need_bytes - self._memory.unplanned_bytes
-
     def _prefill_harm_s(
         self, request: Request, others: list[Request], counts_load: bool, period_s: float
     ) -> float:
         """Prompts go by their deadlines, in the time that the answers under way leave."""
         streams = [other for other in others if other.is_decoding]
-        runners = {stream.instance.runner for stream in streams}
-        streams_s = INFLATION * sum(_round_s(streams))
         prompts = [other for other in others if not other.is_decoding] + [request]
+        prompts.sort(key=_next_token_s)
         end_s, added_s, harm_s = self._now_s, 0.0, 0.0
-        for prompt in sorted(prompts, key=_next_token_s):
-            latency, runner = prompt.instance.latency, prompt.instance.runner
-            rivals_s = streams_s - latency.pass_s * (runner in runners)
-            speed = max(LEAST_PREFILL_SPEED, 1 - rivals_s / period_s)
-            steps = math.ceil(prompt.next_s / (latency.long_step_s - latency.pass_s))
-            work_s = INFLATION * (prompt.next_s + steps * latency.pass_s) / speed
+        for prompt, work_s in zip(prompts, prefills_s(prompts, streams, period_s), strict=True):
             end_s += work_s
             late_s = end_s - _next_token_s(prompt)
             if prompt is request:
@@ -124,23 +116,41 @@ class FeasibilityCheck:
 
     def _can_move(self, request: Request) -> bool:
         """Whether it is far enough ahead of its SLO to be loaded and recomputed somewhere else."""
-        again_s = request.instance.runner.load_s + request.part_s(0, len(request.tokens))
+        again_s = request.instance.runner.load_s + request.part_s(0, request.total_tokens)
         left = max(1, request.length.median - request.output_tokens)
         latest_s = request.deadline_s - left * request.instance.latency.short_step_s
-        return request.is_decoding and min(line_s(request), latest_s) - self._now_s > 2 * again_s
+        lead_s = min(line_s(request), latest_s) - self._now_s
+        return request.is_decoding and request.can_resume and lead_s > 2 * again_s
 
 
-def report(device: str, requests: Sequence[Request], memory: Memory) -> LoadReport:
-    models = {item.name: 0 for item in memory.pools if not item.requires}
+def prefills_s(prompts: list[Request], streams: list[Request], period_s: float) -> Iterator[float]:
+    """How long each prompt takes, beside streams that get a token in every period."""
+    runners = {stream.instance.runner for stream in streams}
+    streams_s = INFLATION * sum(_round_s(streams))
+    for prompt in prompts:
+        latency, runner = prompt.instance.latency, prompt.instance.runner
+        rivals_s = streams_s - latency.pass_s * (runner in runners)
+        speed = max(LEAST_PREFILL_SPEED, 1 - rivals_s / period_s)
+        steps = math.ceil(prompt.next_s / (latency.long_step_s - latency.pass_s))
+        yield INFLATION * (prompt.next_s + steps * latency.pass_s) / speed
+
+
+def report(
+    device: str, requests: Sequence[Request], loaded: Iterable[str], max_running: int
+) -> LoadReport:
+    """`loaded` are the models in memory."""
+    models = dict.fromkeys(loaded, 0)
     for request in requests:
         name = request.instance.model.name
         models[name] = models.get(name, 0) + 1
+    places = max_running - sum(request.tier != "flex" for request in requests)  # flex gives way
     if not requests:
-        return LoadReport(device=device, spare=SPARE_WHEN_IDLE, places=MAX_RUNNING, models=models)
+        spare = min(SPARE_WHEN_IDLE, places)
+        return LoadReport(device=device, spare=spare, places=places, models=models)
     passes_s, rows_s = _round_s(requests)
     load = (passes_s + rows_s + sum(r.next_s for r in requests if not r.is_decoding)) / TBT_S
+    load = max(load, len(requests) / max_running)
     spare = int(len(requests) * (SPARE_PASSES * passes_s / rows_s - 1)) if load < SPARE_LOAD else 0
-    places = MAX_RUNNING - sum(request.tier != "flex" for request in requests)  # flex gives way
     return LoadReport(
         device=device,
         requests=len(requests),

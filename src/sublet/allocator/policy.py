@@ -1,23 +1,18 @@
-"""The order in which requests of equal standing are offered a place in a step.
-
-`goodput` is JITServe's aim on one device. The others are baselines for the benchmarks.
-"""
+"""The order in which requests of equal standing are offered a place: JITServe's, on one device."""
 
 import heapq
 import math
 from collections.abc import Callable
 from itertools import accumulate
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from sublet.allocator.feasibility import prefills_s
 from sublet.allocator.prediction.latency import SAFETY
 from sublet.allocator.request import Request
 
-PolicyName = Literal["goodput", "fcfs", "edf", "shortest"]
-
 # Of a long queue, only this many of the best and of the oldest are weighed in one step.
 SHORTLIST = 32
-LEAST_PREFILL_SPEED = 0.2
 # An answer whose next token is due more than this many steps from now is ahead of its SLO.
 AHEAD_STEPS = 4
 # A prompt with time to spare does not wait longer while other runners' streams get further ahead.
@@ -57,7 +52,7 @@ def goodput(requests: list[Request], now_s: float) -> Ranking:
     promised = set(order)
     order += [r for r in decoding + starting if r not in promised]
     order = _by_runner(order, live[:1] + hopeful[:1])
-    # An answer that was not admitted can ride along, but a prompt would slow the others.
+    # An answer that was not admitted can join a step, but a prompt would slow the others.
     spare = [] if order else deferred[:SHORTLIST]
     order += dict.fromkeys([r for r in deferred if r.blocks and (r.is_decoding or spare)] + spare)
     return Ranking(order, promised, budget_s)
@@ -83,13 +78,6 @@ def by_key(key: Callable[[Request], float]) -> Policy:
 
 oldest_first = by_key(ARRIVAL)
 
-POLICIES: dict[PolicyName, Policy] = {
-    "goodput": goodput,
-    "fcfs": oldest_first,
-    "edf": by_key(lambda request: min(request.first_token_s, request.deadline_s)),
-    "shortest": by_key(attrgetter("rest_s")),
-}
-
 
 def _shortlist(starting: list[Request], now_s: float) -> list[Request]:
     hopeful = [r for r in starting if r.futile_s > now_s]
@@ -114,8 +102,7 @@ def _all_fit(starting: list[Request], live: list[Request], budget_s: float, now_
         return True
     latency = starting[0].instance.latency
     step_s = min(max(budget_s, latency.usual_step_s), latency.long_step_s)
-    speed = max(LEAST_PREFILL_SPEED, 1 - (latency.pass_s + sum(r.next_s for r in live)) / step_s)
-    ends_s = accumulate(request.next_s / speed for request in starting)
+    ends_s = accumulate(prefills_s(starting, live, step_s))
     return all(now_s + end_s <= r.due_s for r, end_s in zip(starting, ends_s, strict=True))
 
 

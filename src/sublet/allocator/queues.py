@@ -1,9 +1,9 @@
-"""Every unfinished request by tier and tenant, and how many may wait, and for how long."""
+"""Every unfinished request by tier and tenant, how long it may wait, and how a late one ages."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from sublet import limits
+from sublet.allocator.quota import Lender, QueueQuota
 from sublet.allocator.request import Request
 from sublet.allocator.slo_tracker import cannot_be_on_time
 from sublet.errors import Overloaded
@@ -23,9 +23,10 @@ class Lane(dict[Request, None]):
 
 
 class Queues:
-    def __init__(self) -> None:
+    def __init__(self, lender: Lender | None) -> None:
         self.lanes: dict[Tier, dict[str, Lane]] = {tier: {} for tier in TIERS}
-        self._counts: Counter[str] = Counter()
+        self._count = 0
+        self._quota = QueueQuota(lender)
         self._strict: dict[Request, None] = {}
         self._next_look_s = 0.0
 
@@ -33,20 +34,13 @@ class Queues:
         return (r for lanes in self.lanes.values() for lane in lanes.values() for r in lane)
 
     def __len__(self) -> int:
-        return self._counts.total()
+        return self._count
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, now_s: float) -> None:
         tenant = request.instance.tenant
-        # A full queue still takes a tenant that has little in it: floods must not lock others out.
-        is_full = len(self) >= limits.MAX_QUEUED
-        most = (
-            limits.MAX_QUEUED // max(1, len(self._counts)) // 2
-            if is_full
-            else limits.MAX_QUEUED_PER_TENANT
-        )
-        if self._counts[tenant] >= most and not request.output_tokens:  # or a stream would break
-            raise self._overloaded(tenant, f"You have {self._counts[tenant]} requests queued.")
-        self._counts[tenant] += 1
+        if cause := self._quota.take(request, self, now_s):
+            raise self._overloaded(tenant, cause)
+        self._count += 1
         self.lanes[request.tier].setdefault(tenant, Lane())[request] = None
         if request.slo.strict:
             self._strict[request] = None
@@ -57,9 +51,8 @@ class Queues:
         del lanes[tenant][request]
         if not lanes[tenant]:
             del lanes[tenant]
-        self._counts[tenant] -= 1
-        if not self._counts[tenant]:
-            del self._counts[tenant]
+        self._count -= 1
+        self._quota.give_back(request)
 
     def overdue(self, now_s: float) -> list[tuple[Request, Overloaded]]:
         """Those to refuse. Only a request that has given no output yet can be."""

@@ -1,6 +1,7 @@
 """A request as the scheduler sees it: tokens, and a count of those computed. It has no phase."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sublet.allocator.cache.blocks import BLOCK_TOKENS, blocks_for, chain
@@ -11,20 +12,35 @@ from sublet.allocator.residency.instances import Instance
 from sublet.protocol.slo import Slo, Tier, Workflow
 
 
+@dataclass(eq=False)
+class Prompt:
+    """What the choices of one input share."""
+
+    tokens: Sequence[int]
+    size_bytes: int = 0  # that the whole input takes while any of them is queued
+    requests: int = 0
+    keys: list[bytes] = field(default_factory=list)  # of its full blocks, as far as needed
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     id: str
     instance: Instance
-    tokens: list[int]
-    prompt_tokens: int
+    prompt: Prompt
     max_tokens: int
     arrival_s: float
     tier: Tier = "default"
     slo: Slo = field(default_factory=Slo)
     workflow: Workflow | None = None
+    output: list[int] = field(default_factory=list)
     known_length: int | None = None  # of the answer, when nothing can end it early
     # Prompt positions from here on still need their logits, so the prefix cache cannot serve them.
     unscored_from: int | None = None
+    is_constrained: bool = False  # by a grammar
+    can_resume: bool = True  # with the same tokens, once it has begun and been interrupted
+    prompt_tokens: int = field(init=False)
+    output_tokens: int = field(init=False)
+    total_tokens: int = field(init=False)
 
     # Its work and its memory
     computed: int = 0
@@ -37,7 +53,7 @@ class Request:
     ready_s: float = 0.0  # when its weights and its KV are expected to be there
     is_in_pass: bool = False
     served_s: float = 0.0
-    _keys: list[bytes] = field(default_factory=list)
+    _later_keys: list[bytes] = field(default_factory=list)  # after its prompt's
 
     # What it was promised: see slo_tracker.py
     first_token_s: float = math.inf
@@ -62,13 +78,14 @@ class Request:
     gain_tokens: float = 0.0
     density: float = 0.0  # goodput for each second of the device
 
-    @property
-    def output_tokens(self) -> int:
-        return len(self.tokens) - self.prompt_tokens
+    def __post_init__(self) -> None:
+        self.prompt_tokens, self.output_tokens = len(self.prompt.tokens), len(self.output)
+        self.total_tokens = self.prompt_tokens + self.output_tokens
+        self.is_masking = self.is_constrained
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.total_tokens - self.computed
 
     @property
     def expected_blocks(self) -> int:
@@ -79,6 +96,10 @@ class Request:
         return not (self.restoring or self.is_masking) and self.instance.is_loaded
 
     @property
+    def is_interruptible(self) -> bool:
+        return self.can_resume or not self.output_tokens
+
+    @property
     def extra_row_s(self) -> float:
         costs = self.instance.latency.costs
         scoring_s = 0 if self.unscored_from is None else costs.draws
@@ -87,15 +108,46 @@ class Request:
     def part_s(self, start: int, rows: int) -> float:
         return self.instance.latency.part_s(start, rows, self.extra_row_s)
 
+    def span(self, start: int, end: int) -> list[int]:
+        """Its tokens at these positions, which count through the prompt and on into the output."""
+        first, last = start - self.prompt_tokens, end - self.prompt_tokens
+        if first >= 0:
+            return self.output[first:last]
+        return [*self.prompt.tokens[start:end], *self.output[: max(0, last)]]
+
+    def advance(self, rows: int, tokens: Sequence[int]) -> None:
+        """A step computed so many of its known tokens, and gave these new ones.
+
+        Of several, each but the last was computed on the way to the next.
+        """
+        if not self.reached:
+            self.cached_tokens = min(self.computed, self.prompt_tokens)
+        self.computed += rows
+        if tokens:
+            self.computed += len(tokens) - 1
+            self.output += tokens
+            self.output_tokens += len(tokens)
+            self.total_tokens += len(tokens)
+            self.is_masking = self.is_constrained
+        self.reached = max(self.reached, self.computed)
+        if self.unscored_from is not None:
+            is_whole = self.computed >= self.prompt_tokens - 1
+            self.unscored_from = None if is_whole else max(self.unscored_from, self.computed)
+
     def keys(self, tokens: int) -> list[bytes]:
         """The cache keys of the full blocks among the first `tokens`."""
-        keys, count = self._keys, tokens // BLOCK_TOKENS if self.instance.runner.kv.has_kv else 0
-        for start in range(len(keys) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS):
-            parent = keys[-1] if keys else self.instance.scope
-            keys.append(chain(parent, self.tokens[start : start + BLOCK_TOKENS]))
-        return keys[:count]
+        count = tokens // BLOCK_TOKENS if self.instance.has_kv else 0
+        shared, later = self.prompt.keys, self._later_keys
+        for start in range(
+            (len(shared) + len(later)) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS
+        ):
+            parent = (later or shared or [self.instance.scope])[-1]
+            end = start + BLOCK_TOKENS
+            keys = shared if end <= self.prompt_tokens else later
+            keys.append(chain(parent, self.span(start, end)))
+        return shared[:count] + later[: max(0, count - len(shared))]
 
     def reusable_keys(self) -> list[bytes]:
         # The last token is always computed, because the next is drawn from its logits.
-        last = len(self.tokens) - 1
+        last = self.total_tokens - 1
         return self.keys(last if self.unscored_from is None else self.unscored_from)

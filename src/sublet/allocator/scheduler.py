@@ -1,105 +1,77 @@
-"""The one scheduler of a device. docs/scheduling.md has the whole design.
+"""The scheduler of our own engine, which plans each step. docs/scheduling.md has the design.
 
-Each step, requests are offered a place by tier (QLLM), then by their tenants' shares, then in the
-policy's order (JITServe). The first to be ready chooses the runner. Later groups only ride along,
-in a short step, and only while nobody before them could use the whole device.
+Requests are offered a place in the queue policy's order, and the first to be ready chooses the
+runner. Later tiers and tenants only join a step that stays short, and only while nobody before
+them could use the whole device.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
-from sublet.allocator.admission import AdmissionController, Verdict
-from sublet.allocator.batch_builder import RIDE_FACTOR, BatchBuilder
+from sublet.allocator import feasibility
+from sublet.allocator.admission import ACCEPT, Decision
+from sublet.allocator.base_scheduler import BaseScheduler
+from sublet.allocator.batch_builder import JOIN_FACTOR, BatchBuilder
 from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.allocator.cache.manager import KVCacheManager
 from sublet.allocator.cache.swap import Swap, Transfer
-from sublet.allocator.fairness import FairShares
+from sublet.allocator.fairness import GUARANTEED_SHARES
 from sublet.allocator.placement.trials import CrashTrials
-from sublet.allocator.policy import POLICIES, PolicyName, oldest_first
-from sublet.allocator.queues import Queues
+from sublet.allocator.policy import oldest_first
 from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instances
-from sublet.allocator.residency.memory import Memory
-from sublet.allocator.slo_tracker import SloTracker, look_ahead, note_token, promise
+from sublet.allocator.residency.memory import Item, Memory
 from sublet.allocator.step_plan import StepPlan
+from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import TIERS, Tier
 
-# Of the device's time, what a tier is guaranteed while those above it could use it all.
-GUARANTEED_SHARES: dict[Tier, float] = {"default": 0.2, "flex": 0.05}
 OWED_STEP_S, MOST_OWED_S = 0.05, 0.25
 # A tenant whose streams add this much to a pass (about four of them) has a use for its whole share.
 BACKLOG_PASSES = 1 / 3
 ERROR_STEPS = 1000
 
 
-class Scheduler:
+class Scheduler(BaseScheduler):
     def __init__(
-        self,
-        memory: Memory,
-        instances: Instances,
-        swap: Swap,
-        policy: PolicyName = "goodput",
-        parks: bool = True,
-        shares_device: bool = True,
+        self, memory: Memory, instances: Instances, swap: Swap, holds_prompts: bool = True
     ) -> None:
-        """Without `shares_device`, a baseline, a model keeps the device until it has no request."""
-        self.queues = Queues()
-        self.entry = AdmissionController(self.queues, memory)
+        """`holds_prompts` is False for a GPU's memory, as queued prompts are in the host's."""
+        self.kv = KVCacheManager(memory, swap)
+        super().__init__(self.kv, self.kv if holds_prompts else None)
         self.trials = CrashTrials()
-        self.admission = KVCacheManager(memory, swap)
-        self.promises = SloTracker()
         self.parked: StepPlan | None = None  # a pass that gave way to `priority`
         self.preempted: list[Request] = []  # by the last plan
         self.wake_s = math.inf  # when to plan again, if nothing happens before
-        self.counters: Counter[str] = Counter()
-        self.device_s: dict[str, float] = {}
         self.errors: deque[float] = deque(maxlen=ERROR_STEPS)
+        self._memory = memory
         self._instances = instances
         self._swap = swap
-        self._policy = POLICIES[policy]
-        self._is_baseline = policy != "goodput"  # no tiers and no shares
-        self._parks = parks and not self._is_baseline
-        self._shares_device = shares_device
-        self._shares = {tier: FairShares() for tier in TIERS}
-        self._owed_s = dict.fromkeys(GUARANTEED_SHARES, 0.0)
+        self._owed_s = self.shares.owed_s
         self._undisturbed_until_s = 0.0
 
-    def consider(self, request: Request, may_evict: bool, now_s: float) -> Verdict:
-        """Try on paper a request that another worker could take instead."""
-        promise(request, now_s)
-        return self.entry.consider(request, may_evict, now_s)
-
     def add(
-        self, request: Request, weight: float, now_s: float, is_validated: bool = False
+        self, request: Request, weight: float, now_s: float, decision: Decision = ACCEPT
     ) -> None:
-        self.queues.add(request)
-        self._shares[request.tier].weights[request.instance.tenant] = weight
+        super().add(request, weight, now_s, decision)
         self._instances.enter(request.instance, now_s)
-        self.promises.make(request, now_s)
-        is_plain = self._is_baseline or not self._shares_device
-        self.entry.add(request, is_validated or is_plain, now_s)
 
     def remove(self, request: Request, is_complete: bool, now_s: float) -> None:
         if request.blocks:
-            self.admission.stop(request, now_s)
-        self.queues.remove(request)
-        self.entry.remove(request)
+            self.kv.stop(request, now_s)
+        super().remove(request, is_complete, now_s)
         self.trials.suspects.pop(request, None)
-        self.promises.settle(request, is_complete, now_s)
         self._instances.leave(request.instance, now_s)
 
-    def forget(self, tenant: str) -> None:
-        """It has been deleted."""
-        self.device_s.pop(tenant, None)
-        self.promises.workflows.forget(tenant)
+    def report(self, device: str) -> LoadReport:
+        loaded = (item.name for item in self._memory.pools if not item.requires)
+        return feasibility.report(device, list(self.queues), loaded, self.kv.max_running)
 
     def plan(self, now_s: float) -> StepPlan | None:
         """A new batch, or the parked one to go on with. Nothing waits for a fuller batch."""
         self.wake_s, self._undisturbed_until_s = math.inf, now_s
         self.preempted = []
-        self.queues.age(now_s)
-        self.entry.review(now_s)
+        self._review(now_s)
         if not self.parked and (suspect := self.trials.current(now_s)):
             batch = self._try_alone(suspect, now_s)
             # One that is over its cap needs the others to go on and end.
@@ -121,7 +93,7 @@ class Scheduler:
     def interrupts(self, batch: StepPlan, now_s: float) -> bool:
         """Asked wherever a pass yields."""
         lanes = self.queues.lanes["priority"]
-        if not lanes or not self._parks or batch.tier == "priority":
+        if not lanes or batch.tier == "priority":
             return False
         has_work = any(not r.is_in_pass for lane in lanes.values() for r in lane)
         return has_work and now_s >= self._undisturbed_until_s
@@ -137,6 +109,18 @@ class Scheduler:
         if batch is self.parked:
             self.parked = None
 
+    def evict(self, item: Item, now_s: float) -> list[Request]:
+        """It has died, or changed on disk. Gives the requests that must now start again."""
+        victims = [request for request in self.kv.running if item in request.instance.items]
+        if self.parked and not self.parked.work.keys().isdisjoint(victims):
+            self.abandon(self.parked)
+        for request in victims:
+            self.kv.stop(request, now_s)
+        self._instances.forget_kv(item)
+        if not item.pins:  # a copy of KV may hold it until a later step
+            self._memory.unload(item)
+        return victims
+
     def finished(self, batch: StepPlan, seconds: float) -> None:
         """Learn from a pass and charge for it. Then `commit` each of its requests."""
         assert batch.runner
@@ -151,52 +135,39 @@ class Scheduler:
         scale = charged_s / sum(batch.charges_s.values())  # spreads the pass's fixed cost
         received_s = dict.fromkeys(TIERS, 0.0)
         for (tier, tenant), charge_s in batch.charges_s.items():
-            self._charge(tier, tenant, charge_s * scale)
+            self.shares.charge(tier, tenant, charge_s * scale)
             received_s[tier] += charge_s * scale
         for tier, share in GUARANTEED_SHARES.items():
             if self.parked and self.parked.tier == tier and not self._is_backlogged(batch):
-                share = RIDE_FACTOR  # it would have ridden along, had it not been parked
+                share = JOIN_FACTOR  # it would have joined this step, had it not been parked
             owed_s = self._owed_s[tier] + share * seconds - received_s[tier]
             most_s = MOST_OWED_S if self.queues.lanes[tier] else 0.0
             self._owed_s[tier] = min(max(0.0, owed_s), most_s)
 
-    def commit(self, request: Request, rows: int, token: int | None, now_s: float) -> None:
+    def commit(self, request: Request, rows: int, tokens: Sequence[int], now_s: float) -> None:
         first = request.computed // BLOCK_TOKENS
-        if not request.reached:
-            request.cached_tokens = min(request.computed, request.prompt_tokens)
         request.is_in_pass = False
-        request.computed += rows
-        request.reached = max(request.reached, request.computed)
+        super().commit(request, rows, tokens, now_s)
         if request.computed // BLOCK_TOKENS > first:
             for index, key in enumerate(request.keys(request.computed)[first:], first):
                 request.instance.runner.kv.publish(request.blocks[index], key)
-        if not request.pending:
-            note_token(request, now_s)
-        if token is not None:
-            request.tokens.append(token)
-        request.served_s = now_s
-        look_ahead(request, now_s)
 
     def transferred(self, transfer: Transfer, seconds: float | None, now_s: float) -> None:
         self._swap.ended(transfer, seconds, now_s)
-        self.admission.restored(transfer, seconds is None, now_s)
+        self.kv.restored(transfer, seconds is None, now_s)
 
     def _try_alone(self, suspect: Request, now_s: float) -> StepPlan | None:
         if now_s < self.trials.begins_s:
             self.wake_s = self.trials.begins_s
             return None
-        planning = BatchBuilder(self.admission, self._shares, now_s, is_trial=True)
-        planning.offer(suspect.tier, oldest_first([suspect], now_s), math.inf)
+        builder = BatchBuilder(self.kv, self.shares.tenants, now_s, is_trial=True)
+        builder.offer(suspect.tier, oldest_first([suspect], now_s), math.inf)
         self._undisturbed_until_s = math.inf
-        return self._conclude(planning, now_s)
+        return self._conclude(builder, now_s)
 
     def _eligible(self, requests: list[Request]) -> list[Request]:
-        if suspects := self.trials.suspects:
-            requests = [request for request in requests if request not in suspects]
-        if not self._shares_device:
-            first = next(iter(self.entry.runners), None)
-            requests = [request for request in requests if request.instance.runner is first]
-        return requests
+        suspects = self.trials.suspects
+        return [r for r in requests if r not in suspects] if suspects else requests
 
     def _is_parked_due(self) -> bool:
         assert self.parked
@@ -206,40 +177,37 @@ class Scheduler:
 
     def _groups(self, tiers: list[Tier], batch: StepPlan) -> Iterator[tuple[Tier, list[str]]]:
         for tier in tiers:
-            for tenants in self._shares[tier].groups(self.queues.lanes[tier]):
+            for tenants in self.shares.tenants[tier].groups(self.queues.lanes[tier]):
                 yield tier, tenants
                 # One tenant's blocked requests may have filled the policy's shortlist.
                 if len(tenants) > 1 and not batch.work:
                     yield from ((tier, [tenant]) for tenant in tenants)
 
     def _fill(self, tiers: list[Tier], now_s: float) -> StepPlan | None:
-        planning = BatchBuilder(self.admission, None if self._is_baseline else self._shares, now_s)
-        batch = planning.batch
-        if self._is_baseline:
-            requests = self._eligible(list(self.queues))
-            planning.offer("default", self._policy(requests, now_s), math.inf)
-        for tier, tenants in () if self._is_baseline else self._groups(tiers, batch):
+        builder = BatchBuilder(self.kv, self.shares.tenants, now_s)
+        batch = builder.batch
+        for tier, tenants in self._groups(tiers, batch):
             lanes = self.queues.lanes[tier]
             requests = self._eligible([request for tenant in tenants for request in lanes[tenant]])
-            ranking = (oldest_first if tier == "flex" else self._policy)(requests, now_s)
+            ranking = self._rank(tier, requests, now_s)
             most_s = self._owed_s[tier] if tier == tiers[0] != "priority" else math.inf
-            if planning.offer(tier, ranking, most_s):
-                self._shares[tier].advance(tenants)
+            if builder.offer(tier, ranking, most_s):
+                self.shares.tenants[tier].advance(tenants)
                 if batch.is_full or self._is_backlogged(batch):
                     break
-        return self._conclude(planning, now_s)
+        return self._conclude(builder, now_s)
 
-    def _conclude(self, planning: BatchBuilder, now_s: float) -> StepPlan | None:
-        for request, load_s in planning.loads_s:
-            self._charge(request.tier, request.instance.tenant, load_s)
-        self.preempted += planning.victims
-        self.counters["preemptions"] += len(planning.victims)
-        if self.parked and any(victim.is_in_pass for victim in planning.victims):
+    def _conclude(self, builder: BatchBuilder, now_s: float) -> StepPlan | None:
+        for request, load_s in builder.loads_s:
+            self.shares.charge(request.tier, request.instance.tenant, load_s)
+        self.preempted += builder.victims
+        self.counters["preemptions"] += len(builder.victims)
+        if self.parked and any(victim.is_in_pass for victim in builder.victims):
             self.abandon(self.parked)
-        batch = planning.batch
+        batch = builder.batch
         if batch.work:
-            self.wake_s = planning.wait_until_s()
-        elif planning.has_refusal:
+            self.wake_s = builder.wait_until_s()
+        elif builder.has_refusal:
             self.wake_s = now_s
         if not batch.work or self.wake_s < math.inf:
             return None
@@ -255,7 +223,3 @@ class Scheduler:
             has_prompt
             or max(batch.charges_s.values()) >= BACKLOG_PASSES * batch.runner.timing.pass_s
         )
-
-    def _charge(self, tier: Tier, tenant: str, seconds: float) -> None:
-        self._shares[tier].charge(tenant, seconds)
-        self.device_s[tenant] = self.device_s.get(tenant, 0.0) + seconds

@@ -24,8 +24,13 @@ WAITING_SHARE = 0.3
 
 class SloTracker:
     def __init__(self) -> None:
-        self.covered: deque[bool] = deque(maxlen=COVERAGE_ANSWERS)
+        self._covered: deque[bool] = deque(maxlen=COVERAGE_ANSWERS)
         self.workflows = Workflows()
+
+    @property
+    def length_coverage(self) -> float | None:
+        """The share of recent answers that were within their predicted bound."""
+        return sum(self._covered) / len(self._covered) if self._covered else None
 
     def make(self, request: Request, now_s: float) -> None:
         if request.workflow:
@@ -35,11 +40,11 @@ class SloTracker:
     def settle(self, request: Request, is_complete: bool, now_s: float) -> None:
         if is_complete and request.known_length is None:
             request.instance.lengths.learn(request.prompt_tokens, request.output_tokens)
-            self.covered.append(request.output_tokens <= request.first_bound)
+            self._covered.append(request.output_tokens <= request.first_bound)
         if request.progress:
             alone_s = _alone_s(request, request.output_tokens)
             self.workflows.leave(request.progress, alone_s, now_s)
-            request.progress.tokens += len(request.tokens)
+            request.progress.tokens += request.total_tokens
 
     def _join_workflow(self, request: Request, now_s: float) -> None:
         assert request.workflow
@@ -97,7 +102,7 @@ def look_ahead(request: Request, now_s: float) -> None:
     if generated >= request.length.median or generated % BLOCK_TOKENS == BLOCK_TOKENS - 1:
         _estimate_length(request)
     left = max(1, request.length.median - generated)
-    token_s = request.token_s = request.part_s(len(request.tokens) - 1, 1)
+    token_s = request.token_s = request.part_s(request.total_tokens - 1, 1)
     request.is_decoding = pending == 1 and generated > 0
     request.next_s = token_s if pending == 1 else request.part_s(request.computed, pending)
     request.rest_s = request.next_s + (left - 1) * token_s

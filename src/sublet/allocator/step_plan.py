@@ -20,7 +20,7 @@ LEAST_ROWS = 8
 
 @dataclass(eq=False)
 class StepPlan:
-    tier: Tier = "default"  # of the requests that it was made for; lower ones may ride along
+    tier: Tier = "default"  # of the requests that it was made for; lower ones may join it
     runner: Item | None = None
     work: dict[Request, int] = field(default_factory=dict)  # the tokens to compute
     seconds: float = 0.0  # predicted

@@ -28,6 +28,7 @@ SIDES = {
     )
 }
 
+_GET = Prepared(select(accounts).where(accounts.c.tenant_id == bindparam("tenant")))
 _SAVE = Prepared(accounts.update().where(accounts.c.tenant_id == bindparam("tenant")))
 
 
@@ -62,7 +63,7 @@ def open_account(connection: Connection, tenant_id: str) -> None:
 
 
 def get(connection: Connection, tenant_id: str) -> Account:
-    return Account(*connection.execute(select(accounts).filter_by(tenant_id=tenant_id)).one())
+    return Account(*_GET.all(connection, {"tenant": tenant_id})[0])
 
 
 def balance(connection: Connection, tenant_id: str) -> Balance:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from sublet.billing import budgets
+from sublet.billing import accounts, budgets
 from sublet.billing.accounts import Account
 from sublet.billing.budgets import Budget
 from sublet.billing.money import MAX_BALANCE_PICOUSD, format_usd
@@ -60,6 +60,17 @@ class Caps:
         account.held_picousd += amount_picousd
         if budget := self._budgets[key_id]:
             budget.held_picousd += amount_picousd
+
+
+def check(
+    connection: Connection, tenant_id: str, key_id: str, least_picousd: int, now: float
+) -> None:
+    """Refuse a call that could not pay for one token, before any work goes into its cost."""
+    account = accounts.get(connection, tenant_id)
+    for cap in Caps(connection).of(account, key_id, account.month(now)):
+        if cap.left_picousd < least_picousd:
+            left = format_usd(cap.left_picousd)
+            raise InsufficientQuota(f"No token can be paid for: {cap.name} is {left}. {cap.cure}.")
 
 
 def refusal(caps: list[Cap], needed_picousd: int) -> SubletError:

@@ -10,7 +10,6 @@ from sublet import limits
 from sublet.cli import output
 from sublet.cli.options import Json
 from sublet.errors import InvalidInput
-from sublet.settings import Policy
 from sublet.simulation import traces, workload
 from sublet.simulation.workload import Outcome, WorkloadCall
 
@@ -31,7 +30,9 @@ def simulate(
             help=f"CSV with the columns {', '.join(traces.COLUMNS)}.  [default: generated calls]",
         ),
     ] = None,
-    policy: Annotated[Policy, Option(help="The scheduling policy.")] = "goodput",
+    policy: Annotated[
+        str, Option(help="goodput, or a baseline: fcfs, edf or shortest.")
+    ] = "goodput",
     load: Annotated[float, Option(help="Arrivals, as a multiple of the capacity.")] = 1.5,
     calls: Annotated[
         int | None,

@@ -137,9 +137,9 @@ class Sampler:
         while running:
             results = finish(engine.run([_next_slice(*one) for one in running]))
             for (sample, _, _), result in zip(running, results, strict=True):
-                if result.token is None:
+                if not result.finite:
                     raise InvalidInput("The fine-tune's weights are so large that they overflow.")
-                sample.tokens.append(result.token)
+                sample.tokens.extend(result.tokens)
             running = [one for one in running if not self._has_ended(one[0])]
         return samples
 
@@ -166,4 +166,4 @@ def _take(samples: Iterator[Sample], tokens: int) -> list[Sample]:
 def _next_slice(sample: Sample, blocks: list[int], seed: int) -> Slice:
     tokens, prompt_tokens = sample
     start = 0 if len(tokens) == prompt_tokens else len(tokens) - 1
-    return Slice(tokens[start:], start, blocks, draw=sampling_metadata(SAMPLING, seed, tokens, 0))
+    return Slice(tokens[start:], start, blocks, draw=sampling_metadata(SAMPLING, seed, tokens, []))

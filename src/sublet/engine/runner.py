@@ -15,6 +15,8 @@ from sublet.loader.weights import Variant
 from sublet.protocol.sampling import Logprobs
 
 Value = TypeVar("Value")
+Work = TypeVar("Work")
+StepOutput = TypeVar("StepOutput")
 Pass = Generator[None, None, Value]
 
 
@@ -33,14 +35,26 @@ class Slice(msgspec.Struct, array_like=True):
 
 
 class Result(msgspec.Struct, array_like=True):
-    token: int | None = None
-    score: Logprobs | None = None
-    scores: list[Logprobs] = []
+    """What a step gives for a slice."""
+
+    tokens: list[int] = []
+    logprobs: list[Logprobs] = []  # for each of those, if asked for
+    prompt_logprobs: list[Logprobs] = []  # for the slice's `scored`
     finite: bool = True  # False if the weights overflowed for this request
 
 
-class Runner(Protocol):
-    def run(self, slices: list[Slice]) -> Pass[list[Result]]:
+Texts = list[list[int]]  # to embed, each as its tokens
+
+
+class Pooled(msgspec.Struct, array_like=True):
+    """What a step gives for some texts."""
+
+    vectors: bytes  # float32, a row for each
+    finite: bool = True
+
+
+class Runner(Protocol[Work, StepOutput]):
+    def run(self, work: list[Work], /) -> Pass[list[StepOutput]]:
         """One pass. Neighbouring slices of one variant share its products."""
 
     def release(self, blocks: list[int]) -> None:
@@ -123,9 +137,10 @@ class Engine:
         ]
         if (one.draw and token is None) or any(math.isnan(score.logprob) for score in scores):
             return Result(finite=False)
-        if token is None or top is None:
-            return Result(token, None, scores)
-        return Result(token, self._ops.score(logits[-1], token, top), scores)
+        if token is None:
+            return Result(prompt_logprobs=scores)
+        logprobs = [] if top is None else [self._ops.score(logits[-1], token, top)]
+        return Result([token], logprobs, scores)
 
 
 def finish(running: Pass[Value]) -> Value:

@@ -2,6 +2,7 @@
 
 import struct
 from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -28,15 +29,15 @@ class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True):
 def sampling_metadata(
     sampling: Sampling,
     choice: int,
-    tokens: list[int],
-    prompt_tokens: int,
+    prompt: Sequence[int],
+    answer: list[int],
     mask: bytes | None = None,
 ) -> SamplingMetadata:
     # Noise comes from a hash, not a generator, so that a resumed request has no state to restore.
-    bits = xxhash.xxh3_64_intdigest(struct.pack("<qqq", sampling.seed, choice, len(tokens)))
-    history = tokens if sampling.penalises else []
-    prompt, answer = history[:prompt_tokens], history[prompt_tokens:]
-    return SamplingMetadata(sampling, (bits >> 11) / 2**53, prompt, answer, mask)
+    position = len(prompt) + len(answer)
+    bits = xxhash.xxh3_64_intdigest(struct.pack("<qqq", sampling.seed, choice, position))
+    history = (list(prompt), list(answer)) if sampling.penalises else ([], [])
+    return SamplingMetadata(sampling, (bits >> 11) / 2**53, *history, mask)
 
 
 def adjusted(logits: Floats, draw: SamplingMetadata) -> Floats:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sublet.allocator import feasibility
+from sublet.allocator.admission import ACCEPT, Decision
 from sublet.allocator.cache.blocks import BlockPool
 from sublet.allocator.placement.router import Need, Placement
 from sublet.allocator.prediction.latency import Costs, Latency
@@ -52,16 +52,15 @@ class Node(Simulation):
             self.step(time_s)
 
     def request_of(self, answer: SimulatedRequest) -> Request:
-        request = self.request_for(answer.call)
+        request = self.request_for(answer.call, generated=len(answer.token_times_s))
         request.arrival_s = answer.call.arrival_s
-        request.tokens += [0] * len(answer.token_times_s)
         return request
 
-    def take(self, answer: SimulatedRequest, request: Request, is_validated: bool) -> None:
+    def take(self, answer: SimulatedRequest, request: Request, decision: Decision) -> None:
         model = request.instance.model
         if model.state != "ready" and not answer.token_times_s:
             answer.cold_s = model.load_s
-        self.scheduler.add(request, 1.0, self.now_s, is_validated)
+        self.scheduler.add(request, 1.0, self.now_s, decision)
         outcome = Outcome(answer.call, answer.call.arrival_s, answer.token_times_s)
         self.live[request], self.answers[request] = (outcome, answer.token_times_s, ()), answer
 
@@ -77,7 +76,7 @@ class Node(Simulation):
 
 
 class Mesh:
-    """Sublet's way: offers in the placement's order, each tried on paper by its worker."""
+    """Sublet's way: offers in the placement's order, each decided by its worker."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = {str(index): node for index, node in enumerate(nodes)}
@@ -103,25 +102,22 @@ class Mesh:
 
     def _tick(self, now_s: float) -> None:
         for name, node in self.nodes.items():
-            self._placement.update(
-                name, feasibility.report(node.device, list(node.live), node.memory)
-            )
+            self._placement.update(name, node.scheduler.report(node.device))
 
     def _place(self, answer: SimulatedRequest) -> None:
         name = answer.call.function
         search = self._placement.search(Need(name, hash(name), id(answer)))
         while offer := search.next():
             node = self.nodes[offer.worker]
-            request, victims = node.request_of(answer), list[Request]()
-            if not offer.is_final:
-                harm_s, victims = node.scheduler.consider(request, offer.may_evict, node.now_s)
-                if harm_s is not None:
-                    search.declined(offer.worker, harm_s)
-                    continue
-            node.take(answer, request, is_validated=not offer.is_final)
-            for victim in victims:
+            request, admission = node.request_of(answer), node.scheduler.admission
+            decision = admission.decide(request, node.now_s, not offer.is_final, offer.may_evict)
+            if decision.verdict == "decline":
+                search.declined(offer.worker, decision.harm_s)
+                continue
+            node.take(answer, request, decision)
+            for victim in decision.victims:
                 node.end(victim)
-            for victim in victims:
+            for victim in decision.victims:
                 self._place(node.answers.pop(victim))
             return
 
@@ -147,12 +143,12 @@ class OneModelEach(Mesh):
         for node in sorted(self.nodes.values(), key=rank):
             request = node.request_of(answer)
             model = request.instance.model
-            if node.scheduler.entry.runners.keys() - {model}:
+            if node.scheduler.admission.runners.keys() - {model}:
                 continue
-            if not node.scheduler.consider(request, False, node.now_s).harm_s:
+            if not node.scheduler.admission.decide(request, node.now_s, may_decline=True).harm_s:
                 for other in [item for item in node.memory.resident if item is not model]:
                     node.instances.delete([other.name], node.now_s)
-                node.take(answer, request, is_validated=True)
+                node.take(answer, request, ACCEPT)
                 return
         self._waiting.append(answer)
 

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 from sublet.allocator.cache.blocks import BlockPool
 from sublet.allocator.cache.swap import Swap
-from sublet.allocator.policy import PolicyName
 from sublet.allocator.prediction.latency import Costs, Latency
-from sublet.allocator.request import Request
+from sublet.allocator.request import Prompt, Request
 from sublet.allocator.residency.instances import Instance, Instances
 from sublet.allocator.residency.memory import Item, Memory
-from sublet.allocator.scheduler import Scheduler
 from sublet.allocator.step_plan import StepPlan
 from sublet.errors import Overloaded
+from sublet.simulation.baselines import GOODPUT, by_policy
 from sublet.simulation.workload import Outcome, WorkloadCall
 
 KEEP_ALIVE_S = 60.0
@@ -40,7 +39,7 @@ class Device(NamedTuple):
 def simulate(
     calls: Iterable[WorkloadCall],
     device: Device,
-    policy: PolicyName = "goodput",
+    policy: str = GOODPUT,
     knows_lengths: bool = False,
     weights: dict[str, float] | None = None,
 ) -> list[Outcome]:
@@ -56,7 +55,7 @@ class Simulation:
     def __init__(
         self,
         device: Device,
-        policy: PolicyName = "goodput",
+        policy: str = GOODPUT,
         knows_lengths: bool = False,
         weights: dict[str, float] | None = None,
         seed: int = 0,
@@ -66,7 +65,7 @@ class Simulation:
         self.memory = Memory(device.memory_bytes)
         self.swap = Swap(self.memory, device.swap_bytes)
         self.instances = Instances(self.memory, self.swap.forget)
-        self.scheduler = Scheduler(self.memory, self.instances, self.swap, policy)
+        self.scheduler = by_policy(policy)(self.memory, self.instances, self.swap)
         self.live: dict[Request, tuple[Outcome, list[float], tuple[WorkloadCall, ...]]] = {}
         self._device, self._knows_lengths, self._weights = device, knows_lengths, weights or {}
         self._random = random.Random(seed)
@@ -84,19 +83,20 @@ class Simulation:
     def at(self, time_s: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time_s, next(self._numbers), event))
 
-    def request_for(self, call: WorkloadCall, prompt: list[int] | None = None) -> Request:
+    def request_for(
+        self, call: WorkloadCall, prompt: list[int] | None = None, generated: int = 0
+    ) -> Request:
         number = next(self._numbers)
-        prompt = prompt or [number] * call.prompt_tokens
         return Request(
             str(number),
             self._instance(call),
-            list(prompt),
-            len(prompt),
+            Prompt(prompt or [number] * call.prompt_tokens),
             call.max_tokens,
             self.now_s,
             call.tier,
             call.slo,
             call.workflow,
+            output=[0] * generated,
             known_length=call.output_tokens if self._knows_lengths else None,
         )
 
@@ -109,7 +109,8 @@ class Simulation:
         request, times_s = self.request_for(call, prompt), list[float]()
         outcome = Outcome(call, self.now_s, times_s)
         try:
-            self.scheduler.add(request, self._weights.get(call.tenant, 1.0), self.now_s)
+            decision = self.scheduler.admission.decide(request, self.now_s)
+            self.scheduler.add(request, self._weights.get(call.tenant, 1.0), self.now_s, decision)
             self.live[request] = outcome, times_s, later
         except Overloaded:
             self.outcomes.append(outcome)
@@ -154,7 +155,7 @@ class Simulation:
         for request, rows in batch.work.items():
             outcome, times_s, _ = self.live[request]
             draws = rows == request.pending
-            self.scheduler.commit(request, rows, 0 if draws else None, self.now_s)
+            self.scheduler.commit(request, rows, [0] if draws else [], self.now_s)
             if draws:
                 times_s.append(self.now_s)
             if outcome.complete:

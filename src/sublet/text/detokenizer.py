@@ -2,7 +2,8 @@
 
 import bisect
 import codecs
-from collections.abc import Collection
+from collections.abc import Callable
+from itertools import compress
 
 import msgspec
 
@@ -23,9 +24,10 @@ class Vocabulary:
     def __init__(self, file: PackedFile) -> None:
         index = file.index(TokenizerIndex)
         self.adds_space = index.adds_space
-        self._spellings = file.array(index.spellings).data
-        self._bounds = file.array(index.bounds).data
-        self._controls = file.array(index.controls).data
+        # Copied, as an answer under way must not read a file that has changed.
+        self._spellings = file.array(index.spellings).copy().data
+        self._bounds = file.array(index.bounds).copy().data
+        self._controls = file.array(index.controls).copy().data
 
     def spelling(self, token: int) -> bytes:
         """A model may have more rows than its tokenizer has tokens. Those spell nothing."""
@@ -50,7 +52,8 @@ class Vocabulary:
 class Detokenizer:
     """One answer's text, token by token, up to the first stop string.
 
-    Control tokens have no text, but for `markers`, which divide an answer into its parts.
+    A control token is in the text if `spells` says so. Else only a stop string that names it
+    sees it.
     """
 
     def __init__(
@@ -58,44 +61,58 @@ class Detokenizer:
         vocabulary: Vocabulary,
         stop: list[str],
         continues_text: bool,
-        markers: Collection[int] = (),
+        spells: Callable[[int], bool] = lambda _: False,
     ) -> None:
         self.stopped = False
-        self.offset = 0  # characters decoded so far, held back or not
+        self.offset = 0  # characters of the text so far, held back or not
         self._vocabulary = vocabulary
         self._stop = stop
-        self._markers = markers
+        self._longest_stop = max(map(len, stop), default=0)
+        self._spells = spells
         self._drops_space = vocabulary.adds_space and not continues_text
         self._utf8 = Utf8Decoder("replace")
         self._held = ""
+        self._is_shown: list[bool] = []  # for each character of that
 
     def push(self, token: int) -> str:
         """The text that became final: never part of a character or of a stop string."""
-        if self.stopped or (self._vocabulary.is_control(token) and token not in self._markers):
-            return ""
+        if self.stopped or (self._vocabulary.is_control(token) and not self._spells(token)):
+            return self.skip(token)
         spelling = self._vocabulary.spelling(token)
         if self._drops_space and spelling:
             spelling, self._drops_space = spelling.removeprefix(b" "), False
         return self._release(self._utf8.decode(spelling))
 
+    def skip(self, token: int) -> str:
+        """As `push`, for a token that is left out of the text, such as one that ends it."""
+        if self.stopped or not self._stop:
+            return ""
+        spelling = self._vocabulary.spelling(token).decode(errors="replace")
+        is_named = any(spelling in stop or spelling.startswith(stop) for stop in self._stop)
+        return self._release(spelling, is_shown=False) if is_named else ""
+
     def flush(self) -> str:
         """What was held back, now that the answer has ended."""
         if self.stopped:
             return ""
-        text = self._release(self._utf8.decode(b"", final=True))
-        held, self._held = self._held, ""
-        return text + held
+        return self._release(self._utf8.decode(b"", final=True)) + self._take(len(self._held))
 
-    def _release(self, decoded: str) -> str:
-        self.offset += len(decoded)
+    def _release(self, decoded: str, is_shown: bool = True) -> str:
+        self.offset += len(decoded) * is_shown
         if not self._stop:
             return decoded
-        text = self._held + decoded
+        text = self._held = self._held + decoded
+        self._is_shown += [is_shown] * len(decoded)
         if found := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        safe = 0
+            self.stopped, before = True, self._take(min(found))
+            self._held = ""
+            return before
+        safe = max(0, len(text) - self._longest_stop)
         while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stop):
             safe += 1
-        self._held = text[safe:]
-        return text[:safe]
+        return self._take(safe)
+
+    def _take(self, count: int) -> str:
+        text = "".join(compress(self._held[:count], self._is_shown))
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
+        return text

@@ -1,1 +1,1 @@
-"""vLLM as a runner: the files that it reads, its process, and its HTTP API."""
+"""vLLM as an engine: the files that it reads, its process, and its HTTP API."""

@@ -1,21 +1,31 @@
-"""Keeps requests from the step loop until their files are on this machine."""
+"""Keeps requests from the engine until their files are on this machine."""
 
 import contextlib
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from sublet.engine.request_state import Arrival, Session
 from sublet.errors import SubletError, Unavailable
-from sublet.protocol.messages import Generate, Target
+from sublet.protocol.messages import Target
+from sublet.store import bucket
 from sublet.store.artifacts import Store
-from sublet.worker.request_table import Session
+from sublet.store.pools import Pool
 
-THREADS = 8
+THREADS, TENANT_THREADS, WAIT_S = 8, 2, 60.0
 TRIM_EVERY_S = 600.0
+
+
+@dataclass
+class Download:
+    fetch: Future[list[Path]]
+    since_s: float
+    waiting: dict[tuple[Session, str], tuple[Arrival, float]] = field(default_factory=dict)
 
 
 class Downloads:
@@ -23,55 +33,66 @@ class Downloads:
         self,
         artifacts: Store,
         post: Callable[[Callable[[], object]], None],
-        accept: Callable[[Session, Generate], None],
-        refuse: Callable[[Session, Generate, SubletError], None],
+        admit: Callable[[Arrival], None],
+        refuse: Callable[[Arrival, SubletError], None],
     ) -> None:
         self._artifacts = artifacts
         self._post = post
-        self._accept = accept
+        self._admit = admit
         self._refuse = refuse
-        self._threads = ThreadPoolExecutor(THREADS, "downloads")
-        self._waiting: dict[Target, dict[tuple[Session, str], tuple[Generate, float]]] = {}
+        self._threads = Pool(
+            "The store of models",
+            threads=THREADS,
+            share=TENANT_THREADS,
+            wait_s=WAIT_S,
+            code=bucket.OUTAGE,
+        )
+        self._running: dict[Target, Download] = {}
         self._trim_s = 0.0
 
-    def hold(self, session: Session, command: Generate) -> bool:
+    def hold(self, arrival: Arrival) -> bool:
         """False if there is nothing to wait for."""
-        target = command.target
-        if target not in self._waiting:
-            digests = filter(None, (target.model, target.variant, target.tokenizer))
-            if not (missing := [digest for digest in digests if not self._artifacts.has(digest)]):
+        target, artifacts, now_s = arrival.input.target, self._artifacts, time.monotonic()
+        if target not in self._running:
+            if not (missing := [one for one in target.artifacts if not artifacts.has(one)]):
                 return False
-            self._waiting[target] = {}
-            fetch = self._threads.submit(list, map(self._artifacts.path, missing))
-            fetch.add_done_callback(lambda _: self._post(partial(self._fetched, target, fetch)))
-        self._waiting[target][session, command.id] = command, time.monotonic()
+            tenant_id = arrival.input.tenant.id
+            fetch = self._threads.submit(tenant_id, lambda: [*map(artifacts.path, missing)])
+            self._running[target] = Download(fetch, now_s)
+            fetch.add_done_callback(lambda _: self._post(partial(self._fetched, target)))
+        self._running[target].waiting[arrival.session, arrival.offer.id] = arrival, now_s
         return True
 
     def cancel(self, session: Session, id: str) -> bool:
         """Whether it was waiting here."""
-        return any(waiting.pop((session, id), None) for waiting in self._waiting.values())
+        return any(one.waiting.pop((session, id), None) for one in self._running.values())
 
     def hang_up(self, session: Session) -> None:
-        for waiting in self._waiting.values():
-            for key in [key for key in waiting if key[0] is session]:
-                del waiting[key]
+        for download in self._running.values():
+            for key in [key for key in download.waiting if key[0] is session]:
+                del download.waiting[key]
 
     def review(self, now_s: float) -> None:
+        for download in self._running.values():
+            if now_s > download.since_s + WAIT_S:
+                download.fetch.cancel()  # which spares one that has begun
         if now_s >= self._trim_s:
             self._trim_s = now_s + TRIM_EVERY_S
-            self._threads.submit(self._trim)
+            self._threads.submit("", self._trim)
 
     def _trim(self) -> None:
         with contextlib.suppress(Unavailable):
             self._artifacts.trim()
 
-    def _fetched(self, target: Target, fetch: Future[list[Path]]) -> None:
-        error = fetch.exception()
+    def _fetched(self, target: Target) -> None:
+        download = self._running.pop(target)
+        fetch = download.fetch
+        error = self._threads.refusal() if fetch.cancelled() else fetch.exception()
         if not isinstance(error, SubletError | None):
             error = Unavailable(f"The model could not be fetched: {error}.")
-        for (session, _), (command, since_s) in self._waiting.pop(target).items():
+        for arrival, since_s in download.waiting.values():
             if error is None:
-                waited_s = command.waited_s + time.monotonic() - since_s
-                self._accept(session, replace(command, waited_s=waited_s))
+                waited_s = arrival.offer.waited_s + time.monotonic() - since_s
+                self._admit(arrival._replace(offer=replace(arrival.offer, waited_s=waited_s)))
             else:
-                self._refuse(session, command, error)
+                self._refuse(arrival, error)

@@ -1,22 +1,22 @@
-"""Runs a batch on its runner, parks it for `priority` calls, and commits its results."""
+"""Runs a step's plan on its runner, parks it for `priority` calls, and commits its outputs."""
 
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from sublet.allocator.request import Request
-from sublet.allocator.residency.memory import Memory
+from sublet.allocator.residency.memory import Item
 from sublet.allocator.scheduler import Scheduler
 from sublet.allocator.step_plan import StepPlan
-from sublet.engine.runner import Pass, Result, Slice, finish
+from sublet.engine.request_table import RequestTable
+from sublet.engine.runner import Pass, Pooled, Result, finish
+from sublet.engine.timeline import Timeline
 from sublet.errors import InvalidInput, SubletError
-from sublet.worker.embedding.embedder import EmbeddingAnswer
 from sublet.worker.embedding.graph_process import GraphFailed
 from sublet.worker.isolation.runner import RunnerLost
 from sublet.worker.model_registry import ModelRegistry, variant_name
-from sublet.worker.request_table import RequestTable
-from sublet.worker.timeline import Timeline
 
 MAX_CRASHES = 2  # of an isolated instance under one request
 
@@ -25,9 +25,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Running:
-    batch: StepPlan
-    slices: dict[Request, Slice]
-    steps: Pass[list[Result]]
+    plan: StepPlan
+    work: dict[Request, Any]  # what the runner was given for each
+    steps: Pass[list[Any]]
+    began_s: float = field(default_factory=time.monotonic)
     seconds: float = 0.0  # so far, without the time that it was parked
 
 
@@ -35,127 +36,129 @@ class ModelExecutor:
     def __init__(
         self,
         scheduler: Scheduler,
-        memory: Memory,
-        residents: ModelRegistry,
-        answers: RequestTable,
+        registry: ModelRegistry,
+        requests: RequestTable,
         timeline: Timeline,
     ) -> None:
         self._scheduler = scheduler
-        self._memory = memory
-        self._residents = residents
-        self._answers = answers
+        self._registry = registry
+        self._requests = requests
         self._timeline = timeline
         self._parked: Running | None = None
 
-    def run(self, batch: StepPlan, listen: Callable[[], None]) -> None:
+    def run(self, plan: StepPlan, listen: Callable[[], None]) -> None:
         """`listen` takes in new commands. It is called wherever the pass yields."""
-        running = self._resume(batch) or self._begin(batch)
-        began_s = time.monotonic()
+        running = self._resume(plan)
+        if self._drop_if_changed(plan):
+            return
+        running, resumed_s = running or self._begin(plan), time.monotonic()
         while True:
             try:
                 next(running.steps)
             except StopIteration as end:
-                self._scheduler.finished(batch, running.seconds + time.monotonic() - began_s)
-                self._commit(running.slices, end.value, began_s)
+                if not self._drop_if_changed(plan):
+                    self._scheduler.finished(plan, running.seconds + time.monotonic() - resumed_s)
+                    self._commit(
+                        running, dict(zip(running.work, end.value, strict=True)), resumed_s
+                    )
                 return
             except Exception as error:
-                if isinstance(error, RunnerLost | GraphFailed):  # the tenant's turn was used
-                    self._scheduler.finished(batch, running.seconds + time.monotonic() - began_s)
-                self._timeline.mark("pass", began_s, time.monotonic(), batch.work)
-                self._recover(running, error)
+                if not self._drop_if_changed(plan):
+                    self._recover(running, error, resumed_s)
                 return
             listen()
-            if self._scheduler.interrupts(batch, now_s := time.monotonic()):
-                running.seconds += now_s - began_s
-                self._timeline.mark("parked", began_s, now_s, batch.work)
+            if self._scheduler.interrupts(plan, now_s := time.monotonic()):
+                running.seconds += now_s - resumed_s
+                self._timeline.mark("parked", resumed_s, now_s, plan.work)
                 self._parked = running
-                self._scheduler.park(batch)
+                self._scheduler.park(plan)
                 return
 
     def drop_abandoned(self, planned: StepPlan | None) -> None:
         """The scheduler gives up a parked pass whose memory it needs."""
-        if self._parked and self._parked.batch not in (planned, self._scheduler.parked):
-            self._let_go(self._parked.batch)
+        if self._parked and self._parked.plan not in (planned, self._scheduler.parked):
+            self._let_go(self._parked.plan)
             self._parked = None
 
-    def _resume(self, batch: StepPlan) -> Running | None:
-        if self._parked is None or self._parked.batch is not batch:
+    def _resume(self, plan: StepPlan) -> Running | None:
+        if self._parked is None or self._parked.plan is not plan:
             return None
         running, self._parked = self._parked, None
         return running
 
-    def _begin(self, batch: StepPlan) -> Running:
-        assert batch.runner
-        now_s, slices = time.monotonic(), {}
+    def _begin(self, plan: StepPlan) -> Running:
+        assert plan.runner
+        work = {}
         # Rows of one variant must be neighbours.
-        for request in sorted(batch.work, key=lambda request: request.instance.scope):
+        for request in sorted(plan.work, key=lambda request: request.instance.scope):
             variant = variant_name(item) if (item := request.instance.variant) else None
-            slices[request] = self._answers[request].slice(batch.work[request], variant, now_s)
-        return Running(batch, slices, self._residents.runner(batch.runner).run([*slices.values()]))
+            work[request] = self._requests[request].work(plan.work[request], variant)
+        return Running(plan, work, self._registry.runner(plan.runner).run([*work.values()]))
 
-    def _commit(self, slices: dict[Request, Slice], results: list[Result], began_s: float) -> None:
-        now_s = time.monotonic()
+    def _commit(
+        self, running: Running, outputs: dict[Request, Result | Pooled], since_s: float
+    ) -> None:
+        now_s, rows = time.monotonic(), running.plan.work
         tokens = (
-            (request, 0 if request.is_decoding else len(part.tokens), result.token is not None)
-            for (request, part), result in zip(slices.items(), results, strict=True)
+            (r, 0 if r.is_decoding else rows[r], len(one.tokens) if isinstance(one, Result) else 0)
+            for r, one in outputs.items()
         )
-        self._timeline.add("pass", began_s, now_s, tokens)
-        for (request, part), result in zip(slices.items(), results, strict=True):
-            answer = self._answers[request]
-            if not result.finite:
-                error = InvalidInput(
-                    "The model's weights overflowed on this input.", code="not_finite"
-                )
-                self._answers.end(request, "error", error)
-                continue
-            self._scheduler.commit(request, len(part.tokens), result.token, now_s)
-            if isinstance(answer, EmbeddingAnswer):
-                self._answers.emit(request, answer.output(result, now_s))
-            elif output := answer.advance(
-                part, result, self._residents.vocabulary(request.instance), now_s
-            ):
-                self._answers.emit(request, output)
-            self._answers.let_go(request)
+        self._timeline.add("pass", since_s, now_s, tokens)
+        for request, output in outputs.items():
+            if output.finite:
+                self._requests.commit(request, rows[request], output, running.began_s, now_s)
+            else:
+                message = "The model's weights overflowed on this input."
+                self._requests.fail(request, InvalidInput(message, code="not_finite"))
 
-    def _recover(self, running: Running, error: Exception) -> None:
-        batch = running.batch
-        assert batch.runner
-        self._scheduler.abandon(batch)
+    def _recover(self, running: Running, error: Exception, since_s: float) -> None:
+        plan, now_s = running.plan, time.monotonic()
+        assert plan.runner
+        if isinstance(error, RunnerLost | GraphFailed):  # the tenant's turn was used
+            self._scheduler.finished(plan, running.seconds + now_s - since_s)
+        self._timeline.mark("pass", since_s, now_s, plan.work)
+        self._scheduler.abandon(plan)
         if isinstance(error, RunnerLost):
-            self._replace_process(batch, error)
+            self._replace_process(plan.runner, error)
         else:
-            # One by one, so that the request at fault fails alone.
-            for request, part in running.slices.items():
-                began_s = time.monotonic()
-                try:
-                    results = finish(self._residents.runner(batch.runner).run([part]))
-                except (RunnerLost, GraphFailed) as failure:
-                    self._answers.end(request, "error", failure)
-                except Exception:
-                    log.exception("Request %s failed in the engine", request.id)
-                    self._answers.end(
-                        request, "error", SubletError("The engine failed on this request.")
-                    )
-                else:
-                    self._commit({request: part}, results, began_s)
-        self._let_go(batch)
+            self._run_singly(running, plan.runner)
+        self._let_go(plan)
 
-    def _replace_process(self, batch: StepPlan, error: RunnerLost) -> None:
+    def _run_singly(self, running: Running, runner: Item) -> None:
+        """So that the request at fault fails alone."""
+        for request, work in running.work.items():
+            since_s = time.monotonic()
+            try:
+                [output] = finish(self._registry.runner(runner).run([work]))
+            except (RunnerLost, GraphFailed) as failure:
+                self._requests.fail(request, failure)
+            except Exception:
+                log.exception("Request %s failed in the engine", request.id)
+                self._requests.fail(request, SubletError("The engine failed on this request."))
+            else:
+                self._commit(running, {request: output}, since_s)
+
+    def _replace_process(self, runner: Item, error: RunnerLost) -> None:
         """An isolated instance died. Its requests go on in a new process, from their tokens."""
-        assert batch.runner
-        scheduler = self._scheduler
-        scheduler.counters["instance_crashes"] += 1
-        if scheduler.parked and scheduler.parked.runner is batch.runner:
-            scheduler.abandon(scheduler.parked)
-        victims = [r for r in scheduler.admission.running if r.instance.runner is batch.runner]
-        for request in victims:
-            scheduler.admission.stop(request, time.monotonic())
-        self._memory.unload(batch.runner)
-        for request in victims:
-            self._answers[request].crashes += 1
-            if self._answers[request].crashes >= MAX_CRASHES:
-                self._answers.end(request, "error", error)
+        self._scheduler.counters["instance_crashes"] += 1
+        for request in self._scheduler.evict(runner, time.monotonic()):
+            self._requests[request].crashes += 1
+            if self._requests[request].crashes >= MAX_CRASHES:
+                self._requests.fail(request, error)
 
-    def _let_go(self, batch: StepPlan) -> None:
-        for request in batch.work:
-            self._answers.let_go(request)
+    def _drop_if_changed(self, plan: StepPlan) -> bool:
+        """Before a pass, which a shortened file would crash, and before its outputs count.
+
+        What has changed on disk is unloaded. Its requests go on if it loads again, or else fail.
+        """
+        if not (changed := self._registry.changed(request.instance for request in plan.work)):
+            return False
+        self._scheduler.abandon(plan)
+        for item in changed:
+            self._scheduler.evict(item, time.monotonic())
+        self._let_go(plan)
+        return True
+
+    def _let_go(self, plan: StepPlan) -> None:
+        for request in plan.work:
+            self._requests.let_go(request)

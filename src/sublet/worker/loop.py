@@ -1,226 +1,116 @@
-"""The step loop: plan, run, commit. All of a worker's state belongs to this one thread."""
+"""A worker's one loop, for any engine. All of the worker's state belongs to its thread."""
 
-import contextlib
+import logging
+import math
+import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
-from pathlib import Path
-from statistics import fmean
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
-from sublet.allocator import feasibility
-from sublet.allocator.admission import Verdict
-from sublet.allocator.cache.swap import Swap, Transfer
-from sublet.allocator.residency.instances import Instances
-from sublet.allocator.residency.memory import Memory
-from sublet.allocator.scheduler import Scheduler
-from sublet.engine.device import Device
+import msgspec
+
+from sublet.allocator.request import Prompt
+from sublet.engine.core import EngineCore
+from sublet.engine.request_state import Arrival, Session
 from sublet.errors import SubletError
-from sublet.protocol.messages import Generate, InstanceStatus, LoadReport, Output, Status
-from sublet.settings import Settings, parse_size
+from sublet.protocol.events import Aborted, Declined, Failure, Finish
+from sublet.protocol.requests import Abort, Add, Command, Embed, Input, decode_input
 from sublet.store.artifacts import Store
-from sublet.worker.base_loop import WorkerLoop
-from sublet.worker.copier import Copier
-from sublet.worker.embedding.embedder import EmbeddingAnswer
-from sublet.worker.executor import ModelExecutor
-from sublet.worker.grammar.masks import Masks
-from sublet.worker.intake import check_caps, fit, make_request
-from sublet.worker.model_registry import Loaded, ModelRegistry
-from sublet.worker.profiles import Profiler, Profiles
-from sublet.worker.request_state import RequestState
-from sublet.worker.request_table import RequestTable, Session
+from sublet.worker.downloads import Downloads
 
-REVIEW_EVERY_S = 0.5
+# What a queued input takes for each token, with its share of a cache key, and for each
+# log-probability of its prompt that a choice gathers.
+TOKEN_BYTES, LOGPROB_BYTES = 10, 120
+
+log = logging.getLogger(__name__)
 
 
-class Loop(WorkerLoop):
-    def __init__(self, device: Device, artifacts: Store, settings: Settings) -> None:
-        super().__init__(artifacts)
-        self._device = device
-        self._artifacts = artifacts
-        memory = self._memory = Memory(device.memory_bytes or settings.memory_bytes)
-        swap = self._swap = Swap(memory, parse_size(settings.swap), settings.swapping != "no-reuse")
-        instances = self._instances = Instances(memory, swap.forget, settings.preload)
-        parks = settings.preemption == "layers"
-        shares = settings.sharing == "tokens"
-        scheduler = self._scheduler = Scheduler(
-            memory, instances, swap, settings.policy, parks, shares
-        )
-        profiles = Profiles(
-            Path(settings.data) / "profiles", f"{device.name}-{device.isa}x{device.threads}"
-        )
-        self._residents = ModelRegistry(
-            device,
-            artifacts,
-            memory,
-            profiles,
-            self._later(self._loaded),
-            self._later(memory.released),
-        )
-        self._profiler = Profiler(profiles, instances, scheduler.admission)
-        self._copier = Copier(
-            Path(settings.data), self._later(self._copied), settings.swapping == "blocks"
-        )
-        self._answers = RequestTable(scheduler.remove, self.timeline)
-        self._masks = Masks(artifacts, self._answers, self.post)
-        self._passes = ModelExecutor(
-            scheduler, memory, self._residents, self._answers, self.timeline
-        )
-        instances.standby.append(self._residents.template)
-        self._review_s = 0.0
+@dataclass(eq=False, kw_only=True)
+class SharedInput(Prompt):
+    input: Input
+
+
+class WorkerLoop:
+    def __init__(self, engine: EngineCore, artifacts: Store) -> None:
+        self.engine = engine
+        self._inputs: WeakValueDictionary[tuple[Session, str], SharedInput] = WeakValueDictionary()
+        self._downloads = Downloads(artifacts, engine.inbox.post, self._admit, self._refuse)
+        self._is_stopping = False
 
     def run(self) -> None:
-        while self._answers or not self._is_stopping:
-            self._turn()
-        self._residents.close()
+        engine = self.engine
+        try:
+            while engine.requests or not self._is_stopping:
+                self._downloads.review(time.monotonic())
+                if until_s := engine.step():
+                    engine.wait(until_s - time.monotonic())
+                engine.listen()
+        finally:
+            engine.close()
 
-    def release(self, targets: list[str], tenant: str | None) -> None:
-        self._instances.delete(targets, time.monotonic(), tenant)
-        if tenant:
-            self._scheduler.forget(tenant)
+    def stop(self) -> None:
+        """End `run` once no request is left."""
+        self._is_stopping = True
 
-    def profile(self, digest: str) -> Future[bool] | None:
-        def want() -> Future[bool] | None:
-            with contextlib.suppress(SubletError):
-                return self._profiler.want(self._residents.model(digest, None))
-            return None
+    def obey(self, session: Session, commands: list[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Add):
+                self._add(session, command)
+            elif request := session.requests.get(command.id):
+                self.engine.abort(request)
+            elif self._downloads.cancel(session, command.id):
+                self.engine.requests.tell(session, Aborted(command.id, Finish("cancelled")))
 
-        with contextlib.suppress(SubletError):
-            self._artifacts.path(digest)  # any download happens on the caller's thread
-        return self.ask(want)
+    def hang_up(self, session: Session) -> None:
+        self.obey(session, [Abort(id) for id in session.requests])
+        self._downloads.hang_up(session)
 
-    def reserve(self, size_bytes: int) -> bool:
-        return self._scheduler.admission.reserve(size_bytes, time.monotonic())
+    def _add(self, session: Session, command: Add) -> None:
+        if (shared := self._inputs.get((session, command.input_id))) is None:
+            try:
+                input = decode_input(command.input)
+            except msgspec.DecodeError:
+                log.exception("Request %s could not be read", command.input_id)
+                failure = Failure.of(SubletError("The worker could not read this request."))
+                for offer in command.offers:
+                    event = Aborted(offer.id, Finish("error", failure=failure))
+                    self.engine.requests.tell(session, event)
+                return
+            size_bytes = _size_bytes(input, len(command.offers))
+            shared = SharedInput(input.tokens, size_bytes, input=input)
+            self._inputs[session, command.input_id] = shared
+        for offer in command.offers:
+            arrival = Arrival(session, shared.input, shared, offer)
+            if self.engine.has_files(shared.input) or not self._downloads.hold(arrival):
+                self._admit(arrival)
 
-    def unreserve(self, size_bytes: int) -> None:
-        self._memory.reserved_bytes -= size_bytes
+    def _admit(self, arrival: Arrival) -> None:
+        try:
+            decision = self.engine.add(arrival)
+        except SubletError as error:
+            self._refuse(arrival, error)
+        else:
+            if decision.verdict == "decline":
+                self._decline(arrival, decision.harm_s)
 
-    def report(self) -> LoadReport:
-        return feasibility.report(self._device.name, list(self._answers), self._memory)
+    def _refuse(self, arrival: Arrival, error: SubletError) -> None:
+        if arrival.offer.may_decline:  # another may have more memory, a shorter queue or the file
+            self._decline(arrival, math.inf)
+        else:
+            event = Aborted(arrival.offer.id, Finish("error", failure=Failure.of(error)))
+            self.engine.requests.tell(arrival.session, event)
 
-    def status(self, targets: list[str] | None) -> Status:
-        wanted = None if targets is None else set(targets)
-        memory, scheduler = self._memory, self._scheduler
-        running, covered = len(scheduler.admission.running), scheduler.promises.covered
-        counters = (
-            self._counters + scheduler.counters + self._residents.counters + self._swap.counters
-        )
-        return Status(
-            device=self._device.name,
-            isa=self._device.isa,
-            threads=self._device.threads,
-            kernels=self._device.kernels(),
-            memory_bytes=memory.capacity_bytes,
-            resident_bytes=memory.resident_bytes,
-            preloaded_bytes=sum(item.size_bytes for item in memory.resident if not item.keepers),
-            reserved_bytes=memory.reserved_bytes,
-            kv_bytes=memory.kv_bytes,
-            swap_bytes=self._swap.used_bytes,
-            waiting=max(0, len(scheduler.queues) - running),
-            running=running,
-            counters=dict(counters, swap_copies=self._copier.copies),
-            latency_error=fmean(scheduler.errors) if scheduler.errors else None,
-            length_coverage=fmean(covered) if covered else None,
-            device_s=dict(scheduler.device_s),
-            instances=[
-                InstanceStatus(
-                    one.tenant, one.target, state, one.requests, self._residents.pid(one)
-                )
-                for one in self._instances.known.values()
-                if (wanted is None or one.target in wanted)
-                and one.tenant
-                and (state := one.state) != "cold"
-            ],
-            load=self.report().load,
-        )
+    def _decline(self, arrival: Arrival, harm_s: float) -> None:
+        self.engine.scheduler.counters["declined"] += 1
+        self.engine.requests.tell(arrival.session, Declined(arrival.offer.id, harm_s))
 
-    def _turn(self) -> None:
-        self._masks.refresh()
-        now_s = time.monotonic()
-        if now_s >= self._review_s:
-            self._review(now_s)
-        for request, error in self._scheduler.queues.overdue(now_s):
-            self._answers.end(request, "error", error)
-        batch = self._scheduler.plan(now_s)
-        if self._scheduler.preempted:
-            self.timeline.mark("preemption", now_s, now_s, self._scheduler.preempted)
-        self._passes.drop_abandoned(batch)
-        self._follow_decisions()
-        if self._answers:
-            self._profiler.busy_s = now_s
-        if batch:
-            self._answers.send(now_s + batch.seconds)
-            self._passes.run(batch, self._listen)
-        elif not self._profiler.advance(self._residents.engine, self._listen, now_s):
-            self._wait(min(self._review_s, self._scheduler.wake_s) - now_s)
-        self._listen()
 
-    def _review(self, now_s: float) -> None:
-        self._review_s = now_s + REVIEW_EVERY_S
-        self._instances.review(now_s)
-        self._downloads.review(now_s)
-        self._profiler.save_corrections(self._memory.pools, now_s)
-        if self._swap.is_empty:
-            self._copier.discard()
-
-    def _follow_decisions(self) -> None:
-        self._residents.follow_decisions()
-        while self._memory.is_waiting_for_releases:
-            self._wait(REVIEW_EVERY_S)
-            self._residents.follow_decisions()
-        while announced := self._scheduler.trials.announced:
-            if (request := announced.pop()) in self._answers:  # it may have ended during the wait
-                self._answers.emit(request, Output(id=request.id, on_trial=True))
-        for transfer in self._swap.started:
-            self._copier.start(transfer, self._residents.engine(transfer.runner).cache)
-        self._swap.started.clear()
-
-    def _has_files(self, command: Generate) -> bool:
-        return (command.tenant.id, command.target.id) in self._instances.known
-
-    def _accept(self, session: Session, command: Generate) -> float | None:
-        self._profiler.pause()
-        now_s, tenant, target = time.monotonic(), command.tenant, command.target
-        scheduler, verdict = self._scheduler, Verdict(None, [])
-        instance = self._instances.known.get((tenant.id, target.id))
-        instance = instance or self._residents.describe(tenant.id, target)
-        check_caps(command, instance)
-        request = make_request(command, instance, fit(command, instance, self._memory), now_s)
-        kind = EmbeddingAnswer if target.embeds else RequestState
-        answer = kind(command, request, is_cold=instance.state != "warm")
-        if command.may_decline:
-            verdict = scheduler.consider(request, command.may_evict, now_s)
-        if verdict.harm_s is not None:
-            return verdict.harm_s
-        scheduler.add(request, tenant.weight, now_s, is_validated=command.may_decline)
-        self._answers.open(session, answer)
-        self._masks.add(answer)
-        if command.is_suspect:
-            scheduler.trials.suspects[request] = None
-        for victim in verdict.victims:
-            self._counters["sent_away"] += 1
-            self._answers.send_away(victim)
-        if not request.instance.latency.is_profiled:
-            self._profiler.want(request.instance.model)
-        return None
-
-    def _later(self, handler: Callable[..., None]) -> Callable[..., None]:
-        return lambda *arguments: self.post(partial(handler, *arguments))
-
-    def _copied(self, transfer: Transfer, seconds: float | None) -> None:
-        self._scheduler.transferred(transfer, seconds, time.monotonic())
-
-    def _loaded(self, loaded: Loaded) -> None:
-        item = loaded.item
-        waiters = [request for request in self._answers if item in request.instance.items]
-        if loaded.error:
-            self._profiler.give_up(item)
-            for request in waiters:
-                self._answers.end(request, "error", loaded.error)
-            self._memory.unload(item)
-            self._instances.forgo(item)
-            return
-        self._memory.loaded(item, loaded.ended_s - loaded.started_s)
-        for request in waiters:
-            answer, since_s = self._answers[request], max(loaded.started_s, request.arrival_s)
-            answer.load_s = max(answer.load_s, loaded.ended_s - since_s)
+def _size_bytes(input: Input, choices: int) -> int:
+    tokens = len(input.tokens)
+    if isinstance(input, Embed):
+        return tokens * TOKEN_BYTES
+    numbers = len(input.sampling.logit_bias) + len(input.stop_tokens)
+    if input.score_prompt:
+        numbers += choices * tokens * (1 + (input.top_logprobs or 0))
+    texts_bytes = sum(map(sys.getsizeof, [input.grammar, *input.stop, *input.framing]))
+    return tokens * TOKEN_BYTES + numbers * LOGPROB_BYTES + texts_bytes

@@ -75,7 +75,8 @@ class ModelRegistry:
         model = self.model(target.model, tenant if target.owns_model else None)
         # Each tenant loads its own, or timing would tell that another has the same bytes.
         variant = (self._file_item("variant", target.variant, tenant),) if target.variant else ()
-        items = (self._file_item("vocabulary", target.tokenizer, None), model, *variant)
+        words = (self._file_item("vocabulary", digest, None) for digest in target.tokenizers)
+        items = (*words, model, *variant)
         runner = model
         if target.isolated:
             requires = (self.template, model, *variant)
@@ -89,17 +90,17 @@ class ModelRegistry:
     def model(self, digest: str, owner: str | None) -> Item:
         return self._file_item("model", digest, owner)
 
-    def runner(self, item: Item) -> Runner:
-        runner: Runner = self._loads[item].result()
+    def runner(self, item: Item) -> Runner[Any, Any]:
+        runner: Runner[Any, Any] = self._loads[item].result()
         return runner
 
     def engine(self, model: Item) -> Engine:
         engine: Engine = self._loads[model].result()
         return engine
 
-    def vocabulary(self, instance: Instance) -> Vocabulary:
-        vocabulary: Vocabulary = self._loads[instance.items[0]].result()
-        return vocabulary
+    def vocabularies(self, instance: Instance) -> list[Vocabulary]:
+        """In the order of `Target.tokenizers`."""
+        return [self._loads[i].result() for i in instance.items if i.kind == "vocabulary"]
 
     def pid(self, instance: Instance) -> int | None:
         runner = self.runner(instance.runner) if instance.runner.state == "ready" else None

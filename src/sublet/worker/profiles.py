@@ -13,7 +13,7 @@ import msgspec
 
 from sublet.allocator.cache.manager import KVCacheManager
 from sublet.allocator.prediction.latency import Costs, Latency, RequestWork, Shape
-from sublet.allocator.request import Request
+from sublet.allocator.request import Prompt, Request
 from sublet.allocator.residency.instances import Instance, Instances
 from sublet.allocator.residency.memory import Item
 from sublet.engine.runner import Engine, Slice
@@ -168,7 +168,7 @@ class Profiler:
     def _hold(self, model: Item, job: Job) -> None:
         now_s, tokens = time.monotonic(), max(p.start + p.rows for step in job.steps for p in step)
         instance = Instance("", "profile", (model,), model, keep_alive_s=0, is_deleted=True)
-        self._holder = Request("profile", instance, [0] * tokens, tokens, 1, now_s)
+        self._holder = Request("profile", instance, Prompt([0] * tokens), 1, now_s)
         self._instances.enter(instance, now_s)
         if self._admission.start(self._holder, now_s):
             self.give_up(model)

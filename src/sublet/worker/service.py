@@ -1,4 +1,4 @@
-"""The worker process: a gRPC server in front of the step loop."""
+"""The worker process: a gRPC server in servicer of the step loop."""
 
 import contextlib
 import gc
@@ -15,9 +15,11 @@ from typing import Any
 import grpc
 import msgspec
 
-from sublet.protocol import messages
+from sublet.allocator.scheduler import Scheduler
+from sublet.engine.core import EngineCore
+from sublet.errors import SubletError
+from sublet.protocol import wire
 from sublet.protocol.messages import (
-    Command,
     Drain,
     Events,
     EventsQuery,
@@ -27,11 +29,13 @@ from sublet.protocol.messages import (
     Status,
     StatusQuery,
 )
+from sublet.protocol.requests import Command
 from sublet.settings import Settings
+from sublet.store.artifacts import Store
 from sublet.store.opening import open_artifacts
-from sublet.worker.base_loop import WorkerLoop
 from sublet.worker.devices import open_device
-from sublet.worker.loop import Loop
+from sublet.worker.loop import WorkerLoop
+from sublet.worker.native_engine import NativeEngine
 from sublet.worker.rpc import security
 from sublet.worker.rpc.registry import Leases
 from sublet.worker.rpc.servicer import WorkerServicer
@@ -39,45 +43,45 @@ from sublet.worker.rpc.servicer import WorkerServicer
 MAX_CALLS = 1024  # a session for each gateway, and their queries
 STOP_GRACE_S = 0.2
 RESERVE_POLL_S = 0.1
-# The standard health check's messages as protobuf encodes them, which saves loading that library.
-HEALTH_QUERIES = (b"", b"\n%c%s" % (len(messages.SERVICE), messages.SERVICE.encode()))
-SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, beat: Callable[[], None]) -> None:
+def serve(settings: Settings, beat: Callable[[], None], scheduler: type[Scheduler]) -> None:
     """Serve until SIGTERM, and then drain. `beat` is called as long as the loop makes progress."""
     server = grpc.server(
         ThreadPoolExecutor(MAX_CALLS, "grpc"),
         interceptors=[security.Guard(settings)],
-        options=[*messages.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
+        options=[*wire.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
         maximum_concurrent_rpcs=MAX_CALLS,
     )
     port = security.listen(server, settings)
-    loop = _open_loop(settings)
-    front = WorkerServicer(loop, beat)
-    server.add_generic_rpc_handlers([_handlers(loop, front), _health(front)])
-    signal.signal(signal.SIGTERM, lambda *_: front.stop_within(settings.drain_seconds))
+    artifacts = open_artifacts(settings)
+    loop = WorkerLoop(_open_engine(settings, artifacts, scheduler), artifacts)
+    servicer = WorkerServicer(loop, beat)
+    server.add_generic_rpc_handlers(
+        [_handlers(loop.engine, artifacts, servicer), _health(servicer)]
+    )
+    signal.signal(signal.SIGTERM, lambda *_: servicer.stop_within(settings.drain_seconds))
     gc.freeze()  # a full collection would otherwise walk every module in the middle of a step
     server.start()
-    threading.Thread(target=front.watch, name="front", daemon=True).start()
+    threading.Thread(target=servicer.watch, name="servicer", daemon=True).start()
     try:
         with _lease(settings, port):
             loop.run()
-            front.close_sessions()
+            servicer.close_sessions()
     except BaseException:
         log.exception("The worker's loop failed.")
         os._exit(1)  # an orderly exit would wait for threads that wait for the loop
     server.stop(STOP_GRACE_S).wait()
 
 
-def _open_loop(settings: Settings) -> WorkerLoop:
+def _open_engine(settings: Settings, artifacts: Store, scheduler: type[Scheduler]) -> EngineCore:
     if settings.device == "vllm":
-        from sublet.worker.vllm.loop import VllmLoop  # here, as other workers do without httpx
+        from sublet.vllm_backend.engine import VllmEngine  # here, as other workers do without httpx
 
-        return VllmLoop(open_artifacts(settings), settings)
-    return Loop(open_device(settings), open_artifacts(settings), settings)
+        return VllmEngine(artifacts, settings)
+    return NativeEngine(open_device(settings), artifacts, settings, scheduler)
 
 
 def _lease(settings: Settings, port: int) -> contextlib.AbstractContextManager[None]:
@@ -90,55 +94,64 @@ def _lease(settings: Settings, port: int) -> contextlib.AbstractContextManager[N
     return Leases(settings.redis_url).holding(str(settings.worker_name), f"{host}:{port}")
 
 
-def _health(front: WorkerServicer) -> grpc.GenericRpcHandler:
+def _health(servicer: WorkerServicer) -> grpc.GenericRpcHandler:
     def check(query: bytes, context: grpc.ServicerContext) -> bytes:
-        if query not in HEALTH_QUERIES:
-            context.abort(grpc.StatusCode.NOT_FOUND, f"The only service is {messages.SERVICE}.")
-        return NOT_SERVING if front.is_draining else SERVING
+        from grpc_health.v1 import health_pb2  # here, as only a cluster's workers are probed
+
+        if health_pb2.HealthCheckRequest.FromString(query).service not in ("", wire.SERVICE):
+            context.abort(grpc.StatusCode.NOT_FOUND, f"The only service is {wire.SERVICE}.")
+        status = "NOT_SERVING" if servicer.is_draining else "SERVING"
+        return bytes(health_pb2.HealthCheckResponse(status=status).SerializeToString())
 
     handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(check)
     return grpc.method_handlers_generic_handler(security.HEALTH_SERVICE, {"Check": handler})
 
 
-def _handlers(loop: WorkerLoop, front: WorkerServicer) -> grpc.GenericRpcHandler:
+def _handlers(
+    engine: EngineCore, artifacts: Store, servicer: WorkerServicer
+) -> grpc.GenericRpcHandler:
+    inbox = engine.inbox
+
     def status(query: StatusQuery, _: grpc.ServicerContext) -> Status:
-        found = loop.ask(partial(loop.status, query.targets))
-        return msgspec.structs.replace(found, is_draining=front.is_draining)
+        found = inbox.ask(partial(engine.status, query.targets))
+        return msgspec.structs.replace(found, is_draining=servicer.is_draining)
 
     def events(query: EventsQuery, _: grpc.ServicerContext) -> Events:
-        return loop.ask(partial(loop.timeline.read, query.after, query.limit))
+        return inbox.ask(partial(engine.timeline.read, query.after, query.limit))
 
     def release(query: Release, _: grpc.ServicerContext) -> bool:
-        loop.ask(partial(loop.release, query.targets, query.tenant))
+        inbox.ask(partial(engine.release, query.targets, query.tenant))
         return True
 
     def drain(query: Drain, _: grpc.ServicerContext) -> bool:
-        loop.ask(partial(front.drain, query.is_draining))
+        inbox.ask(partial(servicer.drain, query.is_draining))
         return True
 
     def profile(query: Profile, _: grpc.ServicerContext) -> bool:
-        done = loop.profile(query.model)
-        return done is not None and bool(wait([done], messages.PROFILE_WAIT_S).done)
+        with contextlib.suppress(SubletError):
+            artifacts.path(query.model)  # any download happens on this thread
+        done = inbox.ask(partial(engine.profile, query.model))
+        return done is not None and bool(wait([done], wire.PROFILE_WAIT_S).done)
 
     def reserve(query: Reserve, context: grpc.ServicerContext) -> Iterator[bool]:
         ended = threading.Event()
         if not context.add_callback(ended.set):
             return
         # With no timeout, or a late grant would never be given back.
-        while not loop.ask(partial(loop.reserve, query.size_bytes), timeout_s=None):
+        while not inbox.ask(partial(engine.reserve, query.size_bytes), timeout_s=None):
             if ended.wait(RESERVE_POLL_S):
                 return
         try:
             yield True
             ended.wait()
         finally:
-            loop.post(partial(loop.unreserve, query.size_bytes))
+            inbox.post(partial(engine.unreserve, query.size_bytes))
 
     def codec(request: object) -> tuple[Callable[[bytes], Any], Callable[[Any], bytes]]:
         return msgspec.msgpack.Decoder(request).decode, msgspec.msgpack.encode
 
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        "Session": grpc.stream_stream_rpc_method_handler(front.session, *codec(list[Command])),
+        "Session": grpc.stream_stream_rpc_method_handler(servicer.session, codec(list[Command])[0]),
         "Status": grpc.unary_unary_rpc_method_handler(status, *codec(StatusQuery)),
         "Events": grpc.unary_unary_rpc_method_handler(events, *codec(EventsQuery)),
         "Release": grpc.unary_unary_rpc_method_handler(release, *codec(Release)),
@@ -146,4 +159,4 @@ def _handlers(loop: WorkerLoop, front: WorkerServicer) -> grpc.GenericRpcHandler
         "Profile": grpc.unary_unary_rpc_method_handler(profile, *codec(Profile)),
         "Reserve": grpc.unary_stream_rpc_method_handler(reserve, *codec(Reserve)),
     }
-    return grpc.method_handlers_generic_handler(messages.SERVICE, methods)
+    return grpc.method_handlers_generic_handler(wire.SERVICE, methods)

@@ -7,7 +7,16 @@ import os
 from typing import TYPE_CHECKING
 
 from sublet.errors import InvalidInput
-from sublet.protocol.messages import Command, Generate, Message, Output, Start
+from sublet.protocol.events import (
+    Embedded,
+    Finish,
+    Generated,
+    Outcome,
+    RequestEvent,
+    Start,
+    is_last,
+)
+from sublet.protocol.requests import Add, Command, Input, Offer, decode_input
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -76,17 +85,19 @@ class Spans:
 
     def begin(self, commands: list[Command]) -> None:
         for command in commands if _provider else ():
-            if isinstance(command, Generate) and command.trace_parent:
-                self._open[command.id] = _begin(command, command.trace_parent)
+            if isinstance(command, Add) and command.trace_parent:
+                input = decode_input(command.input)
+                for offer in command.offers:
+                    self._open[offer.id] = _begin(input, offer, command.trace_parent)
 
-    def follow(self, message: Message) -> None:
-        for output in message if self._open and isinstance(message, list) else ():
-            if output.id not in self._open:
+    def follow(self, events: list[RequestEvent]) -> None:
+        for event in events if self._open else ():
+            if event.id not in self._open:
                 continue
-            if output.start:
-                _note_start(self._open[output.id], output.start)
-            if output.finish or output.harm_s is not None:
-                _end(self._open.pop(output.id), output)
+            if isinstance(event, Generated | Embedded) and event.start:
+                _note_start(self._open[event.id], event.start)
+            if is_last(event):
+                _end(self._open.pop(event.id), event.finish if isinstance(event, Outcome) else None)
 
     def close(self) -> None:
         while self._open:
@@ -100,19 +111,19 @@ def _option(name: str) -> str | None:
     return os.environ.get(specific) or os.environ.get(general) or None
 
 
-def _begin(command: Generate, trace_parent: str) -> "Span":
+def _begin(input: Input, offer: Offer, trace_parent: str) -> "Span":
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     context = TraceContextTextMapPropagator().extract({"traceparent": trace_parent})
     attributes: dict[str, str | int | float] = {
-        "sublet.request_id": command.id.partition(".")[0],
-        "sublet.choice": command.choice,
+        "sublet.request_id": offer.id.partition(".")[0],
+        "sublet.choice": offer.choice,
         "sublet.worker": os.environ.get("SUBLET_WORKER_NAME", ""),
-        "sublet.tenant_id": command.tenant.id,
-        "sublet.tier": command.tier,
-        "sublet.waited_ms": round(1000 * command.waited_s, 2),
-        "sublet.resumed_tokens": len(command.generated),
+        "sublet.tenant_id": input.tenant.id,
+        "sublet.tier": input.tier,
+        "sublet.waited_ms": round(1000 * offer.waited_s, 2),
+        "sublet.resumed_tokens": len(offer.generated),
     }
     kind = trace.SpanKind.SERVER
     return trace.get_tracer("sublet").start_span("generate", context, kind, attributes)
@@ -124,10 +135,9 @@ def _note_start(span: "Span", start: Start) -> None:
     span.add_event("first token")
 
 
-def _end(span: "Span", output: Output) -> None:
+def _end(span: "Span", finish: Finish | None) -> None:
     from opentelemetry.trace import StatusCode
 
-    finish = output.finish
     span.set_attribute("sublet.outcome", finish.reason if finish else "declined")
     if finish:
         for name in ("input_tokens", "cached_tokens", "output_tokens", "slo_met"):

@@ -6,7 +6,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from sublet.api.openai.chat import ChatBody, ChatReply, Message
-from sublet.protocol.messages import Finish, Output, Start
+from sublet.protocol.events import Finish, Start
+from sublet.protocol.messages import Output
 from sublet.text.tool_formats import PLAIN
 
 
@@ -17,8 +18,10 @@ def test_choices_that_begin_out_of_order_are_assembled():
     call.affordable_tokens, call.settled = None, False
     reply, state = ChatReply(call, body), ChatCompletionStreamState()
     for index, text in [(2, "two"), (0, "zero"), (1, "one")]:
-        output = Output(id=text, token=1, text=text, finish=Finish("stop"))
-        for chunk in reply.events([(index, output)]):
-            state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+        output = Output(token=1, text=text, finish=Finish("stop"))
+        for line in reply.events([(index, output)], is_last=False).split(b"\n\n")[:-1]:
+            state.handle_chunk(
+                ChatCompletionChunk.model_validate_json(line.removeprefix(b"data: "))
+            )
     messages = [(c.index, c.message.content) for c in state.get_final_completion().choices]
     assert messages == [(0, "zero"), (1, "one"), (2, "two")]

@@ -22,6 +22,8 @@ Obstacle = Literal["memory", "cap", "own"]
 
 
 class KVCacheManager:
+    max_running = MAX_RUNNING
+
     def __init__(self, memory: Memory, swap: Swap) -> None:
         self.running: dict[Request, None] = {}  # in the order that they started
         self.lack_bytes = 0  # what the last request to be refused for memory lacked
@@ -37,11 +39,11 @@ class KVCacheManager:
         """Take all that the request needs for its known tokens, or nothing."""
         memory, instance, pool = self._memory, request.instance, request.instance.runner.kv
         found = self._find_prefix(request)
-        if self._is_coming(request, len(found)) or _most_bytes(request) > memory.unreserved_bytes:
+        if self._is_coming(request, len(found)) or not self.fits_alone(request):
             return "own"
         cached = [block for block in found if block is not None]
         absent = [item for item in instance.items if item.state == "absent"]
-        blocks = blocks_for(len(request.tokens))
+        blocks = blocks_for(request.total_tokens)
         unheld_bytes = (blocks - sum(block not in pool.idle for block in cached)) * pool.block_bytes
         load_bytes = sum(item.size_bytes for item in absent)
         self._pin(request, 1)
@@ -62,7 +64,7 @@ class KVCacheManager:
 
     def grow(self, request: Request, now_s: float) -> bool:
         """Make sure that the request has a block for its newest token."""
-        if len(request.tokens) > len(request.blocks) * BLOCK_TOKENS:
+        if request.total_tokens > len(request.blocks) * BLOCK_TOKENS:
             pool = request.instance.runner.kv
             self.lack_bytes = self._memory.lack_bytes(pool.block_bytes)
             if self.lack_bytes:
@@ -87,10 +89,29 @@ class KVCacheManager:
 
     def reserve(self, size_bytes: int, now_s: float) -> bool:
         """Lend memory to a job, unless a running request could then never end."""
-        left_bytes = self._memory.unreserved_bytes - size_bytes
-        if any(_most_bytes(request) > left_bytes for request in self.running):
+        if not all(self.fits_alone(request, size_bytes) for request in self.running):
             return False
         return self._memory.reserve(size_bytes, now_s)
+
+    def unreserve(self, size_bytes: int) -> None:
+        self._memory.reserved_bytes -= size_bytes
+
+    def shortfall(self, admitted: list[Request], yielding: list[Request]) -> float:
+        """As `feasibility.Capacity`. The planned ledger knows only those that have started."""
+        waiting = [request for request in admitted if not request.blocks]
+        items = {item for request in waiting for item in request.instance.items if not item.pins}
+        kv_bytes = sum(r.expected_blocks * r.instance.runner.kv.block_bytes for r in waiting)
+        need_bytes = sum(item.size_bytes for item in items) + kv_bytes
+        yielding = [request for request in yielding if request.blocks]
+        spared = {item for request in yielding for item in request.instance.items}
+        spared -= {item for request in admitted for item in request.instance.items}
+        need_bytes -= sum(item.size_bytes for item in spared)
+        need_bytes -= sum(r.planned_blocks * r.instance.runner.kv.block_bytes for r in yielding)
+        return (need_bytes - self._memory.unplanned_bytes) / self._memory.capacity_bytes
+
+    def fits_alone(self, request: Request, less_bytes: int = 0) -> bool:
+        """Whether it could run to its end, with that much more of the budget lent out."""
+        return _most_bytes(request) <= self._memory.unreserved_bytes - less_bytes
 
     def frees_bytes(self, victims: list[Request], request: Request) -> int:
         """What stopping these would give the request. A save holds blocks too, but ends soon."""
@@ -149,7 +170,7 @@ class KVCacheManager:
             and other.tier == request.tier
             and not other.is_decoding
             and other.computed // BLOCK_TOKENS <= index
-            and other.keys(len(other.tokens))[index : index + 1] == [keys[index]]
+            and other.keys(other.total_tokens)[index : index + 1] == [keys[index]]
             for other in self.running
         )
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from sublet.protocol.messages import LoadReport
+from sublet.protocol.events import LoadReport
 
 Pool = Literal["cpu", "cuda", "vllm"]
 POOLS: dict[str, Pool] = {"cpu": "cpu", "openvino": "cpu", "cuda": "cuda", "vllm": "vllm"}

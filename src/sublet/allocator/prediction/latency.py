@@ -62,8 +62,8 @@ class Latency:
         self.adopt(costs)
 
     @classmethod
-    def guess(cls, shape: Shape) -> Self:
-        multiply_s, byte_s = 2 / GUESSED_FLOPS_PER_S, 1 / GUESSED_BYTES_PER_S
+    def guess(cls, shape: Shape, speed: float = 1.0) -> Self:
+        multiply_s, byte_s = 2 / GUESSED_FLOPS_PER_S / speed, 1 / GUESSED_BYTES_PER_S / speed
         read_s = shape.size_bytes * byte_s
         costs = Costs(
             passes=GUESSED_OVERHEAD_S + read_s * (0.2 if shape.expert_share else 1),

@@ -41,6 +41,8 @@ class Instance:
         self.variant = next((item for item in self.items if item.kind == "variant"), None)
         self.variant_multiplies = self.variant.multiplies if self.variant else 0
         self.latency = self.runner.timing
+        # An engine that keeps its own KV has no pool here.
+        self.has_kv = self.runner.pool is None or self.runner.pool.has_kv
         self.lengths = Lengths()
 
     @property
@@ -94,6 +96,13 @@ class Instances:
         for instance in self.known.values():
             if item in instance.items:
                 instance.starts = 0
+
+    def forget_kv(self, item: Item) -> None:
+        """All that was computed with it."""
+        for instance in self.known.values():
+            if item in instance.items:
+                instance.runner.kv.forget(instance.scope)
+                self._forget_kv(instance.scope)
 
     def review(self, now_s: float) -> None:
         """Release what has been idle too long, and fill spare memory with what is worth most."""

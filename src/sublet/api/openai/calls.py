@@ -41,8 +41,7 @@ def reply_to(services: Services, caller: Caller, url: str, fields: Json, id: str
 
 
 async def prepare(reply: Reply, reserve: Reserve) -> None:
-    call = reply.call
-    call.model = await call._services.resolve(call._caller, call.request.model)
+    await reply.call.check()
     await reply.prepare(reserve)
 
 

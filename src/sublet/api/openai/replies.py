@@ -13,6 +13,7 @@ from sublet.api.common.bodies import data_line
 from sublet.api.common.failures import error_object
 from sublet.api.openai.parameters import CallBody, StreamOptions
 from sublet.errors import SubletError
+from sublet.platform.calls.billed import BilledCall
 from sublet.platform.calls.call import Call, Outputs
 from sublet.protocol.messages import Output
 from sublet.text.chat import Json as Json
@@ -48,7 +49,7 @@ class Growing:
 
 
 class Reply(abc.ABC):
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: BilledCall) -> None:
         self.call = call
 
     async def prepare(self, reserve: Reserve) -> None:
@@ -89,6 +90,8 @@ class Reply(abc.ABC):
 
 class TextReply(Reply):
     """One that can be streamed."""
+
+    call: Call
 
     def __init__(self, call: Call, body: CallBody) -> None:
         super().__init__(call)

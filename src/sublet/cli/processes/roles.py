@@ -39,6 +39,7 @@ def worker(settings: Settings, parent_pid: int | None) -> None:
     if cores := system.parse_numbers(os.environ[children.CORES_VARIABLE]):
         system.pin(cores)
     system.die_with_parent(parent_pid)
+    from sublet.simulation.baselines import scheduler_for
     from sublet.worker import service, tracing
 
     tracing.start("worker")
@@ -49,7 +50,8 @@ def worker(settings: Settings, parent_pid: int | None) -> None:
         with contextlib.suppress(OSError):
             os.write(beats, b"!")
 
-    service.serve(settings, beat)
+    scheduler = scheduler_for(settings.policy, settings.preemption, settings.sharing)
+    service.serve(settings, beat, scheduler)
 
 
 def jobs(settings: Settings, parent_pid: int | None) -> None:

@@ -10,7 +10,7 @@ from sublet.billing.tiers import Tariff
 from sublet.functions.routing import Model
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
-from sublet.protocol.messages import Finish, Start
+from sublet.protocol.events import Finish, Start
 from sublet.protocol.slo import Tier
 
 

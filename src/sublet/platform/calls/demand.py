@@ -33,7 +33,7 @@ class Demand:
         dispatcher = self._dispatcher
         for pool, count in self.held().items():
             self.worker_s[pool] += seconds * count * LOAD_OF_ONE / FULL_LOAD
-        ours = Counter(choice.worker for choice in dispatcher.choices.values() if choice.worker)
+        ours = Counter(stream.worker for stream in dispatcher.streams.values() if stream.worker)
         for worker in ours.keys() | dispatcher.heard:
             if report := dispatcher.placement.reports.get(worker):  # unless it is draining
                 count = ours[worker]
@@ -45,7 +45,7 @@ class Demand:
 
     def held(self) -> Counter[str]:
         """The choices that wait for a worker to exist."""
-        return Counter(label(choice.need.pools) for choice in self._dispatcher.pending.values())
+        return Counter(label(one.input.need.pools) for one in self._dispatcher.pending.values())
 
 
 def label(pools: tuple[Pool, ...]) -> str:

@@ -1,158 +1,130 @@
 """Finds each request a worker, and another whenever that one declines it, sends it away or dies."""
 
+import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from msgspec.structs import replace
+from collections.abc import Callable, Iterable
 
 from sublet.allocator.placement.quarantine import MOST_CRASHES, TRIAL_TOKENS, CrashQuarantine
-from sublet.allocator.placement.router import ANY_POOL, Need, Placement, Pool, Search
+from sublet.allocator.placement.router import ANY_POOL, Need, Placement
 from sublet.errors import SubletError, Unavailable
-from sublet.platform.calls.generation import Delivery, Generation
-from sublet.protocol.messages import Cancel, Command, Generate, LoadReport, Message, Output, Target
+from sublet.platform.calls.stream import Stream
+from sublet.protocol.events import Declined, Event, LoadReport, OnTrial, Outcome
+from sublet.protocol.requests import Abort, Add, Command, Offer
 
-PREFIX_TOKENS = 64  # prompts that agree this far are likely to share cached KV
-
-
-@dataclass(eq=False)
-class Dispatched:
-    generation: Generation
-    progress: Delivery
-    need: Need
-    arrival_s: float
-    worker: str | None = None
-    search: Search | None = None
-    pending_s: float = 0.0  # since when it has waited for any worker
-    crashes: int = 0
-    trial_end: int = 0  # it is on trial until it has this many tokens
-    is_cancelled: bool = False
+log = logging.getLogger(__name__)
 
 
 class Dispatcher:
     def __init__(self, send: Callable[[str, Command], None], wait_s: float) -> None:
         """`wait_s` is how long a request is held while no worker can run it."""
         self.placement = Placement()
-        self.choices: dict[str, Dispatched] = {}
-        self.pending: dict[str, Dispatched] = {}
+        self.streams: dict[str, Stream] = {}
+        self.pending: dict[str, Stream] = {}  # those that wait for a worker to exist
         self.failovers = 0
         self.heard: set[str] = set()  # workers that did work for us since `Demand` last looked
         self._send = send
         self._wait_s = wait_s
-        self._suspicion = CrashQuarantine()
+        self._quarantine = CrashQuarantine()
 
-    def generate(self, commands: list[Generate]) -> Generation:
-        """Each request ends with a `Finish`, whatever becomes of the workers."""
-        generation, now_s = Generation([c.id for c in commands], self._cancel), time.monotonic()
-        for command in commands:
-            self.choices[command.id] = Dispatched(
-                generation, Delivery(command), _need(command), now_s
-            )
-            self._place(command.id)
-        return generation
+    def start(self, streams: Iterable[Stream]) -> None:
+        """Each ends with a `Finish`, whatever becomes of the workers."""
+        for stream in streams:
+            self.streams[stream.id] = stream
+            self._place(stream)
 
-    def receive(self, worker: str, message: Message) -> None:
-        if isinstance(message, LoadReport):
-            self.placement.update(worker, message)
-            for id in list(self.pending):
-                self._place(id)
-            return
-        for output in message:
-            choice = self.choices[output.id]
-            if output.on_trial:
-                choice.trial_end = len(choice.progress.tokens) + TRIAL_TOKENS
-            elif output.harm_s is not None:
-                self._returned(output.id, worker, output.harm_s)
+    def cancel(self, streams: Iterable[Stream]) -> None:
+        for stream in streams:
+            if stream.id in self.streams and not stream.is_cancelled:
+                stream.is_cancelled = True
+                if stream.worker:
+                    self._send(stream.worker, Abort(stream.id))
+                else:
+                    self._end(stream)
+
+    def receive(self, worker: str, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, LoadReport):
+                self.placement.update(worker, event)
+                for stream in list(self.pending.values()):
+                    self._place(stream)
+                continue
+            stream = self.streams[event.id]
+            if isinstance(event, OnTrial):
+                stream.trial_end = len(stream.tokens) + TRIAL_TOKENS
+            elif isinstance(event, Declined):
+                if stream.search:
+                    stream.search.declined(worker, event.harm_s)
+                self._place(stream)
             else:
-                choice.generation.worker, choice.search = worker, None
-                self.heard.add(worker)
-                self._deliver(output)
+                self._deliver(stream, worker, event)
 
     def lost(self, worker: str, has_crashed: bool) -> None:
         self.placement.update(worker, None)
-        orphans = {id: choice for id, choice in self.choices.items() if choice.worker == worker}
-        if has_crashed:
-            tried = (c for c in orphans.values() if len(c.progress.tokens) < c.trial_end)
-            present = {choice.need.version for choice in orphans.values()}
-            self._suspicion.crashed(present, {c.need.version for c in tried}, time.monotonic())
+        orphans = [stream for stream in self.streams.values() if stream.worker == worker]
+        if has_crashed and orphans:
+            log.warning("Worker %s was lost. Its %d requests go elsewhere.", worker, len(orphans))
+            tried = {one.input.need.version for one in orphans if len(one.tokens) < one.trial_end}
+            present = {one.input.need.version for one in orphans}
+            self._quarantine.crashed(present, tried, time.monotonic())
         self.failovers += len(orphans)
-        for id, choice in orphans.items():
-            choice.crashes, choice.search = choice.crashes + has_crashed, None
-            self._place(id)
+        for stream in orphans:
+            stream.crashes, stream.search = stream.crashes + has_crashed, None
+            self._place(stream)
 
     def review(self) -> None:
         """Refuse those that have waited too long for a worker."""
-        for id, choice in list(self.pending.items()):
-            if time.monotonic() - choice.pending_s > self._wait_s:
-                self._end(id, _no_worker(choice.need))
+        for stream in list(self.pending.values()):
+            if time.monotonic() - stream.pending_s > self._wait_s:
+                self._end(stream, _no_worker(stream.input.need))
 
-    def _returned(self, id: str, worker: str, harm_s: float) -> None:
-        if search := self.choices[id].search:
-            search.declined(worker, harm_s)
-        self._place(id)
-
-    def _place(self, id: str) -> None:
-        choice, now_s = self.choices[id], time.monotonic()
-        choice.worker, choice.trial_end = None, 0
-        if choice.is_cancelled:
-            self._end(id)
-        elif left_s := self._suspicion.quarantine_left_s(choice.need.version, now_s):
-            self._end(id, _quarantined(left_s))
-        elif choice.crashes >= MOST_CRASHES:
-            self._end(id, Unavailable("Workers kept stopping in mid-answer. Try again."))
+    def _place(self, stream: Stream) -> None:
+        now_s = time.monotonic()
+        stream.worker, stream.trial_end = None, 0
+        if stream.is_cancelled:
+            self._end(stream)
+        elif left_s := self._quarantine.quarantine_left_s(stream.input.need.version, now_s):
+            self._end(stream, _quarantined(left_s))
+        elif stream.crashes >= MOST_CRASHES:
+            self._end(stream, Unavailable("Workers kept stopping in mid-answer. Try again."))
         else:
-            self._offer(id, choice, now_s)
+            self._offer(stream, now_s)
 
-    def _offer(self, id: str, choice: Dispatched, now_s: float) -> None:
-        offer = choice.search.next() if choice.search else None
-        if offer is None:
-            choice.search = self.placement.search(choice.need)
-            offer = choice.search.next()
-        if offer is None:
-            if id not in self.pending:
-                self.pending[id], choice.pending_s = choice, now_s
+    def _offer(self, stream: Stream, now_s: float) -> None:
+        input = stream.input
+        candidate = stream.search.next() if stream.search else None
+        if candidate is None:
+            stream.search = self.placement.search(input.need)
+            candidate = stream.search.next()
+        if candidate is None:
+            if stream.id not in self.pending:
+                self.pending[stream.id], stream.pending_s = stream, now_s
             return
-        self.pending.pop(id, None)
-        choice.worker = offer.worker
-        command = replace(
-            choice.progress.command(),
-            waited_s=now_s - choice.arrival_s,
-            may_decline=not offer.is_final,
-            may_evict=offer.may_evict,
-            is_suspect=self._suspicion.is_suspect(choice.need.version, choice.crashes),
+        self.pending.pop(stream.id, None)
+        stream.move(candidate.worker)
+        offer = Offer(
+            stream.id,
+            stream.choice,
+            generated=stream.tokens.tolist(),
+            waited_s=now_s - stream.arrival_s,
+            may_decline=not candidate.is_final,
+            may_evict=candidate.may_evict,
+            is_suspect=self._quarantine.is_suspect(input.need.version, stream.crashes),
         )
-        self._send(offer.worker, command)
+        self._send(candidate.worker, Add(input.id, input.encoded, [offer], input.trace_parent))
 
-    def _cancel(self, ids: list[str]) -> None:
-        for id in ids:
-            choice = self.choices[id]
-            choice.is_cancelled = True
-            if choice.worker:
-                self._send(choice.worker, Cancel(id))
-            else:
-                self._end(id)
+    def _end(self, stream: Stream, error: SubletError | None = None) -> None:
+        self.pending.pop(stream.id, None)
+        del self.streams[stream.id]
+        stream.end(error)
 
-    def _end(self, id: str, error: SubletError | None = None) -> None:
-        self.pending.pop(id, None)
-        self._deliver(self.choices[id].progress.end(error))
-
-    def _deliver(self, output: Output) -> None:
-        choice = self.choices[output.id]
-        if output.finish:
-            del self.choices[output.id]
-            if output.finish.reason in ("stop", "length"):
-                self._suspicion.finished(choice.need.version, time.monotonic())
-        choice.generation.deliver(choice.progress.take(output))
-
-
-def pools_for(target: Target) -> tuple[Pool, ...]:
-    return ("vllm",) if target.needs_vllm else ("cpu",) if target.isolated else ANY_POOL
-
-
-def _need(command: Generate) -> Need:
-    target, version = command.target, (command.tenant.id, command.target.id)
-    prefix = hash((version, *command.prompt[:PREFIX_TOKENS]))
-    return Need(target.model, hash(version), prefix, pools_for(target))
+    def _deliver(self, stream: Stream, worker: str, event: Outcome) -> None:
+        stream.served_by, stream.search = worker, None
+        self.heard.add(worker)
+        if event.finish:
+            del self.streams[stream.id]
+            if event.finish.reason in ("stop", "length"):
+                self._quarantine.finished(stream.input.need.version, time.monotonic())
+        stream.take(event)
 
 
 def _quarantined(left_s: float) -> Unavailable:

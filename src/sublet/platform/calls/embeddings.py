@@ -1,24 +1,27 @@
 """A call for embeddings. It is held, run and charged as any call is, with no output tokens."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from sublet.errors import InvalidInput
 from sublet.loader.graphs import normalized
 from sublet.loader.matrix import Floats
-from sublet.platform.calls.call import Call, Outputs
+from sublet.platform.calls.billed import BilledCall, Outputs
 from sublet.platform.calls.prompts import Inputs as Inputs
 from sublet.platform.calls.requests import Request, slo_of
+from sublet.platform.calls.stream import Events
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
-from sublet.protocol.messages import Generate
-from sublet.worker import tracing
+from sublet.protocol.events import Embedded
+from sublet.protocol.requests import Embed, Input, pack_tokens
 
 # Short texts of like length travel as one request, which a worker schedules at the cost of one.
 PACK_TOKENS = 256
 PACKS = 128  # a larger call has larger packs, so that it stays well within its tenant's queue
 
 
-class EmbeddingCall(Call):
+class EmbeddingCall(BilledCall):
     def __init__(
         self,
         services: Services,
@@ -28,20 +31,16 @@ class EmbeddingCall(Call):
         dimensions: int | None,
     ) -> None:
         super().__init__(services, caller, request)
-        self._inputs, self._dimensions = inputs, dimensions
-        self._packs: list[list[int]] = []  # the inputs' indices, by request
+        self._texts, self._dimensions = inputs, dimensions
+        self._awaited: dict[int, list[int]] = {}  # the inputs' indices, by stream
 
     def vectors(self, batch: Outputs) -> Floats:
-        """From all of the call's outputs: a row for each input."""
-        vectors = np.empty((len(self._inputs), self.model.dimensions or 0), np.float32)
-        for index, output in batch:
-            rows = np.frombuffer(output.vectors, np.float32)
-            if not rows.size:
-                raise InvalidInput("The call was cancelled.")
-            vectors[self._packs[index]] = rows.reshape(-1, vectors.shape[1])
-        return vectors if self._dimensions is None else normalized(vectors[:, : self._dimensions])
+        """Once the call has ended: a row for each input."""
+        if self._awaited:
+            raise InvalidInput("The call was cancelled.")
+        return self._vectors
 
-    async def _commands(self) -> list[Generate]:
+    def _check_task(self) -> None:
         model = self.model
         if model.dimensions is None:
             message = f"The model {model.name!r} generates text. It gives no embeddings."
@@ -49,26 +48,36 @@ class EmbeddingCall(Call):
         if (self._dimensions or 0) > model.dimensions:
             message = f"dimensions can be {model.dimensions} at most for this model."
             raise InvalidInput(message, param="dimensions")
-        prompts, tenant_id = self._services.prompts, self._caller.tenant.id
-        texts = self.prompts = await prompts.prepare_inputs(tenant_id, model, self._inputs)
+
+    async def _inputs(self) -> Iterable[Input]:
+        model, tenant = self.model, self._caller.tenant
+        prompts = self._services.prompts
+        texts = self.prompts = await prompts.prepare_inputs(tenant.id, model, self._texts)
         await self._hold([0])
-        self._packs = pack([len(text) for text in texts])
-        tenant, slo = self._caller.tenant.for_worker(), slo_of(self.request, model)
+        self._awaited = dict(enumerate(pack([len(text) for text in texts])))
+        width = self._dimensions or model.dimensions or 0
+        self._vectors = np.empty((len(texts), width), np.float32)
         return [
-            Generate(
-                id=f"{self.request.id}.{number}",
-                tenant=tenant,
+            Embed(
+                tenant=tenant.for_worker(),
                 target=model.target,
-                prompt=[token for index in indices for token in texts[index]],
-                text_tokens=[len(texts[index]) for index in indices],
-                max_tokens=0,
+                prompt=pack_tokens(token for index in indices for token in texts[index]),
+                lengths=[len(texts[index]) for index in indices],
                 tier=self.tier,
-                slo=slo,
+                slo=slo_of(self.request, model),
                 workflow=self.request.workflow,
-                trace_parent=tracing.parent(),
             )
-            for number, indices in enumerate(self._packs)
+            for indices in self._awaited.values()
         ]
+
+    def _outputs(self, events: Events) -> Outputs:
+        for index, event in events:
+            if isinstance(event, Embedded):
+                indices = self._awaited.pop(index)
+                rows = np.frombuffer(event.vectors, np.float32).reshape(len(indices), -1)
+                cut = self._dimensions
+                self._vectors[indices] = rows if cut is None else normalized(rows[:, :cut])
+        return []
 
 
 def pack(lengths: list[int]) -> list[list[int]]:

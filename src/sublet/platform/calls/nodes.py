@@ -6,7 +6,8 @@ from functools import partial
 
 from sublet.errors import InvalidInput, NotFound
 from sublet.platform.calls.dispatch import Dispatcher
-from sublet.protocol.messages import Command, State, Status
+from sublet.protocol.messages import State, Status
+from sublet.protocol.requests import Command
 from sublet.settings import Settings
 from sublet.worker.rpc.client import WorkerClient, if_up
 from sublet.worker.rpc.registry import Listed, open_registry

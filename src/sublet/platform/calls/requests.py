@@ -1,6 +1,7 @@
 """The one request that every route translates to, and its checks against the model."""
 
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -9,15 +10,16 @@ from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.functions.routing import Model
 from sublet.platform.calls.prompts import Prompt, check_tokens, too_long
-from sublet.protocol.messages import Generate, Tenant
+from sublet.protocol.messages import Tenant
+from sublet.protocol.requests import Generate, pack_tokens
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import Slo, Tier, Workflow
 from sublet.text.chat import Chat
 from sublet.text.tool_formats import PLAIN, Layout
-from sublet.worker import tracing
 
 # Dividing by less would overflow, and would choose the likeliest token anyway.
 MIN_TEMPERATURE = 1e-5
+FRAMING_ROLES = [f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")]
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +54,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
 def sampling_of(request: Request, model: Model) -> Sampling:
     check_tokens(model, list(request.logit_bias), "logit_bias")
+    check_tokens(model, request.stop_token_ids, "stop_token_ids")
     chosen: dict[str, Any] = model.text.sampling | request.sampling
     if chosen.get("temperature", 1) < MIN_TEMPERATURE or chosen.get("top_p") == 0:
         chosen |= {"temperature": 0.0, "top_p": 1.0}
@@ -92,7 +95,7 @@ def answer_limits(request: Request, model: Model, prompts: list[list[int]]) -> l
     return [min(tokens, room) for tokens in most]
 
 
-def generates(
+def inputs_of(
     request: Request,
     model: Model,
     tenant: Tenant,
@@ -101,32 +104,32 @@ def generates(
     prompts: list[list[int]],
     most: list[int],
     layout: Layout = PLAIN,
-) -> list[Generate]:
-    """What a worker is sent: a request for each choice of each prompt."""
-    slo = slo_of(request, model)
+) -> Iterator[Generate]:
+    """What workers are sent for each prompt."""
     is_endless = request.ignore_eos and not layout.grammar
-    return [
-        Generate(
-            id=f"{request.id}.{index}.{choice}",
+    text, target = model.text, model.target
+    has_own_tokens = target.owns_model or target.model_tokenizer
+    framing = [text.special_tokens[role] for role in FRAMING_ROLES if role in text.special_tokens]
+    for prompt, max_tokens in zip(prompts, most, strict=True):
+        yield Generate(
             tenant=tenant,
-            target=model.target,
-            prompt=prompt,
-            max_tokens=most[index],
+            target=target,
+            prompt=pack_tokens(prompt),
+            tier=tier,
+            slo=slo_of(request, model),
+            workflow=request.workflow,
+            max_tokens=max_tokens,
             open_ended=request.max_tokens is None,
+            max_text_bytes=limits.MAX_ANSWER_BYTES // max(8, len(prompts) * request.n),
             sampling=sampling,
-            choice=choice,
-            end_tokens=[] if is_endless else model.text.end_tokens,
-            stop=request.stop,
+            end_tokens=[] if is_endless else text.end_tokens + layout.end_tokens,
+            stop_tokens=request.stop_token_ids,
+            stop=request.stop if is_endless else request.stop + layout.stop,
             continues_text=not request.is_chat,
             top_logprobs=request.top_logprobs,
             score_prompt=request.score_prompt,
-            tier=tier,
-            slo=slo,
-            workflow=request.workflow,
             grammar=layout.grammar,
+            skip_special_tokens=request.skip_special_tokens,
             markers=list(layout.tokens.values()),
-            trace_parent=tracing.parent(),
+            framing=framing if has_own_tokens else [],
         )
-        for index, prompt in enumerate(prompts)
-        for choice in range(request.n)
-    ]

@@ -18,7 +18,7 @@ from sublet.billing.verify import open_holds
 from sublet.errors import NotFound, Unavailable
 from sublet.functions import routing
 from sublet.platform.calls import demand
-from sublet.platform.calls.dispatch import pools_for
+from sublet.platform.calls.stream import pools_for
 from sublet.platform.jobs import jobs
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants

@@ -1,36 +1,26 @@
-"""An embedding function's runner, and its answers. A request is a few texts, and runs whole."""
+"""An embedding function's runner. A request is a few texts, and runs whole."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from sublet import limits
-from sublet.engine.runner import Pass, Result, Slice
+from sublet.engine.runner import Pass, Pooled, Texts
 from sublet.errors import SubletError
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile
-from sublet.protocol.messages import Output
 from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
 from sublet.worker.isolation.process import TURN_S
 from sublet.worker.isolation.runner import RunnerLost
-from sublet.worker.request_state import RequestState
 
 RUN_TOKENS = 512  # with padding. A larger run is no faster, and falls out of the caches
 # A run's fixed cost is about that of this many tokens, so more padding is worth another run.
 MOST_PADDING_TOKENS = 24
 TOKEN_BYTES = 1024  # what a token is charged in the memory budget, for its share of a vector
-
-
-class Texts(Slice):
-    lengths: list[int] = []  # noqa: RUF012 (a struct copies its defaults)
-
-
-class Vectors(Result):
-    rows: bytes = b""
 
 
 @dataclass
@@ -47,8 +37,7 @@ class Embedder:
         self._awaited: Awaited | None = None
         self.pid = self._process.pid
 
-    def run(self, slices: list[Slice]) -> Pass[list[Result]]:
-        requests = [_texts_of(part) for part in slices]
+    def run(self, requests: list[Texts]) -> Pass[list[Pooled]]:
         texts = [text for request in requests for text in request]
         vectors = np.empty((len(texts), self._graph.dimensions), np.float32)
         for run in _runs([len(text) for text in texts], self._graph.batches):
@@ -57,7 +46,7 @@ class Embedder:
                 raise GraphFailed("the size of its vectors has changed")
             vectors[run] = np.frombuffer(reply, np.float32).reshape(len(run), -1)
         each = np.split(vectors, list(accumulate(map(len, requests)))[:-1])
-        return [Vectors(finite=bool(np.isfinite(rows).all()), rows=rows.tobytes()) for rows in each]
+        return [Pooled(rows.tobytes(), bool(np.isfinite(rows).all())) for rows in each]
 
     def release(self, blocks: list[int]) -> None:
         """It keeps nothing in them."""
@@ -92,22 +81,6 @@ class Embedder:
         except GraphFailed as error:
             awaited.reply = error
         self._awaited = None
-
-
-class EmbeddingAnswer(RequestState):
-    def slice(self, count: int, variant: str | None, now_s: float) -> Slice:
-        self._began_s = self._began_s or now_s
-        return Texts(self.request.tokens, 0, [], lengths=self.command.text_tokens)
-
-    def output(self, result: Result, now_s: float) -> Output:
-        assert isinstance(result, Vectors)
-        start, finish = self._start(now_s), self.finish("stop")
-        return Output(id=self.command.id, start=start, vectors=result.rows, finish=finish)
-
-
-def _texts_of(part: Slice) -> list[list[int]]:
-    assert isinstance(part, Texts)
-    return [part.tokens[start:end] for start, end in pairwise(accumulate(part.lengths, initial=0))]
 
 
 def _runs(lengths: list[int], batches: bool) -> Iterator[list[int]]:

@@ -16,18 +16,32 @@ Reply = tuple[int, bytes | None] | str  # a key and its mask if that is new, or 
 
 
 class Grammars:
+    """A call's choices share a grammar, and each gets a matcher of its own with its first token."""
+
     def __init__(self) -> None:
+        self._setups: dict[int, list[Any]] = {}  # what `Matcher` takes, by the grammars' numbers
         self._matchers: dict[int, Matcher] = {}  # by the answers' numbers
         self._sent: dict[bytes, int] = {}
 
-    def masks(self, steps: list[Any], ended: list[int]) -> list[Reply]:
-        """A step has an answer's number, its new tokens and at first what `Matcher` takes."""
-        matchers = self._matchers
+    def masks(self, setups: list[Any], steps: list[Any], ended: list[int]) -> list[Reply]:
+        """A step has an answer's number, its grammar's, and its new tokens."""
         for number in ended:
-            matchers.pop(number, None)
-        matchers.update((number, Matcher(*setup)) for number, _, setup in steps if setup)
-        replies = (matchers[number].advance(tokens) for number, tokens, _ in steps)
-        return [self._keyed(bytes(mask)) if mask else str(why) for mask, why in replies]
+            self._setups.pop(number, None)
+            self._matchers.pop(number, None)
+        self._setups.update(setups)
+        firsts: dict[int, tuple[bytearray | None, str | None]] = {}
+        replies: list[Reply] = []
+        for answer, grammar, tokens in steps:
+            if tokens:
+                if answer not in self._matchers:
+                    self._matchers[answer] = Matcher(*self._setups[grammar])
+                mask, why = self._matchers[answer].advance(tokens)
+            else:
+                if grammar not in firsts:
+                    firsts[grammar] = Matcher(*self._setups[grammar]).advance([])
+                mask, why = firsts[grammar]
+            replies.append(self._keyed(bytes(mask)) if mask else str(why))
+        return replies
 
     def _keyed(self, mask: bytes) -> Reply:
         if mask in self._sent:

@@ -10,18 +10,21 @@ import math
 import time
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from sublet import limits
+from sublet.allocator.request import Prompt
+from sublet.engine.generation import GenerationState
+from sublet.engine.request_table import RequestTable
 from sublet.errors import InvalidInput, SubletError
 from sublet.loader.packed import PackedFile
+from sublet.protocol.requests import Generate
 from sublet.sandbox.confined import Confined, Failed
 from sublet.store.artifacts import Artifacts
 from sublet.text.detokenizer import TokenizerIndex
-from sublet.worker.request_state import RequestState
-from sublet.worker.request_table import RequestTable
 
 # A step waits for masks that are likely to come soon, rather than go without their requests.
 WAIT_SHARE = 0.25  # of the last step's time
@@ -34,36 +37,53 @@ Round = dict[int, bytes | SubletError]  # by the answers' numbers
 log = logging.getLogger(__name__)
 
 
+class Numbered(NamedTuple):
+    state: GenerationState
+    grammar: int  # the number that the choices of its input share
+
+
 class Matchers:
     """One tenant's process. Its methods run on one thread, which is not the step loop's."""
 
     def __init__(self, artifacts: Artifacts) -> None:
         self._artifacts = artifacts
         self._process: Confined | None = None
-        self._consumed: dict[int, int] = {}  # how many of each request's tokens the process has
-        self._files: dict[int, PackedFile] = {}  # an open one stays in the node's cache
+        self._consumed: dict[int, int] = {}  # how many of each answer's tokens the process has
+        # For each grammar that it has. An open file stays in the node's cache.
+        self._files: dict[int, PackedFile] = {}
         self._known: dict[int, bytes] = {}  # masks, by the keys of mask_process.py
 
-    def masks(self, due: dict[int, RequestState], live: set[int]) -> Round:
+    def masks(self, due: dict[int, Numbered], live: set[int]) -> Round:
+        """`live` has the numbers of all answers under way, and of their grammars."""
+        grammars = {one.grammar for one in due.values()}
+        is_fresh = self._process is None
         try:
             return self._ask(due, live)
         except Exception as error:
-            is_fresh = not self._consumed
-            self._process, self._consumed = None, {}
-            if len(due) == 1 and is_fresh:
+            self._process, self._consumed, self._files = None, {}, {}
+            if len(grammars) == 1 and is_fresh:
                 return dict.fromkeys(due, _failure(error))
-        # One by one and from their tokens, so that the answer at fault fails alone.
-        return {number: self.masks({number: due[number]}, live)[number] for number in due}
+        # Call by call and from their tokens, so that the one at fault fails alone.
+        masks: Round = {}
+        for grammar in grammars:
+            masks |= self.masks({n: one for n, one in due.items() if one.grammar == grammar}, live)
+        return masks
 
-    def _ask(self, due: dict[int, RequestState], live: set[int]) -> Round:
+    def _ask(self, due: dict[int, Numbered], live: set[int]) -> Round:
         if self._process is None:
             self._process = Confined("sublet.worker.grammar.mask_process")
-        steps = [self._step(number, answer) for number, answer in due.items()]
-        replies = self._process.ask(steps, list(self._consumed.keys() - live))
-        self._consumed = {number: n for number, n in self._consumed.items() if number in live}
-        self._files = {number: file for number, file in self._files.items() if number in live}
-        self._consumed |= {number: len(answer.request.tokens) for number, answer in due.items()}
-        masks = msgspec.convert(replies, REPLIES)
+        ended = list((self._consumed.keys() | self._files.keys()) - live)
+        for number in ended:
+            self._consumed.pop(number, None)
+            self._files.pop(number, None)
+        setups, steps = [], []
+        for number, (state, grammar) in due.items():
+            if grammar not in self._files:
+                setups.append([grammar, self._setup(grammar, state.input)])
+            output = state.request.output
+            steps.append([number, grammar, output[self._consumed.get(number, 0) :]])
+            self._consumed[number] = len(output)
+        masks = msgspec.convert(self._process.ask(setups, steps, ended), REPLIES)
         return {number: self._mask(reply) for number, reply in zip(due, masks, strict=True)}
 
     def _mask(self, reply: Reply) -> bytes | SubletError:
@@ -74,26 +94,22 @@ class Matchers:
             self._known[key] = mask
         return self._known[key]
 
-    def _step(self, number: int, answer: RequestState) -> list[Any]:
-        command, tokens = answer.command, answer.request.tokens
-        if number in self._consumed:
-            return [number, tokens[self._consumed[number] :], None]
-        path = self._artifacts.path(command.target.tokenizer)
-        file = self._files[number] = PackedFile.open(path)
-        setup = [command.grammar, command.end_tokens, str(path), *places(file)]
-        return [number, tokens[len(command.prompt) :], setup]
+    def _setup(self, grammar: int, input: Generate) -> list[Any]:
+        path = self._artifacts.path(input.target.tokenizer)
+        file = self._files[grammar] = PackedFile.open(path)
+        return [input.grammar, input.end_tokens, str(path), *places(file)]
 
 
 class Lane:
     def __init__(self, artifacts: Artifacts) -> None:
-        self.answers: dict[int, RequestState] = {}
+        self.answers: dict[int, Numbered] = {}
         self.matchers = Matchers(artifacts)
         self.thread = futures.ThreadPoolExecutor(1, "masks")
         self.round: futures.Future[Round] | None = None
         self.round_s = math.inf  # how long the last one took
         self.kept_until_s = 0.0
 
-    def run(self, due: dict[int, RequestState], live: set[int]) -> Round:
+    def run(self, due: dict[int, Numbered], live: set[int]) -> Round:
         began_s = time.monotonic()
         masks = self.matchers.masks(due, live)
         self.round_s = time.monotonic() - began_s
@@ -104,23 +120,25 @@ class Masks:
     def __init__(
         self,
         artifacts: Artifacts,
-        answers: RequestTable,
+        requests: RequestTable,
         post: Callable[[Callable[[], object]], None],
     ) -> None:
         """`post` wakes the step loop."""
         self._artifacts = artifacts
-        self._answers = answers
+        self._requests = requests
         self._post = post
         self._lanes: dict[str, Lane] = {}  # by tenant, the least recently used first
         self._numbers = itertools.count()
+        self._grammars: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()
         self._refreshed_s = 0.0
 
-    def add(self, answer: RequestState) -> None:
-        if answer.command.grammar is not None:
-            tenant = answer.command.tenant.id
+    def add(self, state: GenerationState) -> None:
+        if state.input.grammar is not None:
+            tenant, prompt = state.input.tenant.id, state.request.prompt
             lane = self._lanes.pop(tenant) if tenant in self._lanes else Lane(self._artifacts)
             self._lanes[tenant] = lane
-            lane.answers[next(self._numbers)] = answer
+            grammar = self._grammars.setdefault(prompt, next(self._numbers))
+            lane.answers[next(self._numbers)] = Numbered(state, grammar)
 
     def refresh(self) -> None:
         """Call this before each plan."""
@@ -143,13 +161,16 @@ class Masks:
     def _start(self, lane: Lane, now_s: float) -> futures.Future[Round] | None:
         self._collect(lane)
         if lane.answers:
-            keep_s = max(answer.command.target.keep_alive_s for answer in lane.answers.values())
+            keep_s = max(one.state.input.target.keep_alive_s for one in lane.answers.values())
             lane.kept_until_s = now_s + keep_s
-        lane.answers = {n: a for n, a in lane.answers.items() if a.request in self._answers}
-        due = {n: answer for n, answer in lane.answers.items() if answer.request.is_masking}
+        answers = lane.answers = {
+            n: one for n, one in lane.answers.items() if one.state.request in self._requests
+        }
+        due = {n: one for n, one in answers.items() if one.state.request.is_masking}
         if lane.round or not due:
             return None
-        lane.round = lane.thread.submit(lane.run, due, set(lane.answers))
+        live = {*answers, *(one.grammar for one in answers.values())}
+        lane.round = lane.thread.submit(lane.run, due, live)
         return lane.round
 
     def _collect(self, lane: Lane) -> None:
@@ -157,13 +178,13 @@ class Masks:
             return
         masks, lane.round = lane.round.result(), None
         for number, mask in masks.items():
-            answer = lane.answers.get(number)
-            if answer is None or answer.request not in self._answers:
+            one = lane.answers.get(number)
+            if one is None or one.state.request not in self._requests:
                 continue
             if isinstance(mask, SubletError):
-                self._answers.end(answer.request, "error", mask)
+                self._requests.fail(one.state.request, mask)
             else:
-                answer.mask, answer.request.is_masking = mask, False
+                one.state.allow(mask)
 
     def _drop_idle(self, now_s: float) -> None:
         """A process and a thread end with the last reference to them."""

@@ -11,18 +11,21 @@ import grpc
 import msgspec
 
 from sublet.errors import Unavailable
-from sublet.protocol import messages
-from sublet.protocol.messages import Command, Events, Message, Status
+from sublet.protocol import messages, wire
+from sublet.protocol.events import Event
+from sublet.protocol.messages import Events, Status
+from sublet.protocol.requests import Add, Command
 from sublet.settings import Settings
 from sublet.worker.rpc import security
 
-MESSAGE_COMMANDS = 256  # so that a large failover stays within a message's limit
 OPTIONS = [
-    *messages.CHANNEL_OPTIONS,
+    *wire.CHANNEL_OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.enable_http_proxy", 0),
 ]
+
+GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 Reply = TypeVar("Reply")
 
@@ -36,28 +39,33 @@ class WorkerClient:
         self._channel = security.channel(address, settings, OPTIONS)
         self._metadata = security.metadata(settings, name)
         self._unsent: list[Command] = []
+        self._unsent_inputs: dict[str, Add] = {}
         self._has_unsent = asyncio.Event()
 
     def send(self, command: Command) -> None:
         """Only while a session runs. Commands of one turn of the event loop go together."""
+        if isinstance(command, Add):
+            first = self._unsent_inputs.setdefault(command.input_id, command)
+            if first is not command:
+                first.offers += command.offers
+                return
         self._unsent.append(command)
         self._has_unsent.set()
 
-    async def run_session(self, receive: Callable[[Message], None]) -> bool:
+    async def run_session(self, receive: Callable[[list[Event]], None]) -> bool:
         """Until the stream ends, and the worker drops its requests. False if it broke."""
-        call: grpc.aio.StreamStreamCall[list[Command], Message] = self._channel.stream_stream(
-            f"/{messages.SERVICE}/Session",
-            msgspec.msgpack.encode,
-            msgspec.msgpack.Decoder(Message).decode,
+        call: grpc.aio.StreamStreamCall[bytes, list[Event]] = self._channel.stream_stream(
+            f"/{wire.SERVICE}/Session",
+            response_deserializer=msgspec.msgpack.Decoder(list[Event]).decode,
         )(metadata=self._metadata)
 
         async def write() -> None:
             with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
                 while await self._has_unsent.wait():
                     self._has_unsent.clear()
-                    commands, self._unsent = self._unsent, []
-                    for first in range(0, len(commands), MESSAGE_COMMANDS):
-                        await call.write(commands[first : first + MESSAGE_COMMANDS])
+                    commands, self._unsent, self._unsent_inputs = self._unsent, [], {}
+                    for message in wire.messages(commands):
+                        await call.write(message)
 
         writer = asyncio.create_task(write())
         try:
@@ -66,14 +74,15 @@ class WorkerClient:
                 receive(message)
         except grpc.aio.AioRpcError as error:
             # `sublet serve` has its own word for a worker that has died, or is starting.
-            if error.code() != self._problem and not self.address.startswith("unix:"):
+            is_told = self.address.startswith("unix:") and error.code() in GONE
+            if error.code() != self._problem and not is_told:
                 log.error("The worker on %s cannot be used: %s", self.address, error.details())
             self._problem = error.code()
             return False
         finally:
             writer.cancel()
             call.cancel()
-            self._unsent = []
+            self._unsent, self._unsent_inputs = [], {}
         return True
 
     async def status(self, targets: list[str] | None = None) -> Status:
@@ -89,13 +98,13 @@ class WorkerClient:
         await self._ask("Drain", messages.Drain(is_draining), bool)
 
     async def profile(self, model: str) -> None:
-        await self._ask("Profile", messages.Profile(model), bool, messages.PROFILE_WAIT_S)
+        await self._ask("Profile", messages.Profile(model), bool, wire.PROFILE_WAIT_S)
 
     @contextlib.asynccontextmanager
     async def reserve(self, size_bytes: int) -> AsyncIterator[None]:
         """Wait until the worker has freed this much of its budget, and keep it for the block."""
         call: grpc.aio.UnaryStreamCall[messages.Reserve, bytes] = self._channel.unary_stream(
-            f"/{messages.SERVICE}/Reserve", msgspec.msgpack.encode
+            f"/{wire.SERVICE}/Reserve", msgspec.msgpack.encode
         )(messages.Reserve(size_bytes), metadata=self._metadata)
         try:
             with contextlib.suppress(grpc.RpcError):  # with no worker, all the memory is free
@@ -112,10 +121,10 @@ class WorkerClient:
         method: str,
         query: msgspec.Struct,
         reply: type[Reply],
-        timeout_s: float = messages.QUERY_TIMEOUT_S,
+        timeout_s: float = wire.QUERY_TIMEOUT_S,
     ) -> Reply:
         call: grpc.aio.UnaryUnaryMultiCallable[msgspec.Struct, Reply] = self._channel.unary_unary(
-            f"/{messages.SERVICE}/{method}",
+            f"/{wire.SERVICE}/{method}",
             msgspec.msgpack.encode,
             partial(msgspec.msgpack.decode, type=reply),
         )

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from sublet.errors import InvalidInput
-from sublet.protocol import messages
+from sublet.protocol import wire
 from sublet.settings import Settings
 
 VERSION_KEY, TOKEN_KEY, NAME_KEY = "sublet-protocol", "sublet-token", "sublet-worker-bin"
@@ -68,7 +68,7 @@ def metadata(settings: Settings, worker: str = "") -> tuple[tuple[str, str | byt
     token = (settings.cluster_token or "").strip()
     if token and (len(token) < MIN_TOKEN_CHARS or not (token.isascii() and token.isprintable())):
         raise InvalidInput(f"SUBLET_CLUSTER_TOKEN needs {MIN_TOKEN_CHARS} or more of ASCII.")
-    return (VERSION_KEY, str(messages.VERSION)), (TOKEN_KEY, token), (NAME_KEY, worker.encode())
+    return (VERSION_KEY, str(wire.VERSION)), (TOKEN_KEY, token), (NAME_KEY, worker.encode())
 
 
 class Guard(grpc.ServerInterceptor):
@@ -86,7 +86,7 @@ class Guard(grpc.ServerInterceptor):
         if given.get(VERSION_KEY) != expected[VERSION_KEY]:
             return _refusal(
                 grpc.StatusCode.FAILED_PRECONDITION,
-                f"This worker speaks protocol {messages.VERSION}, and its caller another. "
+                f"This worker speaks protocol {wire.VERSION}, and its caller another. "
                 "Run the same release on both.",
             )
         if given.get(NAME_KEY, b"") not in (b"", expected[NAME_KEY]):

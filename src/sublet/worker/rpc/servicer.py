@@ -9,9 +9,11 @@ from functools import partial
 
 import grpc
 
-from sublet.protocol.messages import Command, Generate, LoadReport, Message, Output
-from sublet.worker.base_loop import WorkerLoop
-from sublet.worker.request_table import Session
+from sublet.engine.request_state import Session
+from sublet.protocol import wire
+from sublet.protocol.events import Declined, LoadReport
+from sublet.protocol.requests import Abort, Add, Command
+from sublet.worker.loop import WorkerLoop
 from sublet.worker.tracing import Spans
 
 REPORT_EVERY_S = 0.25
@@ -21,30 +23,34 @@ class WorkerServicer:
     def __init__(self, loop: WorkerLoop, beat: Callable[[], None]) -> None:
         self.is_draining = False
         self._loop = loop
+        self._inbox = loop.engine.inbox
         self._beat = beat
         self._sessions: dict[Session, LoadReport | None] = {}  # with what each was last told
         self._stop_s = math.inf
 
-    def session(self, commands: Iterator[list[Command]], _: object) -> Iterator[Message]:
-        session, loop, spans = Session(), self._loop, Spans()
+    def session(self, commands: Iterator[list[Command]], _: object) -> Iterator[bytes]:
+        session, inbox, spans = Session(), self._inbox, Spans()
 
         def read() -> None:
             with contextlib.suppress(grpc.RpcError):
                 for batch in commands:
                     spans.begin(batch)
-                    loop.post(partial(self._obey, session, batch))
-            loop.post(partial(self._close, session))
+                    inbox.post(partial(self._obey, session, batch))
+            inbox.post(partial(self._close, session))
 
-        loop.post(partial(self._open, session))
+        inbox.post(partial(self._open, session))
         threading.Thread(target=read, name="session", daemon=True).start()
         with contextlib.closing(spans):
             for message in iter(session.outbox.get, None):
-                spans.follow(message)
-                yield message
+                if isinstance(message, LoadReport):
+                    yield from wire.messages([message])
+                else:
+                    spans.follow(message)
+                    yield from wire.messages(message)
 
     def watch(self) -> None:
         while True:
-            self._loop.ask(self._review, timeout_s=None)
+            self._inbox.ask(self._review, timeout_s=None)
             self._beat()
             time.sleep(REPORT_EVERY_S)
 
@@ -56,8 +62,8 @@ class WorkerServicer:
     def stop_within(self, seconds: float) -> None:
         """From any thread. What still runs after that long is resumed on other workers."""
         self._stop_s = min(self._stop_s, time.monotonic() + seconds)
-        self._loop.post(partial(self.drain, True))
-        self._loop.post(self._loop.stop)
+        self._inbox.post(partial(self.drain, True))
+        self._inbox.post(self._loop.stop)
 
     def close_sessions(self) -> None:
         """A stream that ends cleanly tells its gateway that nothing crashed."""
@@ -76,10 +82,10 @@ class WorkerServicer:
     def _obey(self, session: Session, commands: list[Command]) -> None:
         if session not in self._sessions:
             return
-        new = [command.id for command in commands if isinstance(command, Generate)]
+        new = [offer.id for one in commands if isinstance(one, Add) for offer in one.offers]
         if self.is_draining:
-            session.outbox.put([Output(id=id, harm_s=math.inf) for id in new])
-            commands = [command for command in commands if not isinstance(command, Generate)]
+            session.outbox.put([Declined(id, math.inf) for id in new])
+            commands = [command for command in commands if isinstance(command, Abort)]
         self._loop.obey(session, commands)
         if new:
             self._sessions[session] = None  # its gateway has counted them in, perhaps wrongly
@@ -87,7 +93,7 @@ class WorkerServicer:
     def _review(self) -> None:
         if time.monotonic() > self._stop_s:
             self.close_sessions()
-        report = self._loop.report()
+        report = self._loop.engine.load()
         report.is_draining = self.is_draining
         for session, told in self._sessions.items():
             if report != told:

@@ -1,0 +1,139 @@
+"""A request that generates: its sampling, its text, and what ends it."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from sublet.allocator.request import Request
+from sublet.allocator.residency.instances import Instance
+from sublet.engine.request_state import Arrival, RequestState
+from sublet.engine.runner import Result, Slice
+from sublet.engine.sampler import sampling_metadata
+from sublet.protocol.events import Generated, Reason, Token
+from sublet.protocol.requests import Generate
+from sublet.protocol.sampling import Logprobs
+from sublet.text.detokenizer import Detokenizer, Vocabulary
+
+
+class GenerationState(RequestState[Slice, Result]):
+    input: Generate
+
+    def __init__(
+        self,
+        arrival: Arrival,
+        instance: Instance,
+        max_tokens: int,
+        vocabularies: Callable[[], list[Vocabulary]],
+        is_cold: bool,
+        now_s: float,
+    ) -> None:
+        """`vocabularies` gives those of `Target.tokenizers`, once the instance is loaded."""
+        input, offer = arrival.input, arrival.offer
+        assert isinstance(input, Generate)
+        can_stop = input.end_tokens or input.stop_tokens or input.stop
+        request = Request(
+            offer.id,
+            instance,
+            arrival.prompt,
+            max_tokens,
+            now_s - offer.waited_s,
+            input.tier,
+            input.slo,
+            input.workflow,
+            output=list(offer.generated),
+            known_length=None if can_stop else max_tokens,
+            unscored_from=0 if input.score_prompt and not offer.generated else None,
+            is_constrained=input.grammar is not None,
+        )
+        super().__init__(arrival, request, is_cold)
+        self._vocabularies = vocabularies
+        self._mask: bytes | None = None
+        self._prompt_logprobs: list[Logprobs] = []
+        self._text: Detokenizer | None = None
+        self._text_bytes = 0
+        self._unsent: list[Token] = []
+        self._reason: Reason | None = None
+        self._has_started = False
+
+    def allow(self, mask: bytes) -> None:
+        """Its grammar has said which tokens may come next."""
+        self._mask, self.request.is_masking = mask, False
+
+    def work(self, rows: int, variant: str | None) -> Slice:
+        input, request = self.input, self.request
+        start, end = request.computed, request.computed + rows
+        part = Slice(request.span(start, end), start, request.blocks, variant)
+        part.top_logprobs = input.top_logprobs
+        if request.unscored_from is not None:
+            part.scored = list(request.prompt.tokens[start + 1 : end + 1])
+        if end == request.total_tokens and request.output_tokens < request.max_tokens:
+            part.draw = sampling_metadata(
+                input.sampling, self.offer.choice, request.prompt.tokens, request.output, self._mask
+            )
+        return part
+
+    def accept(self, output: Result) -> list[int]:
+        """Tokens past the end of the answer are dropped."""
+        input, request = self.input, self.request
+        if scored := output.prompt_logprobs:  # after a preemption, some positions come again
+            self._prompt_logprobs[request.computed : request.computed + len(scored)] = scored
+        kept = self._unsent = []
+        for at, id in enumerate(output.tokens[: request.max_tokens - request.output_tokens]):
+            text = self._text = self._text or self._rebuild_text()
+            token = Token(id, "", text.offset, output.logprobs[at] if output.logprobs else None)
+            kept.append(token)
+            is_end = id in input.end_tokens or id in input.stop_tokens
+            token.text = text.skip(id) if is_end else self._counted(text.push(id))
+            if is_end or text.stopped:
+                self._reason = "stop"
+            elif (
+                request.output_tokens + len(kept) >= request.max_tokens
+                or self._text_bytes > input.max_text_bytes
+            ):
+                self._reason = "length"
+            if self._reason:
+                token.text += text.flush()
+                break
+        return [token.id for token in kept]
+
+    def event(self, now_s: float) -> Generated | None:
+        request = self.request
+        if not self._unsent and request.pending:
+            return None
+        event = Generated(request.id, self._unsent, is_late=not request.is_on_time)
+        if not self._has_started:
+            self._has_started = True
+            event.start, event.prompt_logprobs = self._start(now_s), self._prompt_logprobs
+            self._prompt_logprobs = []
+        if self._reason or not self._unsent:  # or it only scores its prompt
+            event.finish = self.finish(self._reason or "length")
+        return event
+
+    def _counted(self, text: str) -> str:
+        self._text_bytes += len(msgspec.json.encode(text)) - len('""')
+        return text
+
+    def _rebuild_text(self) -> Detokenizer:
+        input, vocabularies = self.input, self._vocabularies()
+        spells = _spelling_rule(input, vocabularies)
+        text = Detokenizer(vocabularies[0], input.stop, input.continues_text, spells)
+        for token in self.offer.generated:
+            self._counted(text.push(token))
+        return text
+
+
+def _spelling_rule(input: Generate, vocabularies: list[Vocabulary]) -> Callable[[int], bool]:
+    """Which special tokens the text has. A tag is one that the backbone does not know."""
+    own, backbone = vocabularies[0], None if input.target.owns_model else vocabularies[-1]
+
+    def spells(token: int) -> bool:
+        if token in input.markers:
+            return True
+        if input.skip_special_tokens is not None:
+            return not input.skip_special_tokens
+        spelling = own.spelling(token)
+        if backbone and backbone.is_control(token) and backbone.spelling(token) == spelling:
+            return False
+        return spelling.decode(errors="replace") not in input.framing
+
+    return spells

@@ -1,0 +1,98 @@
+"""What a gateway sends a worker in a session.
+
+An input is a prompt with all that its choices share. It is encoded once, travels once in a
+message, and is kept once by a worker. Each choice is a request of its own, with a small offer.
+"""
+
+from array import array
+from collections.abc import Iterable
+
+import msgspec
+
+from sublet import limits
+from sublet.protocol.messages import Target, Tenant
+from sublet.protocol.sampling import Sampling
+from sublet.protocol.slo import Slo, Tier, Workflow
+
+
+class BaseInput(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+    tenant: Tenant
+    target: Target
+    prompt: bytes  # see `pack_tokens`
+    tier: Tier = "default"
+    slo: Slo = Slo()
+    workflow: Workflow | None = None
+
+    @property
+    def tokens(self) -> memoryview:
+        return memoryview(self.prompt).cast("I")
+
+
+class Generate(BaseInput, frozen=True, kw_only=True):
+    max_tokens: int  # 0 only scores the prompt
+    open_ended: bool = False  # the caller set no limit, so stop where memory does
+    max_text_bytes: int = limits.MAX_ANSWER_BYTES  # as JSON
+    sampling: Sampling = Sampling()
+    end_tokens: list[int] = []  # the model's, which a grammar allows once it is satisfied
+    stop_tokens: list[int] = []  # the caller's
+    stop: list[str] = []
+    continues_text: bool = True  # False for a chat answer, which starts a text of its own
+    top_logprobs: int | None = None  # None for no log-probabilities at all
+    score_prompt: bool = False
+    grammar: str | None = None  # in llguidance's form: the answer must match it
+    # Which special tokens are spelled in the text. None for a fine-tune's own tags alone.
+    skip_special_tokens: bool | None = None
+    markers: list[int] = []  # always spelled, as they divide an answer: a tool call's, a thought's
+    framing: list[str] = []  # never a tag, though a fine-tune added them: its padding and the like
+
+
+class Embed(BaseInput, frozen=True, kw_only=True):
+    lengths: list[int]  # of the texts that `prompt` joins
+
+
+Input = Generate | Embed
+
+
+class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One choice of an input, as it is offered to one worker."""
+
+    id: str
+    choice: int = 0
+    generated: list[int] = []  # already delivered: rebuilt here, not sent or billed again
+    waited_s: float = 0.0  # since the gateway first had it: its SLO counts from then
+    may_decline: bool = False  # these two as in `router.Offer`
+    may_evict: bool = False
+    is_suspect: bool = False  # of crashing a worker, so it is to be tried alone
+
+
+class Add(msgspec.Struct, tag=True, omit_defaults=True):
+    input_id: str
+    input: msgspec.Raw  # an `Input`, which a worker that has it already does not decode again
+    offers: list[Offer]
+    trace_parent: str | None = None  # W3C's, if the gateway records this call
+
+
+class Abort(msgspec.Struct, frozen=True, tag=True):
+    """The request still gets its `Finish`, which counts the work done."""
+
+    id: str
+
+
+Command = Add | Abort
+
+
+def pack_tokens(tokens: Iterable[int]) -> bytes:
+    """Four bytes each, where a list takes nine times that."""
+    return array("I", tokens).tobytes()
+
+
+def encode_input(input: Input) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(input))
+
+
+def decode_input(encoded: msgspec.Raw) -> Input:
+    input: Input = _DECODER.decode(encoded)
+    return input
+
+
+_DECODER = msgspec.msgpack.Decoder(Input)

@@ -1,1 +1,0 @@
-"""A worker whose runners are vLLM servers."""
