@@ -35,6 +35,10 @@ STATES = """
     blurred = Tanh(context)
     states = Add(own, blurred)
 """
+SETTINGS = {
+    "config.json": {"max_position_embeddings": POSITIONS},
+    "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+}
 PLAIN = "last_hidden_state = Identity(states)"
 
 
@@ -47,7 +51,10 @@ def tokenizer():
 
 
 def save_graph(folder, ending=PLAIN, inputs=INPUTS, outputs=OUTPUTS, data=None, settings=None):
-    """`ending` is in ONNX's text form. `data` is where it says that its table is."""
+    """`ending` is in ONNX's text form. `data` is where it says that its table is.
+
+    `settings` has what to write into further files, or None for one of SETTINGS to leave out.
+    """
     from onnx import external_data_helper, numpy_helper, parser
 
     head = '<ir_version: 9, opset_import: ["": 18, "acme": 1]>'
@@ -64,8 +71,9 @@ def save_graph(folder, ending=PLAIN, inputs=INPUTS, outputs=OUTPUTS, data=None, 
     model.graph.initializer.extend([table, places])
     (folder / "onnx" / "model.onnx").write_bytes(model.SerializeToString())
     tokenizer().save(str(folder / "tokenizer.json"))
-    settings = {"config.json": {"max_position_embeddings": POSITIONS}} | (settings or {})
-    for name, value in settings.items():
+    for name, value in (SETTINGS | (settings or {})).items():
+        if value is None:
+            continue
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(value))
     return folder

@@ -15,7 +15,7 @@ from sublet.billing.money import format_usd
 from sublet.loader import files
 from sublet.platform.tenants import tenants
 from sublet.store.database import Database
-from testbed import finetunes, models
+from testbed import finetunes, folders, models
 from tests.billing import books
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -126,6 +126,49 @@ def test_a_function_is_deployed_rolled_back_and_deleted(page, server, adapter, t
     press(page.locator(".heading"), "Delete")
     confirm(page, "Delete")
     expect(page.get_by_text("No functions yet")).to_be_visible()
+
+
+def test_both_deploy_forms_keep_the_live_options_until_they_are_edited(
+    page, server, adapter, tmp_path
+):
+    tenant = server.tenant()
+    folder = shutil.copytree(adapter, tmp_path / "pii")
+    folders.edit_json(folder / "adapter_config.json", base_model_name_or_path=f"{MARKUP}-7b")
+    slo = {"ttft_ms": 300, "strict": True}
+    tenant.deploy(folder, "pii", backbone="tiny", isolated=True, keep_alive_s=600, slo=slo)
+    first = tenant.function("pii")["options"]
+
+    sign_in(page, tenant.key, "deploy")
+    choose_folder(page, folder)
+    expect(page.get_by_text("This replaces pii@1")).to_be_visible()
+    expect(page.get_by_label("Keep-alive")).to_have_value("600")
+    page.get_by_label("Name").fill("another")
+    expect(page.get_by_label("Isolated")).not_to_be_checked()
+    page.get_by_label("Name").fill("pii")
+    press(page, "Deploy")
+    follow(page, "Open the function")
+    expect(figure(page, "Live version")).to_have_text("2")
+    expect(page.locator(".notice")).to_contain_text("but runs on the backbone 'tiny'")
+    expect(row(page, "pii@1")).to_contain_text("but runs on the backbone 'tiny'")
+    assert_no_markup(page)
+    assert tenant.function("pii")["options"] == first
+
+    follow(page, "Deploy a new version")
+    folders.edit_json(folder / "adapter_config.json", base_model_name_or_path="acme/other")
+    choose_folder(page, folder)
+    press(page, "Deploy")  # the backbone that the form keeps does not vouch for other files
+    expect(page.get_by_role("alert")).to_contain_text("trained on 'acme/other'")
+    folders.edit_json(folder / "adapter_config.json", base_model_name_or_path=None, lora_alpha=0)
+    choose_folder(page, folder)
+    page.get_by_label("Backbone").select_option(label="Automatic")
+    page.get_by_label("Isolated").uncheck()
+    page.get_by_label("Keep-alive").clear()
+    page.get_by_label("SLO: first token").clear()
+    page.get_by_label("Force").check()
+    press(page, "Deploy")
+    expect(page.locator(".notice")).to_contain_text("lora_alpha is 0")
+    off = {"backbone": None, "isolated": False, "keep_alive_s": 60, "slo": {"strict": True}}
+    assert tenant.function("pii")["options"] == first | off
 
 
 def test_a_failed_build_says_why_and_a_fine_tune_has_its_report(page, server, tiny_llama, tmp_path):
@@ -383,14 +426,27 @@ def test_the_reference_has_every_route_and_pages_run_no_other_script(page, serve
 def test_the_console_sends_the_files_that_the_cli_would(page):
     others = ["README.md", "optimizer.pt", "consolidated.safetensors", "checkpoint-5/config.json"]
     graph = ["onnx/model.onnx", "onnx/model.onnx_data", "onnx/vocab.json", "1_Pooling/config.json"]
-    folders = [
+    listings = [
         [*files.SETTINGS_FILES, "model-00001-of-00002.safetensors", *others],
         ["config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"],
         ["adapter_config.json", "adapter_model.safetensors", "modules.json", *graph],
         ["config.json", "model.safetensors", *graph],
         ["config.json", "model.safetensors", "modules.json", "onnx/config.json", *graph],
         ["model.onnx", "tokenizer.json", *others],
+        ["adapter_config.json", "adapters.safetensors", "0000100_adapters.safetensors"],
+        [
+            "tokenizer.json",
+            "a/adapter_config.json",
+            "a/adapter_model.safetensors",
+            "a/additional_chat_templates/tool_use.jinja",
+        ],
+        [
+            "config.json",
+            "model.safetensors",
+            "model-00001-of-00002.safetensors",
+            "a/adapter_config.json",
+        ],
     ]
     page.goto("console")
     script = "async (folders) => folders.map((await import('./console/folder.js')).wanted)"
-    assert page.evaluate(script, folders) == [files.wanted_paths(paths) for paths in folders]
+    assert page.evaluate(script, listings) == [files.wanted_paths(paths) for paths in listings]

@@ -13,10 +13,9 @@ from sublet import limits
 from sublet.engine.runner import finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding
-from sublet.functions.specs import FunctionSpec
+from sublet.functions.options import Declared, Options, Resolved
 from sublet.loader import files, hub
 from sublet.platform.calls.embeddings import pack
-from sublet.protocol.slo import Slo
 from sublet.store.artifacts import FolderArtifacts
 from sublet.worker.embedding.embedder import Embedder
 from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
@@ -49,11 +48,9 @@ def build(tmp_path, monkeypatch):
     def run(pooling=None, normalize=None, **graph):
         served.add("acme/tiny", save_graph(tmp_path / "saved", **graph))
         hub.fetch("acme/tiny", tmp_path / "files", None, lambda _: None)
-        unset = dict.fromkeys(["source", "backbone", "compression", "max_kl"])
-        fields = {"isolated": False, "keep_alive_s": 0, "slo": Slo(), "calibration": False}
-        options = {"pooling": pooling, "normalize": normalize}
-        spec = FunctionSpec(tenant_id="t", name="f", **unset, **fields, **options)
-        made = embedding.build(tmp_path / "files", spec, 1, artifacts)
+        options = Options(pooling=pooling, normalize=normalize)
+        resolved = Resolved("embedding", options, frozenset(), Declared())
+        made = embedding.build(tmp_path / "files", resolved, 1, artifacts)
         return made, stack.enter_context(
             contextlib.closing(Embedder(artifacts.path(made.weights.digest), 1))
         )

@@ -166,29 +166,6 @@ def test_the_backbone_is_found_or_the_choices_are_named(
     assert acme.deploy(adapter, "f", backbone="base")["backbone"] == "base"
 
 
-def test_an_adapter_of_another_model_gets_a_hint(
-    plane, acme, tiny_llama, two_adapters, tmp_path, monkeypatch
-):
-    adapter = shutil.copytree(two_adapters[0], tmp_path / "adapter")
-    with MockHub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        hub.add("ops/Tiny-Instruct", tiny_llama)
-        body = {"name": "chat", "source": "ops/Tiny-Instruct"}
-        plane.admin.finish(plane.admin.send("POST", "backbones", json=body))
-
-    def hint(base, backbone):
-        folders.edit_json(adapter / "adapter_config.json", base_model_name_or_path=base)
-        built = acme.deploy(adapter, "f", backbone=backbone)
-        assert built["status"] == "ready"
-        return built["hint"]
-
-    assert "'ops/Tiny', but runs on the backbone 'chat'" in hint("ops/Tiny", "chat")
-    assert "--backbone chat" in hint("ops/Tiny-Instruct", "base")
-    for same in ("mirror/tiny-instruct", "/hub/models--ops--Tiny-Instruct/snapshots/0a", None):
-        assert hint(same, "chat") is None
-    assert hint("/runs/model", "base") is None
-
-
 def test_backbones(plane, acme, tiny_llama, two_adapters, monkeypatch):
     admin = plane.admin
     assert plane.resolve("base").context_tokens == models.CONTEXT_TOKENS

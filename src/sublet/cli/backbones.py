@@ -1,5 +1,6 @@
 """The operator's commands for backbones."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -8,6 +9,7 @@ from typer import Argument, Option
 from sublet.cli import builds, output
 from sublet.cli.client import as_operator, given, item_path
 from sublet.cli.options import Json, Price
+from sublet.functions import model_names
 
 PATH = "/admin/backbones"
 COLUMNS = (
@@ -16,6 +18,11 @@ COLUMNS = (
 )
 
 app = typer.Typer(name="backbone", help="Add and manage base models (operator).")
+
+Origin = Annotated[
+    str | None,
+    Option(metavar="HUB_ID", help="The model that it is, if its source's name does not say."),
+]
 
 
 @app.command()
@@ -27,6 +34,7 @@ def add(
         Option(help="Of its weights and arithmetic.  [default: auto]"),
     ] = None,
     context_tokens: Annotated[int | None, Option(help="The longest prompt plus answer.")] = None,
+    origin: Origin = None,
     price_input: Price = None,
     price_cached: Price = None,
     price_output: Price = None,
@@ -36,6 +44,7 @@ def add(
     server = as_operator()
     fields = given(
         name=name,
+        origin=origin or folder_origin(source),
         precision=precision,
         context_tokens=context_tokens,
         price_input=price_input,
@@ -62,14 +71,16 @@ def show(name: str, as_json: Json = False) -> None:
 @app.command()
 def update(
     name: str,
+    origin: Origin = None,
     price_input: Price = None,
     price_cached: Price = None,
     price_output: Price = None,
     as_json: Json = False,
 ) -> None:
-    """Change a backbone's prices."""
+    """Change a backbone's prices, or say which model it is."""
     prices = given(price_input=price_input, price_cached=price_cached, price_output=price_output)
-    output.result(as_operator().call("PATCH", item_path(PATH, name), json=prices), as_json)
+    changes = prices | given(origin=origin)
+    output.result(as_operator().call("PATCH", item_path(PATH, name), json=changes), as_json)
 
 
 @app.command()
@@ -77,3 +88,9 @@ def remove(name: str, as_json: Json = False) -> None:
     """Remove a backbone that no function uses."""
     reply = as_operator().call("DELETE", item_path(PATH, name))
     output.result(reply, as_json, f"Removed {name}.")
+
+
+def folder_origin(source: str) -> str | None:
+    """The server sees only a folder's files, and adapters know their backbone by its name."""
+    folder = Path(source)
+    return model_names.shorten(str(folder.resolve())) or None if folder.is_dir() else None

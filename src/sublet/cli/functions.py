@@ -25,7 +25,18 @@ VERSION_COLUMNS = (
     "size_bytes",
     "created_at",
 )
-DEPLOY_FIELDS = ("name", "version", "kind", "status", "size_bytes")
+DEPLOY_FIELDS = ("name", "version", "kind", "status", "size_bytes", "carried_over")
+# The REST field of each option that carries over.
+RESETS = {
+    "keep-alive": "keep_alive_s",
+    "max-kl": "max_kl",
+    **{name: name for name in ("backbone", "isolated", "slo", "compression", "calibration")},
+    **{name: name for name in ("pooling", "normalize")},
+}
+SLO_RESETS = {
+    f"slo-{field.replace('_', '-')}": field
+    for field in ("ttft_ms", "tbt_ms", "deadline_ms", "strict")
+}
 
 app = typer.Typer(name="function", help="List, inspect, roll back and delete your functions.")
 
@@ -48,12 +59,14 @@ def deploy(
         Path | None, Option(metavar="FILE.jsonl", help="Chats like those that it will answer.")
     ] = None,
     pooling: Annotated[
-        Pooling | None, Option(help="For an embedding model.  [default: its own, or mean]")
+        Pooling | None, Option(help="For an embedding model.  [default: its own]")
     ] = None,
     normalize: Annotated[
         bool | None, Option("--normalize/--no-normalize", help="Its vectors, to length 1.")
     ] = None,
-    isolated: Annotated[bool, Option("--isolated", help="Run it in its own process.")] = False,
+    isolated: Annotated[
+        bool | None, Option("--isolated/--no-isolated", help="Run it in its own process.")
+    ] = None,
     keep_alive: Annotated[
         float | None, Option(metavar="SECONDS", help="How long it stays warm after a call.")
     ] = None,
@@ -61,7 +74,15 @@ def deploy(
     slo_tbt_ms: Due = None,
     slo_deadline_ms: Due = None,
     slo_strict: Annotated[
-        bool, Option("--slo-strict", help="Refuse its calls rather than start them late.")
+        bool | None,
+        Option("--slo-strict/--no-slo-strict", help="Refuse calls rather than start them late."),
+    ] = None,
+    reset: Annotated[
+        list[str] | None,
+        Option(metavar="OPTION", help="Give one its default, such as slo or keep-alive; or all."),
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Even if it has no effect, or breaks the function's calls.")
     ] = False,
     hf_token: Annotated[
         str | None,
@@ -71,11 +92,13 @@ def deploy(
 ) -> None:
     """Deploy a new version of a function.
 
-    The source holds an adapter, a full fine-tune, a whole model or an embedding model.
+    The source holds an adapter, a full fine-tune, a whole model or an embedding model. Options
+    that you leave out carry over from the live version.
     """
     slo = given(ttft_ms=slo_ttft_ms, tbt_ms=slo_tbt_ms, deadline_ms=slo_deadline_ms)
-    fields = given(name=name, backbone=backbone, compression=compression, max_kl=max_kl)
-    fields |= given(isolated=isolated, keep_alive_s=keep_alive, slo=slo | {"strict": slo_strict})
+    fields = _resets(reset or [], slo | given(strict=slo_strict))
+    fields |= given(name=name, backbone=backbone, compression=compression, max_kl=max_kl)
+    fields |= given(isolated=isolated, keep_alive_s=keep_alive, force=force or None)
     fields |= given(pooling=pooling, normalize=normalize)
     with builds.progress(name) as on_progress:
         built = builds.build(as_tenant(), PATH, source, fields, on_progress, hf_token, calibration)
@@ -99,11 +122,16 @@ def show(name: str, as_json: Json = False) -> None:
         return
     versions, slo, report = (function.pop(field) for field in ("versions", "slo", "report"))
     function |= {f"slo_{name}": value for name, value in slo.items()}
+    options, hint = function.pop("options"), function.pop("hint")
+    function |= given(**{name: options[name] for name in ("max_kl", "pooling", "normalize")})
     if report:
         function["compression"] = _quality(report)
-    output.result(function, as_json)
+    output.result(function | given(hint=hint), as_json)
     print()
     output.table(versions, VERSION_COLUMNS, as_json)
+    for version in versions:
+        if version["hint"] and version["hint"] != hint:
+            print(output.plain(f"{name}@{version['version']}: {version['hint']}"))
 
 
 @app.command()
@@ -127,6 +155,16 @@ def delete(name: Annotated[str, Argument(metavar="NAME[@VERSION]")], as_json: Js
     output.result(as_tenant().call("DELETE", path), as_json, f"Deleted {name}.")
 
 
+def _resets(options: list[str], slo: dict[str, Any]) -> dict[str, Any]:
+    """The fields that give options their defaults, with those of the SLO that are named."""
+    known = [*RESETS, *SLO_RESETS, "all"]
+    if unknown := [option for option in options if option not in known]:
+        raise InvalidInput(f"--reset takes one of {', '.join(known)}, not {unknown[0]!r}.")
+    fields: dict[str, Any] = {RESETS[name]: None for name in RESETS if {name, "all"} & {*options}}
+    cleared = [SLO_RESETS[name] for name in SLO_RESETS if name in options or "slo" in fields]
+    return fields | given(slo=dict.fromkeys(cleared) | slo or None)
+
+
 def _summary(built: dict[str, Any]) -> str:
     name, size = built["name"], output.size(built["size_bytes"])
     what = f"a {built['kind']} of {size} on {built['backbone']}"
@@ -137,6 +175,7 @@ def _summary(built: dict[str, Any]) -> str:
     lines = [
         f'{name}@{built["version"]} is live: {what}. Call it as model "{name}".',
         built["report"] and f"Compression: {_quality(built['report'])}.",
+        built["carried_over"] and f"Carried over: {', '.join(built['carried_over'])}.",
         built["hint"],
     ]
     return "\n".join(filter(None, lines))

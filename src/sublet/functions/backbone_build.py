@@ -17,7 +17,6 @@ from sublet.functions.specs import BackboneSpec
 from sublet.loader import passthrough
 from sublet.loader.checkpoint import weight_paths
 from sublet.loader.config import BeyondEngine, read_architecture
-from sublet.loader.files import MODEL_CONFIG
 from sublet.loader.models import pack_model
 from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
@@ -26,7 +25,7 @@ from sublet.text.config_build import pack_text
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
-    if build.is_graph:
+    if pipeline.contents_of(build.folder) == "graph":
         raise InvalidInput("An ONNX model cannot be a backbone. Deploy it as a function.")
     capacities = pipeline.capacities(build.settings)
     stored, architecture = _store(build, spec, capacities)
@@ -37,6 +36,7 @@ def run(build: Build, spec: BackboneSpec) -> Publish:
         id=build.id,
         name=spec.name,
         source=spec.source,
+        origin=spec.origin,
         precision=spec.precision,
         digest=stored.digest,
         size_bytes=stored.size_bytes,
@@ -80,7 +80,7 @@ def _store(
 ) -> tuple[Stored, Architecture | Foreign]:
     """Packed for our engine, unless that lacks the model, or only vLLM's GPUs could hold it."""
     folder, packing = build.folder, partial(build.progress, "packing")
-    if lora.is_adapter(folder) and not (folder / MODEL_CONFIG).exists():
+    if lora.is_adapter(folder):
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
     shape = read_shape(build.settings, folder)
     is_as_saved = spec.precision in ("auto", "exact")

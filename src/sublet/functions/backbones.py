@@ -21,6 +21,7 @@ class Backbone(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     name: str
     source: str | None
+    origin: str | None = None  # the model that it is, if its source does not say
     precision: str
     digest: str
     size_bytes: int
@@ -38,6 +39,10 @@ def add(connection: Connection, backbone: Backbone) -> None:
     row |= {name: msgspec.json.encode(row[name]).decode() for name in PARSED}
     if not connection.execute(upsert(backbones).on_conflict_do_nothing(), row).rowcount:
         raise _taken(backbone.name)
+
+
+def set_origin(connection: Connection, name: str, origin: str) -> None:
+    connection.execute(backbones.update().filter_by(name=name).values(origin=origin))
 
 
 def check_unused(connection: Connection, name: str) -> None:

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, decoders, normalizers
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.functions.specs import FunctionSpec
+from sublet.functions import readouts
+from sublet.functions.options import Declared, Resolved
 from sublet.loader import files, graphs
 from sublet.loader.graphs import Graph, Readout, Recipe
 from sublet.loader.matrix import Floats
@@ -20,9 +21,6 @@ from sublet.text import tokenizer_build
 from sublet.text.config import TextConfig
 from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
 
-TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
-# Neither is trained to tell texts apart: a classifier's or a language model's head, and BERT's.
-UNFIT_OUTPUTS = ("logits", "pooler_output")
 SHORT_TOKENS = (12, 7, 3)
 MOST_DEVIATION = 0.003  # relative; rounding in float16 stays below it
 MEMORY_STEP_BYTES = 16 * limits.MIB
@@ -33,10 +31,11 @@ class Embedding(NamedTuple):
     graph: Graph
     text: TextConfig
     context_tokens: int
+    declared: Declared
     hint: str
 
 
-def build(folder: Path, spec: FunctionSpec, threads: int, artifacts: Artifacts) -> Embedding:
+def build(folder: Path, resolved: Resolved, threads: int, artifacts: Artifacts) -> Embedding:
     recipe, paths = graphs.read_recipe(folder), graphs.graph_paths(folder)
     tokenizer = _tokenizer(folder, recipe)
     vocab_size = max(tokenizer.get_vocab().values(), default=0) + 1
@@ -44,13 +43,16 @@ def build(folder: Path, spec: FunctionSpec, threads: int, artifacts: Artifacts) 
         raise InvalidInput(f"The tokenizer has more than {limits.MAX_VOCAB_SIZE:,} tokens.")
     parts = {path.name: (path, 0, path.stat().st_size) for path in paths}
     with contextlib.closing(GraphProcess(parts, threads)) as process:
-        trial = Trial(process, _readout(process.signature.ranks, recipe, spec), vocab_size)
+        ranks = process.signature.ranks
+        readout, declared = readouts.choose(folder, ranks, recipe, resolved, artifacts.scratch)
+        trial = Trial(process, readout, vocab_size)
         wanted = min(recipe.context_tokens, process.signature.fixed_tokens or recipe.context_tokens)
         graph, context_tokens = trial.run(wanted)
     stored = tokenizer_build.pack_tokenizer(tokenizer, set(), vocab_size, artifacts)
     text = TextConfig(tokenizer=stored.digest, size_bytes=stored.size_bytes)
     hint = _summary(graph, context_tokens, wanted)
-    return Embedding(graphs.pack_graph(paths, graph, artifacts), graph, text, context_tokens, hint)
+    weights = graphs.pack_graph(paths, graph, artifacts)
+    return Embedding(weights, graph, text, context_tokens, declared, hint)
 
 
 class Trial:
@@ -122,29 +124,6 @@ def _tokenizer(folder: Path, recipe: Recipe) -> Tokenizer:
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
     return tokenizer
-
-
-def _readout(ranks: dict[str, int], recipe: Recipe, spec: FunctionSpec) -> Readout:
-    """A vector that the graph has pooled is preferred, unless the deploy names a pooling."""
-    normalizes = recipe.normalizes if spec.normalize is None else spec.normalize
-    fit = [name for name in ranks if name not in UNFIT_OUTPUTS]
-    fit.sort(key=lambda name: name not in ("sentence_embedding", *TOKEN_OUTPUTS))
-    of_tokens = [name for name in fit if ranks[name] != 2]
-    pooled = [name for name in fit if ranks[name] == 2 and ("embed" in name or not of_tokens)]
-    if pooled and not spec.pooling:
-        return Readout(pooled[0], None, normalizes)
-    if not of_tokens:
-        raise InvalidInput(
-            "The graph pools its output itself. Leave out --pooling."
-            if pooled
-            else f"The graph's outputs are {files.quoted(ranks)}, so it is no embedding model."
-        )
-    if recipe.obstacle and not spec.pooling:
-        raise InvalidInput(
-            f"{recipe.obstacle}. Export the whole model, so that the graph gives "
-            "sentence_embedding, or choose a plain pooling with --pooling."
-        )
-    return Readout(of_tokens[0], spec.pooling or recipe.pooling, normalizes)
 
 
 def _summary(graph: Graph, context_tokens: int, wanted_tokens: int) -> str:

@@ -80,7 +80,7 @@ def check_version(
         if isinstance(architecture, Foreign) or not capacities.cpu_bytes:
             raise InvalidInput(
                 "Isolated functions run on CPU workers, and here none can run this one. "
-                "Deploy it without --isolated.",
+                "Deploy it with --no-isolated.",
                 param="isolated",
             )
         memory_bytes = capacities.cpu_bytes

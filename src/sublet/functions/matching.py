@@ -1,24 +1,36 @@
 """Which backbone an adapter or a full fine-tune belongs on."""
 
 import contextlib
-import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
 from sublet.deltas import foreign_lora, lora
 from sublet.errors import DamagedArtifact, InvalidInput
+from sublet.functions import adapter_model_config, model_names
 from sublet.functions.backbones import Backbone
+from sublet.functions.options import Resolved
+from sublet.loader import files
 from sublet.loader.config import read_architecture
 from sublet.loader.passthrough import read_passthrough
 from sublet.models.spec import Foreign
 from sublet.store.artifacts import Artifacts
 
 BACKBONES_SHOWN = 5
-HUB_CACHE = re.compile(r"/models--[^/]{1,96}?--([^/]{1,96})/snapshots/")
+
+
+def base_model(folder: Path) -> str | None:
+    """The model that the files were trained or exported from, in the trainer's words."""
+    name = lora.base_model(folder) if lora.is_adapter(folder) else None
+    if not name:
+        config = files.read_optional(folder / files.MODEL_CONFIG, dict[str, Any], {})
+        name = config.get("_name_or_path")
+    return name.strip()[-model_names.MAX_NAME_CHARS :] or None if isinstance(name, str) else None
 
 
 def choose_backbone(
     folder: Path, backbones: list[Backbone], asked: str | None, artifacts: Artifacts
 ) -> Backbone:
+    """By the adapter's shapes, and among those that fit by its base model."""
     misfits = {one.name: _adapter_misfits(folder, one, artifacts) for one in backbones}
     fitting = [backbone for backbone in backbones if not misfits[backbone.name]]
     if asked is not None:
@@ -30,11 +42,11 @@ def choose_backbone(
         raise _refusal(f"The adapter does not fit the backbone {asked!r}: {causes}. {others}")
     if not backbones:
         raise _refusal("There is no backbone yet. The operator adds one: `sublet backbone add`.")
-    base = lora.base_model(folder)
+    base = base_model(folder)
     if not fitting:
         nearest = sorted(misfits, key=lambda name: len(misfits[name]))[:BACKBONES_SHOWN]
         causes = " ".join(f"On {name}: {'; '.join(misfits[name])}." for name in nearest)
-        trained = f" It was trained on {base[:200]!r}." if base else ""
+        trained = f" It was trained on {base!r}." if base else ""
         raise _refusal(f"The adapter fits no backbone here.{trained} {causes}")
     candidates = _named_by(base, fitting) or fitting
     if len(candidates) > 1:
@@ -45,19 +57,33 @@ def choose_backbone(
     return candidates[0]
 
 
-def base_hint(folder: Path, chosen: Backbone, backbones: list[Backbone]) -> str | None:
-    """Models of one shape take each other's adapters, and only the answers show the mistake."""
-    base = lora.base_model(folder)
-    if base is None or _last(base) == _last(_repository(chosen)):
+def check_base(
+    base: str | None, chosen: Backbone, backbones: list[Backbone], resolved: Resolved
+) -> str | None:
+    """Refuse another model's fine-tune, unless the tenant vouches for it. Gives any hint.
+
+    Models of one shape take each other's adapters, and only the answers would show the mistake.
+    """
+    if base is None or _closeness(base, chosen):
         return None
-    others = [backbone for backbone in _named_by(base, backbones) if backbone is not chosen]
-    if not others and not chosen.source and base.startswith(("/", ".")):
-        return None  # a path on the trainer's machine says nothing about uploaded files
-    cure = f"Did you mean --backbone {others[0].name}?" if others else "Check its answers."
-    return (
-        f"The adapter was trained on {base[:200]!r}, but runs on the backbone {chosen.name!r} "
-        f"({chosen.source or 'uploaded files'}). Unless that is the same model, it may answer "
-        f"badly. {cure}"
+    others = _named_by(base, backbones)
+    model = _model(chosen)
+    trained = f"It was trained on {base!r}"
+    backbone = f"the backbone {chosen.name!r} ({model or 'uploaded files'})"
+    is_named = resolved.options.backbone is not None and "backbone" not in resolved.carried
+    if not others and not model_names.is_telling(base, [model or chosen.name]):
+        if is_named or not model or resolved.kind != "lora":
+            return None
+        return f"{trained}, which does not say what model that is. It runs on {backbone}."
+    before = resolved.overruled.base_model
+    is_vouched = "backbone" in resolved.carried and before and model_names.closeness(base, before)
+    if is_named or is_vouched:
+        cure = f" That model is --backbone {others[0].name}." if others else ""
+        return f"{trained}, but runs on {backbone}, as --backbone said.{cure}"
+    cure = f"Use --backbone {others[0].name}" if others else "Ask the operator to add that model"
+    raise _refusal(
+        f"{trained}, and would run on {backbone}, where it may answer badly. {cure}, or give "
+        f"--backbone {chosen.name} if you mean it to run there."
     )
 
 
@@ -72,7 +98,7 @@ def check_fine_tune(
         others = f"It would fit: {_names(fitting)}. " if fitting else ""
         raise _refusal(
             f"The model is no fine-tune of the backbone {asked.name!r}: {'; '.join(causes)}. "
-            f"{others}Without --backbone, it is served whole."
+            f"{others}Without a backbone, it is served whole."
         )
 
 
@@ -103,29 +129,35 @@ def _misfits(folder: Path, backbone: Backbone, artifacts: Artifacts) -> list[str
 
 
 def _adapter_misfits(folder: Path, backbone: Backbone, artifacts: Artifacts) -> list[str]:
-    if not isinstance(backbone.architecture, Foreign):
-        return lora.misfits(folder, backbone.architecture)
+    shape = backbone.architecture
+    if not isinstance(shape, Foreign):
+        causes = lora.misfits(folder, shape)
+        return causes or adapter_model_config.misfits(folder, shape, artifacts.scratch)
     try:
-        return foreign_lora.misfits(folder, read_passthrough(backbone.digest, artifacts))
+        kept = read_passthrough(backbone.digest, artifacts)
     except DamagedArtifact:  # which must not stop deploys on the others
         return ["the backbone is damaged, or was removed"]
+    causes = foreign_lora.misfits(folder, kept)
+    return causes or adapter_model_config.foreign_misfits(folder, kept.config)
 
 
 def _named_by(base: str | None, backbones: list[Backbone]) -> list[Backbone]:
-    """Those with this hub id, or else those that the last part of this id or path names."""
-    if not base:
-        return []
-    exact = [b for b in backbones if _repository(b) == base.lower()]
-    return exact or [b for b in backbones if _last(base) in (b.name.lower(), _last(_repository(b)))]
+    """Those that are this model. The very same id comes before a mirror, and that before a twin."""
+    ranks = [_closeness(base, backbone) if base else 0 for backbone in backbones]
+    return [one for one, rank in zip(backbones, ranks, strict=True) if rank == max(ranks) > 0]
 
 
-def _repository(backbone: Backbone) -> str:
-    return (backbone.source or backbone.name).partition("@")[0].lower()
+def _closeness(base: str, backbone: Backbone) -> int:
+    """The operator's name for it counts, but not against what it is known to be."""
+    model = _model(backbone)
+    rank = model_names.closeness(base, model) if model else 0
+    if model and model_names.is_telling(model, []) and model_names.is_telling(base, [model]):
+        return rank
+    return max(rank, model_names.closeness(base, backbone.name))
 
 
-def _last(path: str) -> str:
-    cached = HUB_CACHE.search(path)
-    return (cached[1] if cached else PurePosixPath(path).name).lower()
+def _model(backbone: Backbone) -> str | None:
+    return backbone.origin or backbone.source
 
 
 def _names(backbones: list[Backbone]) -> str:

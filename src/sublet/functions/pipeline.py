@@ -10,7 +10,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from sublet.deltas import lora
 from sublet.functions import compression, fit
+from sublet.functions.options import Contents
 from sublet.loader.files import GRAPH, wanted_paths
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts, Stored
@@ -30,9 +32,15 @@ class Build:
     artifacts: Artifacts
     progress: compression.StageProgress
 
-    @property
-    def is_graph(self) -> bool:
-        return GRAPH in wanted_paths(path.name for path in self.folder.iterdir())
+
+class Outdated(Exception):
+    """The version that a build took its options from is no longer live, so it starts again."""
+
+
+def contents_of(folder: Path) -> Contents:
+    if GRAPH in wanted_paths(path.name for path in folder.iterdir()):
+        return "graph"
+    return "adapter" if lora.is_adapter(folder) else "model"
 
 
 def capacities(settings: Settings) -> fit.Capacities:

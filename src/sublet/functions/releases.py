@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, Select, func, select
 
 from sublet.deltas.presets import CompressionReport
 from sublet.errors import Conflict, NotFound, TooLarge
+from sublet.functions.options import Declared, Options
 from sublet.functions.specs import Kind
 from sublet.protocol.slo import Slo
 from sublet.store.database import new_id, upsert
@@ -22,7 +23,8 @@ from sublet.text.config import TextConfig
 _VERSIONS = select(
     functions.c.name,
     *versions.c["id", "number", "kind", "source", "size_bytes", "isolated", "keep_alive_s"],
-    *versions.c["context_tokens", "slo", "report", "created_at"],
+    *versions.c["context_tokens", "slo", "report", "options", "declared", "hint", "created_at"],
+    *versions.c["digest", "text", "dimensions"],
     backbones.c.name.label("backbone"),
     (versions.c.number == functions.c.live_version).label("live"),
 ).select_from(functions.join(versions).outerjoin(backbones))
@@ -46,6 +48,9 @@ class Built(msgspec.Struct, frozen=True, kw_only=True):
     keep_alive_s: float
     slo: Slo
     report: CompressionReport | None
+    options: Options | None = None
+    declared: Declared | None = None
+    hint: str | None = None
     created_at: float
 
 
@@ -61,9 +66,29 @@ class Version(msgspec.Struct, frozen=True):
     context_tokens: int
     slo: Slo
     report: CompressionReport | None
+    options: Options | None
+    declared: Declared | None
+    hint: str | None
     created_at: float
+    digest: str
+    text: str  # a TextConfig, as JSON
+    dimensions: int | None
     backbone: str | None
     live: bool
+
+    def chosen(self) -> Options:
+        """Its options. For a version from before they were stored, what its other columns show."""
+        if self.options:
+            return self.options
+        preset = self.report.preset if self.report else None
+        return Options(
+            backbone=self.backbone,
+            isolated=self.isolated and self.kind != "embedding",
+            keep_alive_s=self.keep_alive_s,
+            slo=self.slo,
+            compression="none" if self.kind == "model" and self.backbone else preset,
+            calibration=self.report is not None and self.report.calibration == "file",
+        )
 
 
 def publish(connection: Connection, tenant_id: str, name: str, built: Built) -> int:
@@ -101,6 +126,15 @@ def page(connection: Connection, tenant_id: str, after: str, limit: int) -> list
 def exists(connection: Connection, tenant_id: str, name: str) -> bool:
     query = select(functions.c.live_version).filter_by(tenant_id=tenant_id, name=name)
     return connection.scalar(query) is not None
+
+
+def live_version(connection: Connection, tenant_id: str, name: str) -> Version | None:
+    query = _VERSIONS.where(
+        functions.c.tenant_id == tenant_id,
+        functions.c.name == name,
+        versions.c.number == functions.c.live_version,
+    )
+    return next(iter(_versions(connection, query)), None)
 
 
 def history(connection: Connection, tenant_id: str, name: str) -> list[Version]:

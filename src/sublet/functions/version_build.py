@@ -11,14 +11,26 @@ from sublet import limits, system
 from sublet.deltas import foreign_lora, lora
 from sublet.deltas.presets import DEFAULT_PRESET, CompressionReport
 from sublet.errors import InvalidInput
-from sublet.functions import backbones, collection, compression, fit, matching, pipeline, releases
+from sublet.functions import (
+    backbones,
+    collection,
+    compression,
+    effect,
+    fit,
+    matching,
+    pipeline,
+    releases,
+    succession,
+)
 from sublet.functions.backbones import Backbone
+from sublet.functions.options import Declared, Resolved
 from sublet.functions.pipeline import Build, Publish
-from sublet.functions.specs import FunctionSpec, Kind
+from sublet.functions.specs import FunctionSpec
 from sublet.loader import passthrough
 from sublet.loader.config import read_architecture
 from sublet.loader.graphs import Graph
 from sublet.loader.models import pack_model
+from sublet.loader.packed import PackedFile
 from sublet.models.spec import Architecture, Foreign
 from sublet.store.artifacts import Stored
 from sublet.text.config import TextConfig
@@ -35,19 +47,30 @@ class Packed(NamedTuple):
     vocab_size: int
     context_tokens: int
     report: CompressionReport | None = None
+    declared: Declared = Declared()
     hint: str | None = None
 
 
 def run(build: Build, spec: FunctionSpec) -> Publish:
-    is_graph = build.is_graph
-    spec.check_options(is_graph)
-    kind: Kind = "embedding" if is_graph else spec.kind(lora.is_adapter(build.folder))
+    with build.database.reading() as connection:
+        live = releases.live_version(connection, spec.tenant_id, spec.name)
+    resolved = succession.resolve(spec, pipeline.contents_of(build.folder), live, build.artifacts)
+    kind, options = resolved.kind, resolved.options
+    if not spec.force:
+        succession.check_task(live, kind)
     packers = {"lora": _adapter, "delta": _delta, "model": _whole_model, "embedding": _embedding}
-    packed = packers[kind](build, spec)
-    _check_fit(build, spec, kind, packed)
+    with resolved.explaining():
+        packed = packers[kind](build, spec, resolved)
+        _check_fit(build, spec, resolved, packed)
+    backbone, text, shape = packed.backbone, packed.text, packed.architecture
+    dimensions = shape.dimensions if isinstance(shape, Graph) else None
+    if not spec.force:
+        succession.check_calls(live, text, dimensions)
+    hints = [packed.hint]
+    if backbone and kind != "model":
+        hints.append(_check_effect(build, spec, packed.weights, backbone))
     if kind == "model":
         pipeline.profile(build, packed.weights)
-    backbone, text, shape = packed.backbone, packed.text, packed.architecture
     shares_tokenizer = backbone and text.tokenizer == backbone.text.tokenizer
     built = releases.Built(
         id=build.id,
@@ -60,32 +83,40 @@ def run(build: Build, spec: FunctionSpec) -> Publish:
         text=text,
         vocab_size=packed.vocab_size,
         context_tokens=packed.context_tokens,
-        dimensions=shape.dimensions if isinstance(shape, Graph) else None,
-        isolated=spec.isolated or is_graph,
-        keep_alive_s=spec.keep_alive_s,
-        slo=spec.slo,
+        dimensions=dimensions,
+        isolated=options.isolated or kind == "embedding",
+        keep_alive_s=options.keep_alive_s,
+        slo=options.slo,
         report=packed.report,
+        options=options,
+        declared=packed.declared,
+        hint=" ".join(filter(None, hints)) or None,
         created_at=time.time(),
     )
 
     def publish(connection: Connection) -> dict[str, Any]:
         if backbone:
             _check_present(connection, backbone)
+        if releases.live_version(connection, spec.tenant_id, spec.name) != live:
+            raise pipeline.Outdated
         return {
             "version": releases.publish(connection, spec.tenant_id, spec.name, built),
             "kind": kind,
             "backbone": backbone.name if backbone else None,
             "size_bytes": built.size_bytes,
             "report": msgspec.to_builtins(packed.report),
-            "hint": packed.hint,
+            "hint": built.hint,
+            "carried_over": sorted(resolved.carried),
         }
 
     return publish
 
 
-def _adapter(build: Build, spec: FunctionSpec) -> Packed:
-    choices = _all_backbones(build)
-    backbone = matching.choose_backbone(build.folder, choices, spec.backbone, build.artifacts)
+def _adapter(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
+    choices, asked = _all_backbones(build), resolved.options.backbone
+    backbone = matching.choose_backbone(build.folder, choices, asked, build.artifacts)
+    declared = Declared(base_model=matching.base_model(build.folder))
+    hint = matching.check_base(declared.base_model, backbone, choices, resolved)
     _claim(build, backbone)
     if isinstance(backbone.architecture, Foreign):
         stored = foreign_lora.pack_adapter(build.folder, backbone.digest, build.artifacts)
@@ -93,66 +124,81 @@ def _adapter(build: Build, spec: FunctionSpec) -> Packed:
     else:
         stored, vocab_size = lora.pack_adapter(build.folder, backbone.digest, build.artifacts)
     text = pack_text(build.folder, build.artifacts, vocab_size, backbone.text)
-    hint = matching.base_hint(build.folder, backbone, choices)
     shape, context_tokens = backbone.architecture, backbone.context_tokens
-    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, hint=hint)
+    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
 
 
-def _delta(build: Build, spec: FunctionSpec) -> Packed:
-    assert spec.backbone is not None and spec.compression != "none"
-    backbone = _fine_tuned_backbone(build, spec.backbone)
+def _delta(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
+    options = resolved.options
+    assert options.compression != "none"
+    backbone, declared, hint = _fine_tuned_backbone(build, resolved)
     vocab_size = read_architecture(build.folder).vocab_size
     text = pack_text(build.folder, build.artifacts, vocab_size, backbone.text)
     task = compression.Task(
         folder=str(build.folder),
         backbone=backbone.digest,
         text=text,
-        preset=spec.compression or DEFAULT_PRESET,
-        max_kl=spec.max_kl,
-        calibration=str(build.calibration) if spec.calibration else None,
+        preset=options.compression or DEFAULT_PRESET,
+        max_kl=options.max_kl,
+        calibration=str(build.calibration) if options.calibration else None,
     )
     stored, report = compression.run(
         task, backbone, _caps(build, spec), build.settings, build.artifacts, build.progress
     )
     shape, context_tokens = backbone.architecture, backbone.context_tokens
-    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, report)
+    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, report, declared, hint)
 
 
-def _whole_model(build: Build, spec: FunctionSpec) -> Packed:
+def _whole_model(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
     """A backbone gives it only its prices, and whatever text the folder lacks."""
-    backbone = None if spec.backbone is None else _fine_tuned_backbone(build, spec.backbone)
+    backbone, declared, hint = None, Declared(), None
+    if resolved.options.backbone is not None:
+        backbone, declared, hint = _fine_tuned_backbone(build, resolved)
     packing = partial(build.progress, "packing")
-    stored, architecture = pack_model(build.folder, "auto", build.artifacts, packing)
-    vocab_size = architecture.vocab_size
+    stored, shape = pack_model(build.folder, "auto", build.artifacts, packing)
+    vocab_size = shape.vocab_size
     text = pack_text(build.folder, build.artifacts, vocab_size, backbone.text if backbone else None)
     longest = backbone.context_tokens if backbone else limits.DEFAULT_CONTEXT_TOKENS
-    hint = None
-    if backbone is None and spec.compression is None:
+    if backbone is None and resolved.options.compression is None:
         hint = matching.delta_hint(build.folder, _all_backbones(build), build.artifacts)
-    context_tokens = min(architecture.max_positions, longest)
-    return Packed(backbone, architecture, stored, text, vocab_size, context_tokens, hint=hint)
+    context_tokens = min(shape.max_positions, longest)
+    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
 
 
-def _embedding(build: Build, spec: FunctionSpec) -> Packed:
+def _embedding(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
     from sublet.functions import embedding  # here, so that the idle job process does without it
 
     threads = build.settings.threads or system.usable_cores()
-    made = embedding.build(build.folder, spec, threads, build.artifacts)
+    made = embedding.build(build.folder, resolved, threads, build.artifacts)
     sizes = made.graph.vocab_size, made.context_tokens
-    return Packed(None, made.graph, made.weights, made.text, *sizes, hint=made.hint)
+    return Packed(None, made.graph, made.weights, made.text, *sizes, None, made.declared, made.hint)
 
 
-def _check_fit(build: Build, spec: FunctionSpec, kind: Kind, packed: Packed) -> None:
+def _check_effect(
+    build: Build, spec: FunctionSpec, variant: Stored, backbone: Backbone
+) -> str | None:
+    """Gives the hint of one that is forced."""
+    opened = (PackedFile.open(build.artifacts.path(d)) for d in (variant.digest, backbone.digest))
+    if (cause := effect.why_none(*opened)) is None:
+        return None
+    message = f"This fine-tune has no effect on the backbone {backbone.name!r}: {cause}"
+    if spec.force:
+        return f"{message}."
+    raise InvalidInput(f"{message}, or give --force.", param="force", code="no_effect")
+
+
+def _check_fit(build: Build, spec: FunctionSpec, resolved: Resolved, packed: Packed) -> None:
     if isinstance(packed.architecture, Graph):
         capacities = pipeline.capacities(build.settings)
         fit.check_graph(packed.architecture.memory_bytes, _caps(build, spec), capacities)
         return
-    backbone_bytes = packed.backbone.size_bytes if packed.backbone and kind != "model" else 0
+    is_whole = resolved.kind == "model"
+    backbone_bytes = packed.backbone.size_bytes if packed.backbone and not is_whole else 0
     fit.check_version(
         own_bytes=packed.weights.size_bytes,
         shared_bytes=backbone_bytes + packed.text.size_bytes,
         architecture=packed.architecture,
-        isolated=spec.isolated,
+        isolated=resolved.options.isolated,
         caps=_caps(build, spec),
         capacities=pipeline.capacities(build.settings),
     )
@@ -168,12 +214,16 @@ def _all_backbones(build: Build) -> list[Backbone]:
         return backbones.page(connection)
 
 
-def _fine_tuned_backbone(build: Build, name: str) -> Backbone:
+def _fine_tuned_backbone(build: Build, resolved: Resolved) -> tuple[Backbone, Declared, str | None]:
+    """With what the files call it, and any hint."""
+    assert resolved.options.backbone is not None
     with build.database.reading() as connection:
-        backbone = backbones.get(connection, name)
+        backbone = backbones.get(connection, resolved.options.backbone)
     _claim(build, backbone)
-    matching.check_fine_tune(build.folder, backbone, _all_backbones(build), build.artifacts)
-    return backbone
+    choices, base = _all_backbones(build), matching.base_model(build.folder)
+    matching.check_fine_tune(build.folder, backbone, choices, build.artifacts)
+    hint = matching.check_base(base, backbone, choices, resolved)
+    return backbone, Declared(base_model=base), hint
 
 
 def _claim(build: Build, backbone: Backbone) -> None:

@@ -1,7 +1,7 @@
 """An ONNX embedding model: what its folder says about it, and its packed file."""
 
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -50,9 +50,9 @@ class Graph(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Recipe(NamedTuple):
-    pooling: Pooling
+    pooling: Pooling | None  # this and `normalizes` are None if the files do not say
     obstacle: str | None  # what it asks for that we cannot do outside the graph
-    normalizes: bool
+    normalizes: bool | None
     lowercases: bool
     context_tokens: int
 
@@ -71,16 +71,14 @@ class Settings(msgspec.Struct):
 
 
 def read_recipe(folder: Path) -> Recipe:
-    """What sentence-transformers' files say. Without them: the mean, normalised."""
+    """What sentence-transformers' files say."""
     listed = files.read_optional(folder / files.MODULES, list[Module], [])
     modules = {module.type.rpartition(".")[2] for module in listed}
     modes = _pooling_modes(folder)
     obstacle = None
     if others := sorted(modules - KNOWN_MODULES):
         obstacle = f"{files.MODULES} lists the module {files.quoted(others)}"
-    elif "Pooling" in modules and not (folder / files.POOLING_CONFIG).exists():
-        obstacle = f"{files.MODULES} lists a pooling, but 1_Pooling/config.json is missing"
-    elif len(modes) != 1 or modes[0] not in POOLINGS:
+    elif modes is not None and (len(modes) != 1 or modes[0] not in POOLINGS):
         obstacle = f"The pooling's config.json asks for {files.quoted(modes) or 'no mode'}"
     own, tokenizer, model = (
         files.read_optional(folder / name, Settings, {})
@@ -89,9 +87,9 @@ def read_recipe(folder: Path) -> Recipe:
     lengths = (own.max_seq_length or tokenizer.model_max_length, model.max_position_embeddings)
     longest = min(filter(None, lengths), default=DEFAULT_CONTEXT_TOKENS)
     return Recipe(
-        pooling="mean" if obstacle else POOLINGS[modes[0]],
+        pooling=POOLINGS[modes[0]] if modes and not obstacle else None,
         obstacle=obstacle,
-        normalizes=not modules or "Normalize" in modules,
+        normalizes="Normalize" in modules if modules else None,
         lowercases=bool(own.do_lower_case),
         context_tokens=int(min(longest, limits.MAX_EMBEDDING_CONTEXT_TOKENS)),
     )
@@ -116,10 +114,10 @@ def normalized(vectors: Floats) -> Floats:
     return unit
 
 
-def _pooling_modes(folder: Path) -> list[str]:
-    config = files.read_optional(
-        folder / files.POOLING_CONFIG, dict[str, Any], {"pooling_mode": "mean"}
-    )
+def _pooling_modes(folder: Path) -> list[str] | None:
+    if not (folder / files.POOLING_CONFIG).exists():
+        return None
+    config = files.read_json(folder / files.POOLING_CONFIG)
     if named := config.get("pooling_mode"):
         return list(map(str, named if isinstance(named, list) else [named]))
     prefix = "pooling_mode_"

@@ -10,13 +10,13 @@ from sqlalchemy import Connection
 
 from sublet import limits
 from sublet.api.common import uploads
-from sublet.api.common.auth import services_of
+from sublet.api.common.auth import note, services_of
 from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management import shapes
 from sublet.api.management.shapes import After, BuildView, Deleted, Fields, Limit, Money, Page
 from sublet.billing import prices
 from sublet.billing.money import Prices, format_price, parse_price
-from sublet.functions import backbones
+from sublet.functions import backbones, model_names
 from sublet.functions.backbones import Backbone
 from sublet.functions.specs import BackboneSpec
 from sublet.loader.weights import Precision
@@ -42,7 +42,11 @@ class PriceFields(Fields, frozen=True, kw_only=True):
         return {name: str(price) for name, price in given.items() if price is not None}
 
 
-class NewBackbone(PriceFields, frozen=True, kw_only=True):
+class BackboneFields(PriceFields, frozen=True, kw_only=True):
+    origin: Annotated[str, Meta(min_length=1, max_length=model_names.MAX_NAME_CHARS)] | None = None
+
+
+class NewBackbone(BackboneFields, frozen=True, kw_only=True):
     name: str
     source: str | None = None
     precision: Precision = "auto"
@@ -53,6 +57,7 @@ class BackboneView(msgspec.Struct, kw_only=True):
     name: str
     status: str = "ready"
     source: str | None
+    origin: str | None
     architecture: str
     precision: str
     digest: str
@@ -70,11 +75,13 @@ async def add_backbone(request: Request) -> Response:
         spec = BackboneSpec(
             name=fields.name,
             source=fields.source,
+            origin=fields.origin,
             precision=fields.precision,
             context_tokens=fields.context_tokens,
             prices=Prices.parse(**fields.texts()),
         )
         job = await deploys.submit(services_of(request), spec, arrival, None)
+    note(request, build_id=job.id)
     return shapes.build_response(job, router.prefix, 202)
 
 
@@ -98,10 +105,11 @@ async def show_backbone(request: Request, name: str) -> Response:
     return json_response(_view(request, backbone))
 
 
-@router.patch("/{name}", openapi_extra=describe(PriceFields, BackboneView))
+@router.patch("/{name}", openapi_extra=describe(BackboneFields, BackboneView))
 async def change_prices(request: Request, name: str) -> Response:
-    """From now on, by a rule in the price book. An input price alone holds for cached tokens."""
-    texts = (await read_json(request, PriceFields)).texts()
+    """Prices change by a rule in the price book. An input price alone holds for cached tokens."""
+    fields = await read_json(request, BackboneFields)
+    texts = fields.texts()
     changes = {f"{kind}_picousd": parse_price(texts[kind], f"price_{kind}") for kind in texts}
     if "input" in texts:
         changes.setdefault("cached_picousd", changes["input_picousd"])
@@ -112,6 +120,8 @@ async def change_prices(request: Request, name: str) -> Response:
         current = ledger.prices.updated(connection).of_backbone(name, first, now)
         if (changed := msgspec.structs.replace(current, **changes)) != current:
             prices.add(connection, prices.Scope(backbone=name), changed, None, None, now)
+        if fields.origin:
+            backbones.set_origin(connection, name, fields.origin)
 
     await services_of(request).database.write(change)
     await ledger.refresh()
@@ -131,6 +141,7 @@ def _view(request: Request, backbone: Backbone) -> BackboneView:
     return BackboneView(
         name=backbone.name,
         source=backbone.source,
+        origin=backbone.origin,
         architecture=backbone.architecture.family,
         precision=backbone.precision,
         digest=backbone.digest,

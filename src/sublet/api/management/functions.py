@@ -4,18 +4,19 @@ from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Path, Request, Response
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from sublet import limits
 from sublet.api.common import uploads
-from sublet.api.common.auth import Authenticated, services_of
+from sublet.api.common.auth import Authenticated, note, services_of
 from sublet.api.common.bodies import describe, json_response, read_json
-from sublet.api.common.slo import SloFields
+from sublet.api.common.slo import Milliseconds
 from sublet.api.management import shapes
 from sublet.api.management.shapes import After, BuildView, Deleted, Fields, Limit, Page
 from sublet.deltas.presets import CompressionReport
 from sublet.errors import Forbidden
 from sublet.functions import releases
+from sublet.functions.options import Options
 from sublet.functions.releases import Version
 from sublet.functions.specs import Compression, FunctionSpec, Kind
 from sublet.loader.files import Pooling
@@ -31,18 +32,29 @@ MAX_VERSION = (1 << 31) - 1
 router = APIRouter(prefix="/functions", tags=["functions"])
 
 
+class SloChanges(Fields, frozen=True, kw_only=True):
+    ttft_ms: Milliseconds | UnsetType | None = UNSET
+    tbt_ms: Milliseconds | UnsetType | None = UNSET
+    deadline_ms: Milliseconds | UnsetType | None = UNSET
+    strict: bool | UnsetType | None = UNSET
+
+
 class Deploy(Fields, frozen=True, kw_only=True):
+    """An option that is left out carries over from the live version. Null gives its default."""
+
     name: str
     source: str | None = None
     hf_token: Annotated[str, Meta(max_length=limits.MAX_FIELD_BYTES)] | None = None
-    backbone: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)] | None = None
-    isolated: bool = False
-    keep_alive_s: Seconds = limits.DEFAULT_KEEP_ALIVE_S
-    slo: SloFields | None = None
-    compression: Compression | None = None
-    max_kl: Annotated[float, Meta(gt=0, le=limits.MAX_KL)] | None = None
-    pooling: Pooling | None = None
-    normalize: bool | None = None
+    force: bool = False
+    backbone: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)] | UnsetType | None = UNSET
+    isolated: bool | UnsetType | None = UNSET
+    keep_alive_s: Seconds | UnsetType | None = UNSET
+    slo: SloChanges | UnsetType | None = UNSET
+    compression: Compression | UnsetType | None = UNSET
+    max_kl: Annotated[float, Meta(gt=0, le=limits.MAX_KL)] | UnsetType | None = UNSET
+    calibration: UnsetType | None = UNSET  # a form can have a file here
+    pooling: Pooling | UnsetType | None = UNSET
+    normalize: bool | UnsetType | None = UNSET
 
 
 class Rollback(Fields, frozen=True):
@@ -64,6 +76,8 @@ class VersionView(msgspec.Struct, kw_only=True):
     context_tokens: int
     slo: Slo
     report: CompressionReport | None
+    options: Options  # what the next deploy starts from, if this version is live
+    hint: str | None
     created_at: int
 
 
@@ -85,21 +99,14 @@ async def deploy(request: Request, caller: Authenticated) -> Response:
         async with uploads.receive(request, Deploy, grow) as (fields, arrival):
             if fields.isolated and tenant.max_isolated == 0:
                 raise Forbidden("The operator allows you no isolated instances.", param="isolated")
-            spec = FunctionSpec(
-                tenant_id=tenant.id,
-                name=fields.name,
-                source=fields.source,
-                backbone=fields.backbone,
-                isolated=fields.isolated,
-                keep_alive_s=fields.keep_alive_s,
-                slo=Slo(**fields.slo.chosen()) if fields.slo else Slo(),
-                compression=fields.compression,
-                max_kl=fields.max_kl,
-                calibration=arrival.has_calibration,
-                pooling=fields.pooling,
-                normalize=fields.normalize,
+            given = msgspec.to_builtins(fields) | {"tenant_id": tenant.id}
+            token = given.pop("hf_token")
+            if arrival.has_calibration:
+                given["calibration"] = True
+            job = await deploys.submit(
+                services, msgspec.convert(given, FunctionSpec), arrival, token
             )
-            job = await deploys.submit(services, spec, arrival, fields.hf_token)
+    note(request, build_id=job.id)
     return shapes.build_response(job, _path(tenant), 202)
 
 
@@ -172,6 +179,8 @@ async def _views(services: Services, tenant: Tenant, versions: list[Version]) ->
             context_tokens=version.context_tokens,
             slo=version.slo,
             report=version.report,
+            options=version.chosen(),
+            hint=version.hint,
             created_at=int(version.created_at),
         )
         for version in versions

@@ -51,6 +51,7 @@ class BuildView(msgspec.Struct, kw_only=True):
     size_bytes: int | None = None
     report: CompressionReport | None = None  # of a delta
     hint: str | None = None
+    carried_over: list[str] = []  # the options that it took from the version before
 
 
 def page_response(items: Sequence[Any], limit: int) -> Response:

@@ -2,26 +2,30 @@
 
 import shutil
 import time
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import msgspec
 
 from sublet import system
 from sublet.deltas import lora
-from sublet.functions import backbone_build, pipeline, releases, version_build
+from sublet.functions import backbone_build, pipeline, releases, succession, version_build
 from sublet.functions.collection import ClaimingArtifacts
-from sublet.functions.specs import BackboneSpec, Spec
+from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
 from sublet.loader.config import read_architecture
+from sublet.loader.files import ADAPTER_CONFIG
 from sublet.platform import faults
 from sublet.platform.building import sources
 from sublet.platform.jobs import jobs, staging
 from sublet.platform.jobs.jobs import Job
 from sublet.platform.jobs.staging import Staging
+from sublet.platform.tenants import audit
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
 
 REPORT_EVERY_S = 0.25
+DOWNLOAD = "download"  # outside the scratch folder, so that the next attempt carries it on
 
 
 class Reporter:
@@ -50,14 +54,20 @@ def attempt(settings: Settings, database: Database, store: Artifacts, job: Job) 
             _build(settings, database, store, job, folder)
         except jobs.Superseded:
             return  # the folder may be another attempt's now
+        except pipeline.Outdated:
+            with database.writing() as connection:
+                jobs.requeue(connection, job)
+            return
         except Exception as error:
             if faults.is_outage(error):
                 raise
             if isinstance(error, OSError) and error.errno in faults.DISK_FULL:
-                shutil.rmtree(folder.scratch, ignore_errors=True)  # room to record the failure
+                for part in (folder.scratch, folder.root / DOWNLOAD):  # room to record the failure
+                    shutil.rmtree(part, ignore_errors=True)
             with database.writing() as connection:
                 if not jobs.fail(connection, job, faults.explain(error, job.id)):
                     return
+                audit.settle(connection)
         folder.remove()
 
 
@@ -70,6 +80,8 @@ def _build(
     if spec.source and not any(folder.files.iterdir()):
         _download(settings, database, job, spec, folder, progress)
     folder.token.unlink(missing_ok=True)
+    if isinstance(spec, FunctionSpec):
+        _check_lane(database, job, spec, folder.files)
     if lora.is_adapter(folder.files):  # which is packed with no report on the way
         folder.check_disk(sum(path.stat().st_size for path in folder.files.iterdir()))
     artifacts = ClaimingArtifacts(store, database, job.id, folder.scratch)
@@ -83,6 +95,20 @@ def _build(
         publish = version_build.run(build, spec)
     with database.writing() as connection:
         jobs.succeed(connection, job, publish(connection))
+        audit.settle(connection)
+
+
+def _check_lane(database: Database, job: Job, spec: FunctionSpec, folder: Path) -> None:
+    """Hand a whole model to its own lane. The files and the live version say which that is."""
+    contents = pipeline.contents_of(folder)
+    with database.reading() as connection:
+        live = releases.live_version(connection, spec.tenant_id, spec.name)
+    kind = succession.resolve(spec, contents, live).kind
+    lane = "model" if kind == "embedding" else kind
+    if lane not in ("lora", job.lane):
+        with database.writing() as connection:
+            jobs.requeue(connection, job, lane=lane)
+        raise jobs.Superseded
 
 
 def _download(
@@ -94,7 +120,7 @@ def _download(
     progress: Reporter,
 ) -> None:
     """The files appear all at once, so an attempt that finds them need not fetch them again."""
-    into = folder.scratch / "download"
+    into = folder.root / DOWNLOAD
     report = partial(progress, "downloading")
     report(0.0)
     if isinstance(spec, BackboneSpec):
@@ -104,13 +130,14 @@ def _download(
         with database.reading() as connection:
             room_bytes = releases.room_bytes(connection, spec.tenant_id)
 
+        @cache
+        def check_lane() -> None:
+            """The settings come first, so the first weights show whether this is a whole model."""
+            if not (into / ADAPTER_CONFIG).exists():
+                _check_lane(database, job, spec, into)
+
         def watch(done: float) -> None:
-            """The settings come first, so the first weights show what kind of model this is."""
-            kind = spec.kind(lora.is_adapter(into))
-            if kind != "lora" and job.lane != kind:
-                with database.writing() as connection:
-                    jobs.requeue(connection, job, lane=kind)
-                raise jobs.Superseded
+            check_lane()
             releases.check_room(sum(path.stat().st_size for path in into.iterdir()), room_bytes)
             report(done)
 

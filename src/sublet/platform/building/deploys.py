@@ -10,8 +10,9 @@ from sqlalchemy import Connection
 
 from sublet import limits
 from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
-from sublet.functions import backbones, releases
+from sublet.functions import backbones, releases, succession
 from sublet.functions.names import check_name
+from sublet.functions.options import Contents
 from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
 from sublet.loader import files
 from sublet.platform import faults
@@ -60,13 +61,13 @@ async def submit(services: Services, spec: Spec, arrival: Arrival, token: str | 
     def accept(connection: Connection) -> Job:
         job = jobs.add(connection, new)
         if job.id == new.id:
-            _admit(connection, spec, job.owner)
+            _admit(connection, spec, job)
             staging.hand_over(settings, job.id)
         return job
 
     is_needed = False
     try:
-        await asyncio.to_thread(staging.secure, settings, services.blobs, new.id)
+        await services.transfers.run(new.owner, staging.secure, settings, services.blobs, new.id)
         job = await services.database.write(accept)
         is_needed = job.id == new.id
     except BaseException as error:  # a commit that gave no answer may have happened
@@ -75,7 +76,7 @@ async def submit(services: Services, spec: Spec, arrival: Arrival, token: str | 
     finally:
         if not is_needed:
             with faults.despite_outage():
-                await asyncio.to_thread(staging.withdraw, services.blobs, new.id)
+                await services.transfers.run(new.owner, staging.withdraw, services.blobs, new.id)
     services.queue.announce(job.id)
     return job
 
@@ -119,18 +120,21 @@ def _new_job(spec: Spec, arrival: Arrival) -> Job:
 
 
 def _lane(spec: Spec, arrival: Arrival) -> jobs.Lane:
+    """A guess, which the build corrects."""
     if isinstance(spec, BackboneSpec):
         if arrival.has_calibration:
             raise InvalidInput("A backbone takes no calibration file.", param="calibration")
         return "backbone"
-    if spec.source is None:
-        return spec.kind(is_adapter=files.ADAPTER_WEIGHTS in arrival.names)
-    spec.kind(is_adapter=False)  # what a whole model refuses, an adapter refuses too
-    return "download"
+    if spec.source is not None:
+        return "download"
+    if files.names_an_adapter(arrival.names):
+        return "lora"
+    return "delta" if spec.backbone and spec.compression != "none" else "model"
 
 
-def _admit(connection: Connection, spec: Spec, owner: str) -> None:
+def _admit(connection: Connection, spec: Spec, job: Job) -> None:
     """Refuse now whatever the build would refuse without opening a file."""
+    owner = job.owner
     waiting, upload_bytes = jobs.backlog(connection, owner)
     if waiting > limits.MAX_WAITING_BUILDS:
         raise Overloaded(f"{limits.MAX_WAITING_BUILDS} of your builds are waiting. Try later.")
@@ -139,9 +143,25 @@ def _admit(connection: Connection, spec: Spec, owner: str) -> None:
         return
     releases.check_room(upload_bytes, releases.room_bytes(connection, owner))
     tenants.check_function_room(connection, owner, spec.name)
-    if spec.backbone is not None:
+    if waiting == 1:  # or else an earlier build may yet change what carries over
+        _check_options(connection, spec, job.lane)
+    if isinstance(spec.backbone, str):
         backbones.get(connection, spec.backbone)
     if backbones.exists(connection, spec.name) and not releases.exists(
         connection, owner, spec.name
     ):
         raise Conflict(f"{spec.name!r} is a backbone's name. Choose another.", param="name")
+
+
+def _check_options(connection: Connection, spec: FunctionSpec, lane: jobs.Lane) -> None:
+    """Refuse those that suit nothing that the files can turn out to be."""
+    live = releases.live_version(connection, spec.tenant_id, spec.name)
+    possible: list[Contents] = ["adapter"] if lane == "lora" else ["model", "adapter", "graph"]
+    refusals = []
+    for contents in possible:
+        try:
+            succession.resolve(spec, contents, live)
+            return
+        except InvalidInput as refusal:
+            refusals.append(refusal)
+    raise refusals[0]

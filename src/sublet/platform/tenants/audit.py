@@ -1,7 +1,7 @@
 """The audit log: who did what to which tenant, and how it ended.
 
 An entry is written before its action, so nothing is done unrecorded. One whose gateway died
-meanwhile stays "started".
+meanwhile stays "started". So does one that queued a build, until that ends.
 """
 
 import time
@@ -14,6 +14,7 @@ from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.platform import clock
 from sublet.platform.observability.logs import without_keys
+from sublet.store.tables.jobs import jobs
 from sublet.store.tables.tenancy import audit_log, tenants
 
 OPERATOR = "operator"
@@ -57,7 +58,21 @@ def end(connection: Connection, id: str, outcome: str, details: dict[str, Any]) 
         for name, value in details.items()
         if value is not None and not name.endswith(("token", "secret", "password", "api_key"))
     }
-    connection.execute(audit_log.update().filter_by(id=id).values(outcome=outcome, details=kept))
+    build = kept.get("build_id")
+    ending = {"outcome": "started" if build else outcome, "awaited_build": build, "details": kept}
+    connection.execute(audit_log.update().filter_by(id=id).values(ending))
+    settle(connection)  # its build may have ended already, or it may have cancelled others
+
+
+def settle(connection: Connection) -> None:
+    """Give each entry whose build has ended the outcome of that."""
+    query = select(jobs.c.id, jobs.c.error).where(
+        jobs.c.id.in_(select(audit_log.c.awaited_build).where(audit_log.c.awaited_build > "")),
+        jobs.c.finished_at.is_not(None),
+    )
+    for build, error in connection.execute(query).all():
+        ending = {"outcome": error["code"] if error else "ok", "awaited_build": None}
+        connection.execute(audit_log.update().filter_by(awaited_build=build).values(ending))
 
 
 def attribute(connection: Connection, id: str, tenant_id: str) -> None:

@@ -21,6 +21,7 @@ backbones = Table(
     Column("id", String, primary_key=True),
     Column("name", String, nullable=False, unique=True),
     Column("source", String),  # a hub id; null for an upload
+    Column("origin", String),  # the model that it is, if its source does not say
     Column("precision", String, nullable=False),
     Column("digest", String, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
@@ -68,6 +69,9 @@ versions = Table(
     Column("keep_alive_s", Double, nullable=False),
     Column("slo", JSON, nullable=False),
     Column("report", JSON),  # of a delta
+    Column("options", JSON),  # what the tenant chose; null in older versions
+    Column("declared", JSON),  # what its files said instead
+    Column("hint", String),
     Column("created_at", Double, nullable=False),
     UniqueConstraint("function_id", "number"),
 )

@@ -63,6 +63,7 @@ audit_log = Table(
     Column("path", String, nullable=False),
     Column("details", JSON, nullable=False),
     Column("outcome", String, nullable=False),
+    Column("awaited_build", String, index=True),  # whose end will be the outcome
     Column("created_at", Double, nullable=False, index=True),
     Index("audit_log_of_tenant", "tenant_id", "sequence"),
 )

@@ -45,7 +45,15 @@ export function addBackbone(page) {
     verb: "Add",
     nameHint: "Every tenant can call it by this name.",
     fields: select("Precision", "precision", ["auto", "exact", "bf16", "int8"]),
-    more: [input("Context in tokens", "context_tokens", { type: "number", min: 2 }), priceFields()],
+    more: [
+      input("Context in tokens", "context_tokens", { type: "number", min: 2 }),
+      input("Origin", "origin", {
+        placeholder: "owner/name",
+        hint: "The model that it is, if its folder’s name does not say.",
+      }),
+      priceFields(),
+    ],
+    adjust: (given, folder) => (folder ? { origin: folder, ...given } : given),
     result: ({ name }) =>
       card(null, empty(`${name} is ready`, "Tenants can call it and deploy on it.", done)),
   });

@@ -10,12 +10,16 @@ import { button, card, toast } from "./ui.js";
 const POLL_MS = 400;
 const OUTAGE_PATIENCE_MS = 30_000; // a build outlives a restart of the server
 
-/** `adjust` turns the form's values into fields. `result` takes the form's place at the end. */
+/**
+ * `adjust` turns the form's values into fields, given the folder's name if one was chosen.
+ * `result` takes the form's place at the end.
+ */
 export function buildForm(page, { url, verb, nameHint, fields, more, adjust, result }) {
-  let files = [];
+  let [files, folder] = [[], null];
   const picker = folderPicker((chosen, folderName) => {
-    files = chosen;
+    [files, folder] = [chosen, chosen.length ? folderName : null];
     element.elements.name.value ||= folderName;
+    element.elements.name.dispatchEvent(new Event("input", { bubbles: true }));
   });
   const controls = h(
     "fieldset.stack",
@@ -45,10 +49,8 @@ export function buildForm(page, { url, verb, nameHint, fields, more, adjust, res
     controls.disabled = true;
     try {
       const show = (...state) => patch(progress, bar(...state));
-      fill(
-        whole,
-        result(await follow(await send(url, adjust?.(given) ?? given, files, show), show)),
-      );
+      const accepted = await send(url, adjust(given, folder), files, show);
+      fill(whole, result(await follow(accepted, show)));
       if (page.signal.aborted) toast(`${given.name} is ready.`);
       whole.querySelector("a.primary").focus();
     } catch (error) {

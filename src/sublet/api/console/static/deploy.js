@@ -1,8 +1,8 @@
 // Deploys the next version of a function.
 
-import { get, path } from "./api.js";
+import { all, get, path } from "./api.js";
 import { buildForm } from "./build.js";
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { bytes } from "./format.js";
 import { checkbox, input, select } from "./forms.js";
 import { report } from "./function.js";
@@ -12,79 +12,113 @@ import { back, card, empty, heading } from "./ui.js";
 const BACKBONE_HINT = "An adapter finds its own. Name one to compress a full fine-tune against it.";
 const PRESETS = [["", "Default (balanced)"], "quality", "balanced", "smallest", "none"];
 const POOLINGS = [["", "The model’s own"], "mean", "cls", "last", "max"];
+const NORMALIZE = [["", "As the model does"], ["true", "Yes"], ["false", "No"]];
 const SLO_TIMES = {
   ttft_ms: "first token",
   tbt_ms: "each next token",
   deadline_ms: "whole answer",
 };
+const SLO = [...Object.keys(SLO_TIMES), "strict"];
+const CARRIED = ["compression", "max_kl", "keep_alive_s", "pooling", "normalize", "isolated"];
+const AUTOMATIC = "*"; // which no backbone can be called
 
+/**
+ * The form shows the options of the function that it names, but sends only those that were edited.
+ * The server carries the others over.
+ */
 export async function deploy(page) {
-  // Options belong to a version, so the form starts with those of the live one.
-  const name = page.query.get("name");
-  const live = name ? await get(path`v1/functions/${name}`) : { slo: {} };
-  const form = buildForm(page, {
+  const functions = await all("v1/functions", "name");
+  const edited = new Set();
+  const note = h("div.stack");
+  const whole = buildForm(page, {
     url: "v1/functions",
     verb: "Deploy",
     nameHint: "What calls give as their model. A name that you have gets a new version.",
-    fields: await backboneField(page, live.backbone),
-    more: options(live),
-    adjust: ({ ttft_ms, tbt_ms, deadline_ms, strict, ...rest }) => {
-      const slo = JSON.stringify({ ttft_ms, tbt_ms, deadline_ms, strict });
-      return slo === "{}" ? rest : { ...rest, slo };
-    },
+    fields: await backboneField(page),
+    more: options(),
+    adjust: (given) => changes(given, edited),
     result,
   });
+  const form = whole.querySelector("form");
+  form.querySelector("details").before(note);
+  function showLive() {
+    const live = functions.find(({ name }) => name === form.elements.name.value);
+    showOptions(form, live?.options, edited);
+    const text = live && `This replaces ${live.name}@${live.version}, and keeps its options.`;
+    fill(note, live && h("p.muted", `${text} Edit one to change it, or clear it for its default.`));
+  }
+  form.oninput = ({ target }) => (target.name === "name" ? showLive() : edited.add(target.name));
+  showLive();
   const summary =
     "A LoRA adapter, a full fine-tune or an embedding model. It goes live once it is built.";
-  return [back("Functions", "#/functions"), heading("Deploy", summary), form];
+  return [back("Functions", "#/functions"), heading("Deploy", summary), whole];
+}
+
+function showOptions(form, options, edited) {
+  const values = { ...options, ...options?.slo };
+  for (const name of [...CARRIED, ...SLO].filter((name) => !edited.has(name))) {
+    const control = form.elements[name];
+    if (control.type === "checkbox") control.checked = Boolean(values[name]);
+    else control.value = values[name] ?? "";
+  }
+  // Not filled in, since choosing a backbone vouches for it, and keeping one does not.
+  const { backbone, uncalibrated } = form.elements;
+  const kept = options?.backbone ? `${options.backbone}, as now` : "Automatic";
+  if (backbone.options) {
+    backbone.options[0].text = kept;
+    backbone.options[1].hidden = !options?.backbone;
+  } else backbone.placeholder = options?.backbone ? `${kept}; or ${AUTOMATIC} for automatic` : kept;
+  uncalibrated.parentNode.hidden = !options?.calibration;
+}
+
+/** An empty field gives its option the default. */
+function changes(given, edited) {
+  const { backbone, uncalibrated, ...rest } = given;
+  const isEdited = (name) => edited.has(name);
+  const slo = SLO.filter(isEdited).map((name) => [name, given[name] ?? null]);
+  return Object.fromEntries([
+    ...(uncalibrated ? [["calibration", ""]] : []),
+    ...Object.entries(rest).filter(([name]) => !CARRIED.includes(name) && !SLO.includes(name)),
+    ...CARRIED.filter(isEdited).map((name) => [name, given[name] ?? ""]),
+    ...(slo.length ? [["slo", JSON.stringify(Object.fromEntries(slo))]] : []),
+    ...(backbone ? [["backbone", backbone === AUTOMATIC ? "" : backbone]] : []),
+  ]);
 }
 
 /** Only a key that may call models can list them. */
-async function backboneField(page, value) {
-  const attributes = { value, hint: BACKBONE_HINT };
+async function backboneField(page) {
+  const attributes = { hint: BACKBONE_HINT };
   if (!page.user.scopes.includes("infer")) return input("Backbone", "backbone", attributes);
   const backbones = (await get("v1/models")).data.filter(({ version }) => version === null);
-  return select(
-    "Backbone",
-    "backbone",
-    [["", "Automatic"], ...backbones.map(({ id }) => id)],
-    attributes,
-  );
+  const choices = ["", [AUTOMATIC, "Automatic"], ...backbones.map(({ id }) => id)];
+  return select("Backbone", "backbone", choices, attributes);
 }
 
-function options(live) {
-  const number = (label, name, value, hint) =>
-    input(label, name, { type: "number", step: "any", min: 0, value, hint });
-  const preset = live.kind === "model" && live.backbone ? "none" : live.report?.preset;
+function options() {
+  const number = (label, name, hint) =>
+    input(label, name, { type: "number", step: "any", min: 0, hint });
   return [
     select("Compression", "compression", PRESETS, {
-      value: preset,
       hint: "For a full fine-tune with a backbone.",
     }),
-    number("Max KL divergence", "max_kl", null, "Nats a token. Past this, compressing fails."),
+    number("Max KL divergence", "max_kl", "Nats a token. Past this, compressing fails."),
     input("Calibration chats", "calibration", {
       type: "file",
       hint: "JSON lines, like the real calls.",
     }),
+    checkbox("Do without chats", "uncalibrated", {
+      hint: "The live version’s were not kept. Send them again, or tick this.",
+    }),
     Object.entries(SLO_TIMES).map(([name, what]) =>
-      number(`SLO: ${what}`, name, live.slo[name], "In milliseconds."),
+      number(`SLO: ${what}`, name, "In milliseconds."),
     ),
-    number(
-      "Keep-alive",
-      "keep_alive_s",
-      live.keep_alive_s,
-      "Seconds that it stays warm after a call.",
-    ),
+    number("Keep-alive", "keep_alive_s", "Seconds that it stays warm after a call."),
     select("Pooling", "pooling", POOLINGS, { hint: "For an embedding model." }),
+    select("Normalise", "normalize", NORMALIZE, { hint: "Its vectors, to length 1." }),
     input("Hub token", "hf_token", { type: "password", hint: "For a private source." }),
-    checkbox("Strict SLO", "strict", {
-      checked: live.slo.strict,
-      hint: "Refuse a call that would start late.",
-    }),
-    checkbox("Isolated", "isolated", {
-      checked: live.isolated,
-      hint: "Run it in a process of its own.",
-    }),
+    checkbox("Strict SLO", "strict", { hint: "Refuse a call that would start late." }),
+    checkbox("Isolated", "isolated", { hint: "Run it in a process of its own." }),
+    checkbox("Force", "force", { hint: "Even if it has no effect, or breaks this name’s calls." }),
   ];
 }
 

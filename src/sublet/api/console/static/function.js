@@ -36,6 +36,7 @@ export async function oneFunction(page, name) {
         h("a.button.primary", { href: path`#/deploy?name=${name}` }, "Deploy a new version"),
       ),
       card(null, details(found)),
+      found.hint && h("p.notice", found.hint),
       report(asked ?? found),
       card("Versions", versions(page, url, found)),
       card("Call it", copyable(example(page.user.base_url, found))),
@@ -115,7 +116,10 @@ function versions(page, url, found) {
       Version: (row) => h("span.name", `${name}@${row.version}`, row.live && badge("live")),
       State: ({ state }) => badge(state),
       Kind: kindOf,
-      Source: ({ source }) => h("span.wrap", source ?? "Upload"),
+      Source: ({ source, hint, live }) => [
+        h("span.wrap", source ?? "Upload"),
+        !live && hint && h("small.muted.wrap", hint),
+      ],
       "#Size": ({ size_bytes }) => bytes(size_bytes),
       Deployed: ({ created_at }) => when(created_at),
       Actions: (row) =>

@@ -1,0 +1,60 @@
+"""What a new version takes from the live one, and what it owes to that one's callers."""
+
+import contextlib
+
+import msgspec
+
+from sublet.errors import DamagedArtifact, InvalidInput
+from sublet.functions import options
+from sublet.functions.options import Contents, Declared, Options, Resolved
+from sublet.functions.releases import Version
+from sublet.functions.specs import FunctionSpec, Kind
+from sublet.loader.graphs import Graph
+from sublet.loader.packed import PackedFile
+from sublet.store.artifacts import Artifacts
+from sublet.text.config import TextConfig
+
+
+def resolve(
+    spec: FunctionSpec, contents: Contents, live: Version | None, artifacts: Artifacts | None = None
+) -> Resolved:
+    """`artifacts` has the pooling of a version from before options were stored."""
+    if live is None:
+        return options.resolve(spec, contents, Options(), Declared())
+    chosen = live.chosen()
+    if artifacts and live.options is None and live.kind == "embedding":
+        with contextlib.suppress(DamagedArtifact):  # which this deploy may be meant to repair
+            used = PackedFile.open(artifacts.path(live.digest)).index(Graph).readout
+            chosen = msgspec.structs.replace(
+                chosen, pooling=used.pooling, normalize=used.normalizes
+            )
+    return options.resolve(spec, contents, chosen, live.declared or Declared())
+
+
+def check_task(live: Version | None, kind: Kind) -> None:
+    if live and _task(live.kind) != _task(kind):
+        raise _refusal(live, f"is {_task(live.kind)}, and this is {_task(kind)}", "every call")
+
+
+def check_calls(live: Version | None, text: TextConfig, dimensions: int | None) -> None:
+    """Refuse a model of the same task that still could not answer as the live one does."""
+    if live is None:
+        return
+    if dimensions != live.dimensions:
+        sizes = f"has {live.dimensions} dimensions, and this has {dimensions}"
+        raise _refusal(live, sizes, "every comparison with its vectors")
+    if msgspec.json.decode(live.text, type=TextConfig).templates and not text.templates:
+        raise _refusal(live, "has a chat template, and this has none", "every chat")
+
+
+def _task(kind: Kind) -> str:
+    return "an embedding model" if kind == "embedding" else "a language model"
+
+
+def _refusal(live: Version, difference: str, victims: str) -> InvalidInput:
+    return InvalidInput(
+        f"{live.name}@{live.number} {difference}, so {victims} would fail. Deploy it under another "
+        "name, or give --force to replace it all the same.",
+        param="force",
+        code="task_changed",
+    )
