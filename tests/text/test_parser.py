@@ -117,9 +117,17 @@ def test_a_run_of_spaces_is_not_read_again_for_each_token():
     assert parse(HERMES, parts) == [("text", "".join(parts))]
 
 
+def test_json_is_followed_only_as_far_as_its_tokens_pay_for():
+    def parts(token):
+        return ['<tool_call>{"name": "g", "arguments": {"a": [', *[token] * 5000, "1]}}", " Done"]
+
+    assert parse(HERMES, parts('["\\n"],'))[-1] == ("text", "Done")
+    assert parse(HERMES, parts("[]," * 100))[-1][1].endswith("1]}} Done")
+
+
 def test_calls_past_the_limit_are_text():
     call = f"<tool_call>{G}"
-    *calls, rest = parse(HERMES, [call] * (MAX_ANSWER_CALLS + 2))
+    *calls, rest = parse(HERMES, call * (MAX_ANSWER_CALLS + 2))
     assert (calls, rest) == (EMPTY * MAX_ANSWER_CALLS, ("text", call * 2))
 
 

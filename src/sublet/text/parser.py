@@ -17,7 +17,11 @@ _TYPE = r'\s*"type"\s*:\s*"function"\s*,'
 HEAD = re.compile(rf'\{{(?:{_TYPE})?\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:')
 FIRST_KEY = re.compile(r'\{\s*"(?:name|type)"\s*:')
 HEAD_KEYS = 3
-MAX_SKIPPED = 64  # spaces and markers in a row, each of which is slow to read. The rest is text
+MARKS = '"\\{}[]:'
+MARK = re.compile(f"[{re.escape(MARKS)}]")
+# A step reads one mark of JSON or skips one space. A tenant's own token can hold thousands, so
+# tokens earn steps, many times what real ones need. With none left, nothing more is looked for.
+FIRST_STEPS, STEPS_PER_TOKEN, STEPS_PER_CALL = 1024, 16, 32
 # LIMIT: tool calls that are read in one answer, sound or not; what follows them is text
 MAX_ANSWER_CALLS = 256
 
@@ -42,17 +46,21 @@ class _Nesting:
 
     def scan(self, text: str, depth: int, stops: str = "") -> int | None:
         """How much of the text closes all but `depth` brackets, or ends with one of `stops`."""
-        for count, character in enumerate(text, 1):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif character == '"':
+        escaped_at = 0 if self._is_escaped else -1
+        self._is_escaped = False
+        for mark in MARK.finditer(text):
+            character = mark[0]
+            if mark.start() == escaped_at:
+                continue
+            if character == '"':
                 self._in_string = not self._in_string
             elif self._in_string:
-                self._is_escaped = character == "\\"
+                escaped_at = mark.end() if character == "\\" else -1
             else:
                 self.depth += (character in "{[") - (character in "}]")
                 if self.depth <= depth or character in stops:
-                    return count
+                    return mark.end()
+        self._is_escaped = escaped_at == len(text)
         return None
 
 
@@ -66,11 +74,13 @@ class Parser:
         self._finish: str | None = None
         self._pieces: list[Piece] = []
         self._attempts = 0  # at reading a call
+        self._steps = FIRST_STEPS  # that are left
         self._reading = self._answer()
 
     def feed(self, text: str, finish: str | None = None) -> list[Piece]:
         """The pieces that became certain. `finish` is the reason, with the last of the text."""
         self._text, self._finish, self._pieces = self._text + text, finish, []
+        self._steps += STEPS_PER_TOKEN * (self._steps >= 0)
         was_thinking = self._is_thinking
         next(self._reading, None)
         self.reasoning_tokens += was_thinking or self._is_thinking
@@ -95,19 +105,20 @@ class Parser:
             yield from self._calls(dialect, opener)
 
     def _may_call(self) -> bool:
-        return self._attempts < MAX_ANSWER_CALLS
+        return self._attempts < MAX_ANSWER_CALLS and self._steps >= 0
 
     def _calls(self, dialect: ToolCallFormat, opener: str) -> Reading[None]:
         """What turns out to be no call of a known tool is text, unless it was only cut short."""
         unused = opener
         while self._may_call():
             self._attempts += 1
+            self._steps -= STEPS_PER_CALL
             unused += yield from self._skip(["[", "]", ",", ";", *dialect.markers])
             if self._text.startswith("{"):
                 if source := (yield from self._call(is_announced=bool(opener or self.calls))):
                     unused += source
                     break
-            elif dialect is not MISTRAL_NAMED or not (yield from self._named_call()):
+            elif dialect != MISTRAL_NAMED or not (yield from self._named_call()):
                 break
             unused = ""
         is_cut = self._finish == "length" and not self._text and bool(opener)
@@ -174,7 +185,8 @@ class Parser:
         """Reads JSON, and emits it as it comes if it has a `kind`."""
         parts = []
         while True:
-            count = nesting.scan(self._text, depth, stops)
+            self._steps -= sum(map(self._text.count, MARKS))
+            count = nesting.scan(self._text, depth, stops) if self._steps >= 0 else None
             parts.append(self._cut(count or len(self._text)))
             self._emit(kind, parts[-1])
             if count or self._finish:
@@ -211,12 +223,11 @@ class Parser:
         return self._cut(max(map(len, found), default=0))
 
     def _skip(self, options: Sequence[str] = ()) -> Reading[str]:
-        """Reads a run of space and these options."""
+        """Reads any run of space and these options."""
         skipped = ""
-        for _ in range(MAX_SKIPPED):
-            if not (taken := (yield from self._take([*" \n\r\t", *options]))):
-                break
+        while self._steps >= 0 and (taken := (yield from self._take([*" \n\r\t", *options]))):
             skipped += taken
+            self._steps -= 1
         return skipped
 
     def _cut(self, count: int) -> str:

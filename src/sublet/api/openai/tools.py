@@ -188,18 +188,16 @@ def make_chat(
 
 
 def check_results(messages: list[Message], param: str) -> list[Message]:
-    """Each tool result must answer an earlier call, whose name some templates want with it."""
-    names: dict[str, str] = {}
+    """Each tool result must answer an earlier call."""
+    ids: set[str] = set()
     for message in messages:
-        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-        if message["role"] == "tool":
-            if (id := message["tool_call_id"]) not in names:
-                raise InvalidInput(
-                    f"{param} has a tool's result for {id[: limits.MAX_NAME_CHARS]!r}, and no "
-                    "earlier tool call has that id.",
-                    param=param,
-                )
-            message["name"] = names[id]
+        ids.update(call["id"] for call in message.get("tool_calls", ()))
+        if message["role"] == "tool" and (id := message["tool_call_id"]) not in ids:
+            raise InvalidInput(
+                f"{param} has a tool's result for {id[: limits.MAX_NAME_CHARS]!r}, and no earlier "
+                "tool call has that id.",
+                param=param,
+            )
     return messages
 
 
