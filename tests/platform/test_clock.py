@@ -38,7 +38,7 @@ def test_keys_and_files_outlast_a_jump(plane, monkeypatch):
     key = acme.ok("POST", "keys", json={"expires_at": int(wall()) + 3600})["api_key"]
     id = acme.ok("POST", "files", data={"purpose": "batch"}, files={"file": b"{}"})["id"]
     monkeypatch.setattr(time, "time", lambda: wall() + YEAR_S)
-    chores.Chores(plane.settings, plane.database).run_due()
+    chores.Chores(chores.of_the_store(plane.settings), plane.database).run_due()
     assert Account(plane, key, "/v1").ok("GET", f"files/{id}/content") == {}
     files.collect(plane.database, plane.services.blobs, time.time())
     assert acme.send("GET", f"files/{id}").status_code == 404

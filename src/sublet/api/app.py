@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from sublet.api.common import auth, failures
+from sublet.api.common import auth, deliveries, failures
 from sublet.api.console import routes as console
 from sublet.api.management import audit, backbones, billing, functions, keys, operations, tenants
 from sublet.api.openai import batches, files, routes
@@ -63,7 +63,8 @@ def create_app(settings: Settings) -> FastAPI:
             RequestValidationError: failures.refuse_parameter,
         },
     )
-    app.add_middleware(failures.Envelope)
+    app.add_middleware(deliveries.Deliveries)
+    app.add_middleware(failures.Envelope)  # the outermost
     # Guards go on whole routers, so that no route can be left without one.
     for guard, routers in (
         (auth.for_calls(), [routes.calls_router]),

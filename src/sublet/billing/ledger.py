@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 from sublet.billing import holds, journal, leases
 from sublet.billing.holds import Ending, Hold, Operation
 from sublet.billing.prices import PriceBook
+from sublet.billing.unsent import UnsentReplies
 from sublet.billing.usage import Usage
 from sublet.errors import Unavailable
 from sublet.store.database import OUTAGE, Database
@@ -30,10 +31,14 @@ class Ledger:
     """An operation is queued when it is called, and happens even if its caller is cancelled."""
 
     def __init__(
-        self, database: Database, seat: str | None = None, journal_folder: Path | None = None
+        self,
+        database: Database,
+        seat: str | None = None,
+        journal_folder: Path | None = None,
+        unsent: UnsentReplies | None = None,
     ) -> None:
         """Without a `seat`, a killed gateway's holds are released when its lease lapses."""
-        self._database, self._journal_folder = database, journal_folder
+        self._database, self._journal_folder, self._unsent = database, journal_folder, unsent
         self._lease = leases.Lease(seat)
         self._book = PriceBook()
         self._waiting: list[tuple[Operation, asyncio.Future[Outcome]]] = []
@@ -100,8 +105,10 @@ class Ledger:
         """
         if id in self._deferred:
             self._deferred[id].append(usage)
-        else:
-            await self._perform(Ending(id, "posted", usage, delivered))
+            return
+        if self._unsent:
+            self._unsent.charging(id)
+        await self._perform(Ending(id, "posted", usage, delivered))
 
     async def post_with(
         self, change: Callable[[Connection], None], charges: Mapping[str, Usage]
@@ -235,6 +242,8 @@ class Ledger:
             except Exception:
                 log.exception("The hold %s could not be ended.", self._unwritten[0].id)
             del self._unwritten[0]
+        if self._unsent:
+            self._unsent.refund(self._database)
 
     def _leave(self) -> None:
         self._catch_up()

@@ -1,11 +1,13 @@
 """Who uses each artifact, and the removal of those that nobody does.
 
-A build claims a digest before it stores the file, and the collector deletes a file inside the
-transaction that deletes its row. So neither can come between the other's two steps, and
-no crash leaves a file without a row.
+A build claims a digest before it stores the file, and no claim is made between the collector's
+last look and its deleting the file: PostgreSQL locks the row, and for SQLite they take turns. The
+row goes last, so no crash leaves a file without one.
 """
 
 import contextlib
+import fcntl
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +35,7 @@ class ClaimingArtifacts:
         self.scratch = scratch
 
     def put(self, source: Path, digest: str) -> None:
-        with self._database.writing() as connection:
+        with _turn(self._store), self._database.writing() as connection:
             claim(connection, self._owner_id, digest)
         self._store.put(source, digest)
 
@@ -61,6 +63,7 @@ def collect(database: Database, store: Store, now: float) -> None:
         select(holds.c.target_id).where(IS_OPEN)
     )
     with database.reading() as connection:
+        is_sqlite = connection.dialect.name == "sqlite"
         owners = connection.scalars(abandoned.distinct().limit(MAX_BATCH)).all()
         digests = connection.scalars(
             select(uses.c.digest).where(is_spent).distinct().limit(MAX_BATCH)
@@ -71,15 +74,31 @@ def collect(database: Database, store: Store, now: float) -> None:
                 uses.update().where(uses.c.owner_id.in_(owners)), {"released_at": now}
             )
     for digest in digests:
-        # Not serial, so that nobody waits for S3 but a build that claims this very digest.
-        with _held_open(store, digest), database.writing(serial=False) as connection:
-            connection.execute(select(artifacts).filter_by(digest=digest).with_for_update())
-            connection.execute(uses.delete().where(uses.c.digest == digest, is_spent))
-            is_used = exists().where(uses.c.digest == digest)
-            if connection.execute(
-                artifacts.delete().filter_by(digest=digest).where(~is_used)
-            ).rowcount:
+        own, row = uses.c.digest == digest, select(artifacts).filter_by(digest=digest)
+        # S3 may hang, so this holds no more than the row. A writer would hold all of SQLite.
+        deciding = database.reading() if is_sqlite else database.writing(serial=False)
+        with _turn(store), _held_open(store, digest), deciding as connection:
+            connection.execute(row.with_for_update())
+            spent = connection.scalars(select(uses.c.owner_id).where(own, is_spent)).all()
+            is_used = exists().where(own, uses.c.owner_id.not_in(spent))
+            if not (is_kept := connection.scalar(select(is_used))):
                 store.delete(digest)
+        with database.writing(serial=False) as connection:
+            connection.execute(row.with_for_update())
+            connection.execute(uses.delete().where(own, uses.c.owner_id.in_(spent)))
+            if not is_kept:
+                connection.execute(artifacts.delete().filter_by(digest=digest).where(~is_used))
+
+
+@contextlib.contextmanager
+def _turn(store: Artifacts) -> Iterator[None]:
+    """Among this machine's processes, which are all that share an SQLite database."""
+    descriptor = os.open(store.scratch, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

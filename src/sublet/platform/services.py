@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sublet.billing import tiers
 from sublet.billing.ledger import Ledger
+from sublet.billing.unsent import UnsentReplies
 from sublet.functions import routing
 from sublet.platform.calls.demand import Demand
 from sublet.platform.calls.nodes import Nodes
@@ -45,7 +46,10 @@ class Services:
         self._fetchers = _storage_pool(threads=16)
         self._fetching: dict[str, asyncio.Task[Path]] = {}
         seat = seat or _gateways_seat(settings)
-        self.ledger = Ledger(self.database, seat, Path(settings.data) / "journal")
+        data = Path(settings.data)
+        # A batch needs none, as its results are stored with their charges.
+        self.unsent = UnsentReplies(data / "unsent") if self._is_gateway else None
+        self.ledger = Ledger(self.database, seat, data / "journal", self.unsent)
         self.keyring = Keyring(self.database)
         self.counts = open_counts(settings)
         self.nodes = Nodes(settings)
@@ -77,6 +81,8 @@ class Services:
         await self.ledger.wait_for_endings(SETTLE_S)
         await self.nodes.close()
         await self.ledger.stop()
+        if self.unsent:
+            self.unsent.close()
         self.database.close()
 
     async def resolve(self, caller: Caller, model: str) -> routing.Model:

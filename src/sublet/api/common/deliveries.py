@@ -4,11 +4,15 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sublet.api.common.bodies import EVENT_STREAM
 from sublet.billing.unsent import UnsentReplies
 
 
 class Deliveries:
-    """A reply is lost if it never began, or was an HTTP error, while its client still waited."""
+    """A reply is lost if its client still waited, and got an HTTP error or not all of it.
+
+    A stream that has begun pays for what it delivered.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -18,7 +22,7 @@ class Deliveries:
             await self._app(scope, receive, send)
             return
         unsent: UnsentReplies = scope["app"].state.services.unsent
-        id, is_owed = scope["request_id"], True
+        id, is_owed, is_answer = scope["request_id"], True, False
 
         async def watched_receive() -> Message:
             nonlocal is_owed
@@ -27,12 +31,14 @@ class Deliveries:
             return message
 
         async def watched_send(message: Message) -> None:
-            nonlocal is_owed
-            if "status" in message:
-                is_owed &= message["status"] >= 400
-            elif unsent.is_charged(id) and not message.get("more_body"):
+            nonlocal is_owed, is_answer
+            if message["type"] == "http.response.start":
+                is_answer = message["status"] < 400
+                is_owed &= (b"content-type", EVENT_STREAM.encode()) not in message["headers"]
+            elif is_answer and unsent.is_charged(id) and not message.get("more_body"):
                 await send({**message, "more_body": True})
                 await send({"type": "http.response.body"})  # waits while much is still buffered
+                is_owed = False
                 await asyncio.sleep(0)  # the event loop writes at the end of its turn
                 return
             await send(message)

@@ -1,9 +1,8 @@
-"""Periodic work. Every job process has this list, and the database says which of them does what.
+"""Periodic work. Every job process has these lists, and the database says which of them does what.
 
 A chore must bear being cut short, and being done again.
 """
 
-import functools
 import logging
 import time
 from collections.abc import Callable
@@ -38,7 +37,8 @@ class Chore(NamedTuple):
     is_local: bool = False  # for each machine to do
 
 
-def listed(settings: Settings) -> list[Chore]:
+def of_the_store(settings: Settings) -> list[Chore]:
+    """Those that may wait for S3."""
     artifacts, blobs = open_artifacts(settings), open_blobs(settings)
     return [
         Chore("artifacts", 2, lambda database, now: collection.collect(database, artifacts, now)),
@@ -46,6 +46,11 @@ def listed(settings: Settings) -> list[Chore]:
         Chore("uploads", 4, lambda database, now: staging.collect(database, blobs, now)),
         Chore("files", 4, lambda database, now: files.collect(database, blobs, now)),
         Chore("parts", 2, lambda database, now: parts.collect(database, blobs, now)),
+    ]
+
+
+def of_the_database(settings: Settings) -> list[Chore]:
+    return [
         Chore("old results", 4, old_results.sweep),
         Chore("records", storage.MEASURE_EVERY_S, storage.measure_active),
         Chore("large records", 3600, storage.measure_large),
@@ -64,14 +69,9 @@ def _tend_disk(settings: Settings) -> None:
 
 
 class Chores:
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self._settings, self._database = settings, database
+    def __init__(self, listed: list[Chore], database: Database) -> None:
+        self._listed, self._database = listed, database
         self._look_at_s: dict[str, float] = {}
-
-    @functools.cached_property
-    def _listed(self) -> list[Chore]:
-        """Opened late, so that a Celery worker is forked before S3's client exists."""
-        return listed(self._settings)
 
     def run_due(self) -> None:
         for chore in self._listed:
