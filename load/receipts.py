@@ -30,7 +30,9 @@ SETTLE_S = 60  # a killed gateway's lease takes up to 40 s to lapse
 class Receipt(msgspec.Struct, kw_only=True):
     seed: int = 0  # of the prompt
     id: str | None = None
+    is_stream: bool = False
     text: str = ""
+    tokens: int = 0  # that it received, if it asked for log-probabilities
     usage: dict | None = None  # only if the client read the response to its end
     error: str | None = None
     times_s: list[float] = []  # of its events, on the machine's monotonic clock
@@ -48,12 +50,13 @@ class Plan(msgspec.Struct, kw_only=True):
     models: list[str]
     tokens: tuple[int, int]
     streamed_share: float = 1.0
+    fields: dict = {}  # for each request's body
     path: str = ""  # of the receipts
 
 
 def call(url: str, key: str, model: str, seed: int, tokens: int, streams=True, **fields) -> Receipt:
     """A greedy completion, with no retry. A failure is in the receipt."""
-    receipt = Receipt(seed=seed)
+    receipt = Receipt(seed=seed, is_stream=streams)
     prompt = random.Random(seed).choices(PROMPT_TOKEN_IDS, k=PROMPT_TOKENS)
     body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
     body["ignore_eos"] = True
@@ -69,7 +72,9 @@ def call(url: str, key: str, model: str, seed: int, tokens: int, streams=True, *
                     receipt.error = last["error"]["code"]
                     return receipt
                 receipt.times_s.append(time.monotonic())
-                receipt.text += "".join(choice["text"] for choice in last["choices"])
+                for choice in last["choices"]:
+                    receipt.text += choice["text"]
+                    receipt.tokens += len((choice["logprobs"] or {}).get("tokens", ()))
             receipt.usage = last["usage"]
     except (OSError, ValueError, http.client.HTTPException) as error:
         receipt.error = type(error).__name__

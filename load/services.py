@@ -19,7 +19,8 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -91,6 +92,15 @@ class Service:
     def restart(self) -> None:
         self.stop()
         self.start()
+
+    @contextmanager
+    def hung(self) -> Iterator[None]:
+        """It takes connections and answers none."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     @property
     def log(self) -> str:

@@ -67,7 +67,7 @@ PARTS = (
     _case("ledger", "overhead", "One call", 0.4),
     _case("ledger", "rate", "The ledger alone", 0.3),
     _case("ledger", "size", "A large ledger", 0.3),
-    Part("faults", "Random kills under calls, deploys and batches", "faults", 3.5, False),
+    Part("faults", "Random faults under calls, deploys and batches", "faults", 9.5, False),
     Part("structured", "Structured output", "structured", 1.3),
     Part("embeddings", "Embeddings, 32 texts a call", "embeddings", 1.5),
     Part("batches", "Batches", "batches", 1.7),

@@ -24,7 +24,7 @@ class Audited(locust.User):
         draw = random.Random(seed)
         url, key, model = map(draw.choice, (PLAN.urls, PLAN.keys, PLAN.models))
         tokens, streams = draw.randint(*PLAN.tokens), draw.random() < PLAN.streamed_share
-        receipt = receipts.call(url, key, model, seed, tokens, streams)
+        receipt = receipts.call(url, key, model, seed, tokens, streams, **PLAN.fields)
         with Path(PLAN.path).open("ab") as file:
             file.write(msgspec.json.encode(receipt) + b"\n")
         if receipt.error:

@@ -12,7 +12,7 @@ from sublet.loader import retries
 from sublet.loader.hub import DEADLINES, check_id, fetch, fetch_settings
 from testbed import models
 from testbed.folders import edit_json
-from tests.support.hub import LISTING_FAULTS, MockHub
+from testbed.hub import LISTING_FAULTS, MockHub
 
 REPO, WEIGHTS = "acme/tiny", "model.safetensors"
 

@@ -11,15 +11,15 @@ from redis import Redis
 
 from sublet.platform.jobs import broker, jobs, runner
 from sublet.store.opening import open_blobs
+from testbed import hub as mock_hub
 from testbed.server import is_gone, wait_until
-from tests.support import hub as mock_hub
 from tests.support.control import open_plane, two_adapters
 
 __all__ = ["two_adapters"]  # a fixture
 
 MAIN = """
 from sublet.cli.processes import job_role
-from sublet.platform.background import chores, job_process, runner
+from sublet.platform.jobs import chores, job_process, runner
 from sublet.settings import Settings
 import os
 runner.BEAT_EVERY_S = runner.OUTAGE_DELAY_S = 0.2
