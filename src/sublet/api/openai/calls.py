@@ -41,7 +41,7 @@ def reply_to(services: Services, caller: Caller, url: str, fields: Json, id: str
 
 
 async def prepare(reply: Reply, reserve: Reserve) -> None:
-    await reply.call.check()
+    await reply.call.check()  # cheap refusals come first
     await reply.prepare(reserve)
 
 

@@ -14,7 +14,6 @@ from sublet.api.openai.parameters import HARMLESS, NEUTRAL, ServiceTier, schedul
 from sublet.api.openai.replies import Growing, Json, Reply, Reserve
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
-from sublet.platform.calls.call import Outputs
 from sublet.platform.calls.embeddings import EmbeddingCall, Inputs
 from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
@@ -61,14 +60,10 @@ class EmbeddingReply(Reply):
         request = body.to_request(id)
         super().__init__(EmbeddingCall(services, caller, request, inputs, body.dimensions))
         self._inputs = len(inputs)
-        self._outputs: Outputs = []
         self._format = _base64 if body.encoding_format == "base64" else _floats
 
     async def prepare(self, reserve: Reserve) -> None:
         reserve(self._inputs * (self.call.model.dimensions or 0) * FLOAT_BYTES)
-
-    def take(self, batch: Outputs) -> None:
-        self._outputs += batch
 
     def whole(self) -> Json:
         data = Growing([])
@@ -86,7 +81,7 @@ class EmbeddingReply(Reply):
         yield written + b"]," + msgspec.json.encode(self._rest())[1:]
 
     def _rows(self) -> Iterator[list[Json]]:
-        vectors = self.call.vectors(self._outputs)
+        vectors = self.call.vectors()
         step = max(1, NUMBERS_AT_ONCE // vectors.shape[1])
         for start in range(0, len(vectors), step):
             yield [

@@ -34,7 +34,7 @@ class EmbeddingCall(BilledCall):
         self._texts, self._dimensions = inputs, dimensions
         self._awaited: dict[int, list[int]] = {}  # the inputs' indices, by stream
 
-    def vectors(self, batch: Outputs) -> Floats:
+    def vectors(self) -> Floats:
         """Once the call has ended: a row for each input."""
         if self._awaited:
             raise InvalidInput("The call was cancelled.")
