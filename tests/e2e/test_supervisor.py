@@ -68,6 +68,7 @@ def test_secrets_stay_private(own):
 
 
 def test_a_second_server_is_refused_and_the_first_goes_on(own):
+    (own.data / "lock").unlink()
     second = own.cli("serve", "--port", "0")
     assert second.returncode == 1
     assert "Another server is using" in second.stderr

@@ -29,6 +29,7 @@ from sublet.platform.batch.line_calls import LineCall
 from sublet.platform.batch.outputs import Outputs
 from sublet.platform.batch.results import Keeper, Result
 from sublet.platform.tenants import keys, tenants
+from sublet.store import disk
 from sublet.store.database import OUTAGE
 from sublet.store.tables import batches as tables
 from testbed.batches import COMPLETIONS, jsonl, line
@@ -245,6 +246,15 @@ def test_a_lost_part_and_a_list_with_no_room_do_not_keep_the_rest_back(long, mon
     batch, answers, errors = long.publish()
     assert (numbers(answers), [row["error"]["code"] for row in errors]) == ([2], ["result_lost"])
     assert [error["code"] for error in batch["errors"]["data"]] == ["unanswered_not_listed"]
+
+
+@ONE_DATABASE
+def test_a_batch_is_cancelled_with_all_its_lines_on_a_full_disk(long, monkeypatch):
+    long.keep([2, 1])
+    monkeypatch.setattr(disk, "free_bytes", lambda _: 0)
+    assert long.account.send("POST", "batches").json()["error"]["code"] == "disk_full"
+    batch, answers, errors = long.publish()
+    assert (batch["status"], numbers(answers + errors)) == ("cancelled", list(range(1, 61)))
 
 
 @pytest.mark.parametrize(

@@ -140,8 +140,11 @@ def test_an_outage_is_unavailable_and_ends_by_itself(counting, postgres):
     with pytest.raises(Unavailable) as refusal:
         add_one(counting)
     assert str(postgres.port) not in refusal.value.message
+    with pytest.raises(Unavailable):
+        counting.check_writable()
     postgres.start()
     add_one(counting)
+    counting.check_writable()
     postgres.restart()  # which leaves dead connections in the pool
     add_one(counting)
     with counting.reading() as connection:

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import httpx
-import openai
 import pytest
 
 from sublet import limits
@@ -81,14 +80,12 @@ def room_is_given_back_on_a_full_disk(server, adapter):
     file = client.files.create(file=b"{}", purpose="batch")
     batch = submit(client, jsonl([SHORT] * 4 + [SHORT | {"max_tokens": 200}] * 2000))
     wait_for(client, batch, lambda batch: batch.request_counts.completed)
-    server.kill()
+    server.stop()
     with filled(server.data):
         server.start()
         fill(server.data)
         ready = httpx.get(f"{server.url}/readyz")
         assert (ready.status_code, ready.json()["error"]["code"]) == (503, "disk_full")
-        with contextlib.suppress(openai.ConflictError):  # it may have found the disk full first
-            client.batches.cancel(batch.id)
         assert all(check_accounted(tenant, client, wait_for(client, batch)))
         fill(server.data)
         client.files.delete(file.id)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import time
 
 import pytest
 
@@ -75,3 +76,16 @@ def test_the_room_of_deleted_rows_returns_to_the_disk(settings, monkeypatch, sta
         assert path.stat().st_size > ROWS
         sqlite_file.shrink(path)
         assert path.stat().st_size <= empty_bytes + 16384
+
+
+def test_the_copy_from_before_a_migration_goes_when_it_is_old_or_in_the_way(settings, monkeypatch):
+    path, now = settings.database_path, time.time()
+    (saved := path.with_name(sqlite_file.SNAPSHOT)).write_bytes(b"rows")
+    monkeypatch.setattr(disk, "room_bytes", lambda _: -1)
+    sqlite_file.expire_snapshot(path, now)
+    os.truncate(saved, 2 * disk.FLOOR_BYTES)
+    sqlite_file.expire_snapshot(path, now)
+    assert not saved.exists()
+    saved.touch()
+    sqlite_file.expire_snapshot(path, now + 2 * sqlite_file.SNAPSHOT_RETENTION_S)
+    assert not saved.exists()

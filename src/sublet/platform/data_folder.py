@@ -4,9 +4,10 @@ import contextlib
 from pathlib import Path
 
 from sublet.errors import InvalidInput
+from sublet.platform.jobs import staging
 from sublet.platform.tenants import admin_key
 from sublet.settings import Settings
-from sublet.store import sqlite_file
+from sublet.store import disk, sqlite_file
 from sublet.store.database import Database, locate
 from sublet.store.migrate import migrate, revision
 
@@ -15,6 +16,8 @@ def prepare(settings: Settings) -> str | None:
     """Create or migrate the folder, under its lock. Gives the admin key if it was made just now."""
     try:
         Path(settings.data).mkdir(mode=0o700, parents=True, exist_ok=True)
+        if disk.free_bytes(Path(settings.data)) < disk.FLOOR_BYTES:
+            staging.remove_scratch(settings)
         if settings.database_url and _is_new(settings.database_url):
             sqlite_file.check_unused(Path(settings.data), "SUBLET_DATABASE_URL's database is empty")
         migrate(locate(settings))

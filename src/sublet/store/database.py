@@ -76,6 +76,7 @@ class Database:
             self._engine = postgres.engine(place)
             self._reading = postgres.begin_reading
             self._serial, self._concurrent = postgres.begin_serial, postgres.begin_concurrent
+        self._write_failure: Unavailable | None = None  # of the last one, if it failed
         # These and the ledger's are no more threads than PostgreSQL's pool has connections.
         pool = partial(Pool, "The database", code=OUTAGE)
         self._look_ups = pool(threads=4, share=3, wait_s=10.0)  # what calls wait for
@@ -92,24 +93,36 @@ class Database:
         if self._folder:
             disk.check_floor(self._folder)
 
+    def check_writable(self) -> None:
+        """By the last write. A gateway's ledger makes one every few seconds."""
+        self.check_disk()
+        if failure := self._write_failure:
+            raise Unavailable(failure.message, code=failure.code)
+
     def reading(self, most_s: float | None = None) -> contextlib.AbstractContextManager[Connection]:
         """A snapshot: every query in it sees the same moment. One is stopped after `most_s`."""
         return _transaction(self._engine, partial(self._reading, most_s=most_s))
 
-    def writing(
-        self, *, serial: bool = True, durable: bool = True
-    ) -> contextlib.AbstractContextManager[Connection]:
+    @contextlib.contextmanager
+    def writing(self, *, serial: bool = True, durable: bool = True) -> Iterator[Connection]:
         """A transaction that is on disk once the block ends without an error.
 
         Serial ones run one at a time, across all processes. On PostgreSQL the others run beside
         them, so they must decide by conditional updates, and take rows in one order.
         One that is not `durable` may be lost to a power cut, until the next that is.
         """
+        begin = self._serial if serial else self._concurrent
         if self._folder:
             disk.make_room(self._folder)
-        if self._folder and not durable:
-            return _transaction(self._engine, partial(_begin_writing, synchronous="NORMAL"))
-        return _transaction(self._engine, self._serial if serial else self._concurrent)
+            begin = begin if durable else partial(_begin_writing, synchronous="NORMAL")
+        try:
+            with _transaction(self._engine, begin) as connection:
+                yield connection
+        except Unavailable as error:
+            if isinstance(error.__cause__, exc.SQLAlchemyError):  # and not the block's own refusal
+                self._write_failure = Unavailable(error.message, code=error.code)
+            raise
+        self._write_failure = None
 
     async def read(
         self,

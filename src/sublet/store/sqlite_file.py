@@ -16,6 +16,7 @@ from sublet.store.database import BUSY_TIMEOUT_S, PRAGMAS
 
 SNAPSHOT = "before-migration.db"
 LAST_BACKUP = "last-backup"  # a file with that backup's path
+SNAPSHOT_RETENTION_S = 30 * 86_400  # LIMIT: the copy of the database from before a migration
 HEADER_BYTES = 100
 INCREMENTAL = 2  # of auto_vacuum
 RETRY_S = 0.02
@@ -75,6 +76,11 @@ def make_ready(path: Path) -> None:
                 time.sleep(RETRY_S)
 
 
+def can_shrink(path: Path) -> bool:
+    with _opened(path) as plain:
+        return _pragma(plain, "auto_vacuum") == INCREMENTAL
+
+
 def shrink(path: Path) -> None:
     """Give the pages of deleted rows back to the disk, for about a second."""
     deadline = time.monotonic() + SHRINKING_S
@@ -82,8 +88,9 @@ def shrink(path: Path) -> None:
         if _pragma(plain, "freelist_count") < SHRUNK_AT_ONCE_PAGES:
             return  # new rows will soon use these
         _allow_shrinking(plain, path, MAX_REWRITTEN_BYTES)
-        can_shrink = _pragma(plain, "auto_vacuum") == INCREMENTAL
-        while can_shrink and _pragma(plain, "freelist_count") and time.monotonic() < deadline:
+        if _pragma(plain, "auto_vacuum") != INCREMENTAL:
+            return
+        while _pragma(plain, "freelist_count") and time.monotonic() < deadline:
             began_s = time.monotonic()
             disk.make_room(path.parent)
             plain.executescript(f"PRAGMA incremental_vacuum({SHRUNK_AT_ONCE_PAGES})")
@@ -116,6 +123,16 @@ def snapshot(reader: Connection, path: Path) -> None:
     copy(reader, partial)
     partial.replace(saved)
     system.sync(path.parent)
+
+
+def expire_snapshot(path: Path, now: float) -> None:
+    """It holds what tenants have deleted since. A large one also gives way to their new files."""
+    with contextlib.suppress(FileNotFoundError):
+        found = (saved := path.with_name(SNAPSHOT)).stat()
+        is_in_the_way = found.st_size > disk.FLOOR_BYTES and disk.room_bytes(path.parent) < 0
+        if is_in_the_way or found.st_mtime < now - SNAPSHOT_RETENTION_S:
+            saved.unlink()
+            log.warning("%s was removed, to give its room back.", saved)
 
 
 @contextlib.contextmanager

@@ -100,5 +100,5 @@ async def show_readiness(request: Request) -> Response:
         await services.database.look_up(open_holds)
         if not services.nodes.dispatcher.placement.reports:
             raise Unavailable("No worker is running.")
-        services.database.check_disk()
+        services.database.check_writable()
     return json_response({"status": "ready"})

@@ -14,6 +14,7 @@ from sublet.errors import Conflict, NotFound
 from sublet.functions import releases
 from sublet.platform import clock
 from sublet.platform.batch import parts
+from sublet.platform.tenants import storage
 from sublet.store.blobs import Blobs
 from sublet.store.database import Database
 from sublet.store.tables.batches import batches, files
@@ -51,7 +52,7 @@ def add(connection: Connection, file: File, is_stored: bool = False) -> None:
 
 
 def admit(connection: Connection, file: File) -> None:
-    releases.check_room(file.size_bytes, releases.room_bytes(connection, file.tenant_id))
+    releases.check_room(file.size_bytes, storage.room_bytes(connection, file.tenant_id))
     count = select(func.count()).select_from(_visible(file.tenant_id).subquery())
     if connection.execute(count).scalar_one() >= limits.MAX_FILES:
         raise Conflict(f"A tenant can have {limits.MAX_FILES:,} files. Delete some first.")

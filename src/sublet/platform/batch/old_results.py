@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, exists, func, select, tuple_
 
+from sublet.errors import Unavailable
 from sublet.platform.batch import files, parts
 from sublet.platform.batch.batches import Batch
 from sublet.platform.batch.parts import Entry
@@ -18,6 +19,7 @@ ROWS_AT_ONCE = 1000  # as the ledger waits for every writer
 
 def move(settings: Settings, database: Database, blobs: Blobs, batch: Batch, scratch: Path) -> None:
     """They were charged and counted then. A row goes in the transaction that confirms its part."""
+    _check_disk(settings, database, batch)
     while True:
         with database.reading() as connection:
             if not (lines := _some(connection, batch)):
@@ -47,6 +49,20 @@ def sweep(database: Database, now: float) -> None:
                 return
         with database.writing(serial=False) as connection:
             connection.execute(results.delete().where(tuple_(*results.primary_key).in_(keys)))
+
+
+def _check_disk(settings: Settings, database: Database, batch: Batch) -> None:
+    """A database that had no room to be rewritten keeps its size until they have all left it."""
+    if settings.database_url or settings.s3_url or sqlite_file.can_shrink(settings.database_path):
+        return
+    query = select(func.sum(func.length(results.c.content))).where(results.c.batch_id == batch.id)
+    with database.reading() as connection:
+        size_bytes = connection.scalar(query)
+    if size_bytes and size_bytes + disk.FLOOR_BYTES > disk.free_bytes(Path(settings.data)):
+        message = (
+            f"Its results need {size_bytes + disk.FLOOR_BYTES:,} free bytes in {settings.data}."
+        )
+        raise Unavailable(message, code=disk.FULL)
 
 
 def _some(connection: Connection, batch: Batch) -> list[Entry]:

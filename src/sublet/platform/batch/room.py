@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from sublet.functions import releases
 from sublet.platform.batch.inputs import Problem
+from sublet.platform.tenants import storage
 from sublet.settings import Settings
 from sublet.store import disk
 
@@ -36,4 +36,4 @@ class Room(NamedTuple):
 
 def measure(connection: Connection, settings: Settings, tenant_id: str) -> Room:
     disk_bytes = math.inf if settings.s3_url else disk.room_bytes(Path(settings.data))
-    return Room(releases.room_bytes(connection, tenant_id), disk_bytes)
+    return Room(storage.room_bytes(connection, tenant_id), disk_bytes)

@@ -178,5 +178,12 @@ def sweep(settings: Settings, database: Database) -> None:
                 of_job(settings, id).remove()
 
 
+def remove_scratch(settings: Settings) -> None:
+    """While no process runs: what the last ones were in the middle of, and will not use again."""
+    arriving(settings).remove()
+    for root in _jobs_folder(settings).glob("*"):
+        shutil.rmtree(Staging(root).scratch, ignore_errors=True)
+
+
 def _jobs_folder(settings: Settings) -> Path:
     return Path(settings.data) / "builds"

@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Text, cast, func, literal, sel
 from sublet import limits
 from sublet.errors import SubletError, TooLarge
 from sublet.functions import releases
+from sublet.platform.jobs.jobs import backlog
 from sublet.store import disk
 from sublet.store.database import Database, disk_room_bytes, upsert
 from sublet.store.tables.batches import batches
@@ -35,9 +36,14 @@ _RECORDS = (
 )
 
 
+def room_bytes(connection: Connection, tenant_id: str) -> int:
+    """What is left of the quota, beside the uploads that wait for their builds."""
+    return releases.room_bytes(connection, tenant_id) - backlog(connection, tenant_id)[1]
+
+
 def check_room(connection: Connection, tenant_id: str, size_bytes: int) -> None:
     """For what is about to be stored in the database."""
-    releases.check_room(size_bytes, releases.room_bytes(connection, tenant_id))
+    releases.check_room(size_bytes, room_bytes(connection, tenant_id))
     disk.check_room(size_bytes, disk_room_bytes(connection))
 
 
