@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from sublet.errors import InvalidInput
+from sublet.errors import InvalidInput, Unavailable
 from sublet.platform.jobs import staging
 from sublet.platform.tenants import admin_key
 from sublet.settings import Settings
@@ -22,6 +22,10 @@ def prepare(settings: Settings) -> str | None:
             sqlite_file.check_unused(Path(settings.data), "SUBLET_DATABASE_URL's database is empty")
         migrate(locate(settings))
         return None if admin_key.current(settings) else admin_key.reset(settings)
+    except Unavailable as error:
+        if error.code == disk.FULL and not settings.database_url:
+            raise sqlite_file.no_room(settings.database_path) from None
+        raise
     except OSError as error:
         raise InvalidInput(f"{settings.data} cannot be the data folder: {error}.") from None
 

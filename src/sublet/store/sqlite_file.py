@@ -135,6 +135,11 @@ def expire_snapshot(path: Path, now: float) -> None:
             log.warning("%s was removed, to give its room back.", saved)
 
 
+def no_room(path: Path) -> Unavailable:
+    cure = f"Free {disk.FLOOR_BYTES >> 20} MiB there, which is enough to start and to delete"
+    return Unavailable(f"The disk of {path} is full, and has no spare. {cure}.", code=disk.FULL)
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[sqlite3.Connection]:
     try:
@@ -172,8 +177,7 @@ def _is_short(path: Path) -> bool:
 
 def _unusable(path: Path, error: sqlite3.Error) -> Unavailable:
     if disk.free_bytes(path.parent) < disk.WRITE_BYTES:
-        cure = f"Free {disk.FLOOR_BYTES >> 20} MiB there"
-        return Unavailable(f"The disk of {path} is full. {cure}.", code=disk.FULL)
+        return no_room(path)
     return Unavailable(f"{path} cannot be used: {error}.")
 
 

@@ -15,6 +15,7 @@ import msgspec
 from sqlalchemy import Connection, Update, func, select
 
 from sublet.errors import Conflict, NotFound, SubletError
+from sublet.platform.tenants import audit
 from sublet.settings import Settings
 from sublet.store.database import Database, upsert
 from sublet.store.tables.jobs import jobs
@@ -210,6 +211,7 @@ def interrupt(connection: Connection, job: Job) -> None:
         "again, and tell the operator if it keeps happening."
     )
     fail(connection, job, SubletError(message, code="build_killed"))
+    audit.settle(connection)
 
 
 def cancel(connection: Connection, owner: str, subject: str) -> int:
