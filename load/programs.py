@@ -11,6 +11,7 @@ PACKAGES = {
     "postgres": ("postgresql", "postgresql"),
     "redis-server": ("redis-server", "redis-server"),
     "minio": ("minio-server", None),
+    "weed": ("seaweedfs", None),
     "nginx": ("nginx", "nginx"),
     "etcd": ("etcd", None),
     "kube-apiserver": ("kubernetes-server", None),

@@ -3,9 +3,9 @@ name: sublet
 
 x-s3: &s3
   SUBLET_S3_URL: s3://sublet/cluster
-  SUBLET_S3_ENDPOINT: http://minio:9000
+  SUBLET_S3_ENDPOINT: http://s3:8333
   AWS_ACCESS_KEY_ID: sublet
-  AWS_SECRET_ACCESS_KEY: ${MINIO_PASSWORD:?Set it in .env}
+  AWS_SECRET_ACCESS_KEY: &s3-password ${S3_PASSWORD:-${MINIO_PASSWORD:?Set S3_PASSWORD in .env}}
   AWS_DEFAULT_REGION: us-east-1
 
 x-shared: &shared
@@ -119,17 +119,13 @@ services:
 
   bucket:
     <<: *image
-    entrypoint: [python, -c]
-    command:
-      - |
-        import boto3, contextlib, os
-        s3 = boto3.client("s3", endpoint_url=os.environ["SUBLET_S3_ENDPOINT"])
-        with contextlib.suppress(s3.exceptions.BucketAlreadyOwnedByYou):
-            s3.create_bucket(Bucket="sublet")
+    entrypoint: [python, /bucket.py, /minio, "http://minio:9000"]
     environment: *s3
+    volumes: ["./bucket.py:/bucket.py:ro", "minio:/minio:ro"]
     networks: [cluster]
     depends_on:
-      minio: { condition: service_healthy }
+      s3: { condition: service_healthy }
+      minio: { condition: service_healthy, required: false }
 
   # It signs itself. Only workers mount its key.
   certificate:
@@ -172,13 +168,41 @@ services:
       interval: 2s
       start_period: 60s
 
-  minio:
-    image: ${MINIO_IMAGE:-minio/minio}
+  # Its master, volume server and filer check no keys, so they listen on loopback alone.
+  s3:
+    image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
+    stop_grace_period: 60s
+    command:
+      - server
+      - -dir=/data
+      - -ip=127.0.0.1
+      - -master.telemetry=false
+      - -master.volumePreallocate=false
+      - -master.volumeSizeLimitMB=256
+      - -volume.max=0 # as many as the disk holds
+      - -s3
+      - -s3.ip.bind=0.0.0.0
+      - -s3.port.iceberg=0
+    environment:
+      AWS_ACCESS_KEY_ID: sublet
+      AWS_SECRET_ACCESS_KEY: *s3-password
+      WEED_MASTER_VOLUME_GROWTH_COPY_1: "1" # seven at a time would stall the first writes
+    volumes: ["s3:/data"]
+    networks: [cluster]
+    healthcheck:
+      test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:8333/healthz"]
+      interval: 2s
+      start_period: 60s
+
+  # For `bucket` to copy from, once. The image is the one that the earlier release left here.
+  minio:
+    profiles: [from-minio]
+    image: ${MINIO_IMAGE:-minio/minio}
     command: [server, /data]
     environment:
       MINIO_ROOT_USER: sublet
-      MINIO_ROOT_PASSWORD: ${MINIO_PASSWORD}
+      MINIO_ROOT_PASSWORD: *s3-password
       MINIO_UPDATE: "off"
     volumes: ["minio:/data"]
     networks: [cluster]
@@ -198,4 +222,5 @@ volumes:
   gateway-2:
   minio:
   postgres:
+  s3:
   tls:

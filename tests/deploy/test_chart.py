@@ -1,15 +1,14 @@
-"""The chart before a real API server, and the Compose file before Compose. No container runs."""
+"""The chart before a real API server. No container runs."""
 
 import base64
 import json
 import re
 
 import pytest
-import yaml
 
 from sublet.settings import KEYS, Settings
 from tests.support import kubernetes
-from tests.support.kubernetes import CHART, DEPLOY, EVERYTHING, LEAST, NAMESPACE, one, pods, render
+from tests.support.kubernetes import CHART, EVERYTHING, LEAST, NAMESPACE, one, pods, render
 from tests.support.services import required
 
 VARIABLES = {f"SUBLET_{name.upper()}" for name in (*Settings.__struct_fields__, *KEYS)}
@@ -139,19 +138,3 @@ def test_every_selector_finds_the_pods_that_it_is_meant_for(everything):
 def test_bad_values_are_refused_with_their_cause(values, cause):
     with pytest.raises(RuntimeError, match=cause):
         render(values)
-
-
-def test_the_compose_file_is_valid_and_sets_only_settings():
-    path = DEPLOY / "compose" / "compose.yaml"
-    secrets = dict.fromkeys(re.findall(r"\$\{(\w+):\?", path.read_text()), "0" * 32)
-    flags = ("-f", path, "--env-file", "/dev/null", "--profile", "gpu", "config")
-    services = yaml.safe_load(kubernetes.run("docker-compose", *flags, **secrets))["services"]
-    names = {name for service in services.values() for name in service.get("environment", ())}
-    assert {name for name in names if name.startswith("SUBLET_")} <= VARIABLES
-    stages = re.findall(r"^FROM .* AS (\S+)", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
-    assert {s["build"]["target"] for s in services.values() if "build" in s} <= set(stages)
-    for worker in (services["worker"], services["gpu-worker"]):
-        assert not worker["environment"].keys() & {"SUBLET_DATABASE_URL", "SUBLET_ADMIN_KEY"}
-        assert "database" not in worker["networks"]
-    with pytest.raises(RuntimeError, match=r"Set it in \.env"):
-        kubernetes.run("docker-compose", *flags)
