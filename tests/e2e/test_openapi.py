@@ -1,35 +1,38 @@
-"""Schemathesis on our own OpenAPI document: nothing that it sends may get a 5xx.
+"""Requests made from our own OpenAPI document: none may get a 5xx.
 
-Seeded and brief. For a longer search, set FUZZ_EXAMPLES (for each route) and FUZZ_SEED.
+Each route gets a sound request, and then its fields at their edges, singly and mixed. Where that
+is more than FUZZ_EXAMPLES bodies, FUZZ_SEED picks among them. With 5000, all are sent.
 """
 
 import itertools
+import json
 import os
 import random
+import re
 import time
+from collections import Counter, defaultdict
+from urllib.parse import quote, urlencode
 
-import hypothesis
 import msgspec
 import pytest
-import requests
-import schemathesis
-from hypothesis import HealthCheck, Phase
-from schemathesis import GenerationMode
 
 from sublet.api.openai import schemas
 from testbed import graphs, models
 from testbed.server import Server
 from tests.support.hub import MockHub
+from tests.support.variations import TEXTS, least, variations
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 2))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 120))
 SEED = int(os.environ.get("FUZZ_SEED", 0))
-SEARCH = hypothesis.settings(
-    max_examples=EXAMPLES,
-    phases=[Phase.generate],
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
+PRICES = {"price_input": "1", "price_output": "2"}
+CLOSED = {"additionalProperties": False}
+# Routes whose sound request is refused here. Their own tests make what they need.
+UNREACHED = re.compile(
+    r"POST /v1/files"  # a form, as in test_fuzz.py
+    r"|GET .*/invoices/{month}|POST .*/cancel"  # no month has ended, and the batch has
+    r"|GET /admin/backbones/.*/builds/{id}|DELETE /admin/backbones/{name}"
 )
+FRESH = "<fresh>"  # becomes a name that no request has had
 
 
 @pytest.fixture(scope="module")
@@ -81,49 +84,112 @@ def test_the_replies_of_calls_are_as_described(alone, tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["/v1", "/admin"])
-def test_nothing_drawn_from_the_document_gets_a_5xx(
-    alone, document, prefix, tiny_llama, tmp_path_factory
-):
+def test_no_edge_of_any_field_gets_a_5xx(alone, document, prefix, tiny_llama, tmp_path_factory):
     tenant = alone.tenant()
-    tenant.deploy(models.tiny_adapter(tmp_path_factory.mktemp("adapter"), tiny_llama), "support")
-    tenant.deploy(graphs.save_graph(tmp_path_factory.mktemp("graph")), "search")
-    known = _known_names(alone, tenant)
-    key = tenant.key if prefix == "/v1" else alone.admin_key
-    schema = schemathesis.openapi.from_dict(document).include(path_regex=f"^{prefix}")
-    operations = [found.ok() for found in schema.get_all_operations()]
-    coin, session, statuses, faults = random.Random(SEED), requests.Session(), set(), []
-    session.trust_env = False
+    adapter = models.tiny_adapter(tmp_path_factory.mktemp("adapter"), tiny_llama)
+    known = _known_names(alone, tenant, tmp_path_factory.mktemp("graph"), adapter)
+    client = tenant if prefix == "/v1" else alone.admin
+    routes = [
+        (method.upper(), path, operation)
+        for path, operations in document["paths"].items()
+        for method, operation in operations.items()
+        if path.startswith(prefix)
+    ]
+    # What deletes comes last, and the longer paths first, so that each finds its subject.
+    routes.sort(key=lambda route: (True, -len(route[1])) if route[0] == "DELETE" else (False, 0))
+    statuses, faults, numbers = defaultdict(Counter), [], itertools.count()
+    for method, path, operation in routes:
+        for url, body in _requests(path, operation, known):
+            content = body and body.replace(FRESH, f"name-{next(numbers)}")
+            headers = {"content-type": "application/json"}
+            reply = client.http.request(method, url, content=content, headers=headers)
+            statuses[method, path][reply.status_code // 100] += 1
+            if reply.status_code >= 500 or (
+                '"server_error"' in reply.text and reply.status_code < 300
+            ):
+                faults.append((method, url[:200], content and content[:500], reply.text[:500]))
 
-    def send(case):
-        if coin.random() < 0.7:
-            _use_known_names(case, known)
-        headers = {"Authorization": f"Bearer {key}"}
-        reply = case.call(alone.url, session, headers, allow_redirects=False, timeout=60)
-        statuses.add(reply.status_code)
-        if reply.status_code >= 500:
-            faults.append((reply.request.method, reply.request.url, reply.request.body, reply.text))
-
-    for operation in sorted(operations, key=lambda each: each.method.upper() == "DELETE"):
-        for mode in GenerationMode:
-            cases = hypothesis.given(operation.as_strategy(generation_mode=mode))
-            try:
-                hypothesis.seed(SEED)(SEARCH(cases(send)))()
-            except hypothesis.errors.Unsatisfiable:
-                assert mode is GenerationMode.NEGATIVE  # the route takes nothing that can be wrong
     assert not faults
-    assert {200, 400, 404} <= statuses
     assert "Traceback" not in alone.log, alone.log
+    unreached = [" ".join(route) for route, counts in statuses.items() if not counts[2]]
+    assert not list(itertools.filterfalse(UNREACHED.fullmatch, unreached))
+    total = sum(statuses.values(), Counter())
+    assert min(total[2], total[4]) > total.total() / 5
 
 
-def _known_names(server, tenant):
+def _requests(path, operation, known):
+    """URLs with their bodies. The sound request is the last, as it may delete its subject."""
+    names = {
+        part: known.get(path) or known[before]
+        for before, part in itertools.pairwise(path.split("/"))
+        if part.startswith("{")
+    }
+    described = operation.get("requestBody", {}).get("content", {}).get("application/json")
+    parameters = [each for each in operation.get("parameters", ()) if each["in"] == "query"]
+    query = {"type": "object", "properties": {each["name"]: each["schema"] for each in parameters}}
+    body = described and least(described["schema"]) | _sound_fields(
+        path, described["schema"], known
+    )
+
+    def request(names=names, query=(), body=body):
+        url = re.sub(
+            r"{\w+}", lambda part: quote(str(names[part[0]]), "", errors="surrogatepass"), path
+        )
+        query = urlencode(query, errors="surrogatepass")
+        return f"{url}?{query}", None if body is None else json.dumps(body)
+
+    if parameters:
+        yield from (request(query=varied) for varied in variations(query | CLOSED))
+    if described:
+        yield from (request(body=varied) for varied in _bodies(described["schema"], body))
+    yield from (request(names | {part: text}) for part in names for text in TEXTS[1:5])
+    yield request()
+
+
+def _bodies(schema, sound):
+    draw = random.Random(SEED)
+    single = list({json.dumps(body): body for body in variations(schema, sound)}.values())
+    yield from draw.sample(single, min(len(single), EXAMPLES))
+    for _ in range(min(len(single), EXAMPLES) // 10):
+        changes = [item for body in draw.choices(single, k=3) for item in body.items()]
+        yield sound | {name: value for name, value in changes if value != sound.get(name)}
+
+
+def _sound_fields(path, schema, known):
+    fields = {
+        "model": "search" if path == "/v1/embeddings" else "support",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "input": "Hi",
+        "max_tokens": 1,
+        "max_output_tokens": 1,
+        "input_file_id": known["files"],
+        "endpoint": "/v1/completions",
+        "completion_window": "24h",
+        "name": FRESH,
+        "source": "acme/absent",
+        "amount": "0.000001",
+        "monthly_limit": "5",
+        "request_id": known["usage"],
+        **PRICES,
+    }
+    if path == "/admin/prices":
+        fields["backbone"] = "tiny"
+    return {name: value for name, value in fields.items() if name in schema.get("properties", ())}
+
+
+def _known_names(server, tenant, graph, adapter):
     """By the part of the path that comes before them."""
+    tenant.deploy(graphs.save_graph(graph), "search")
+    *_, build = (tenant.deploy(adapter, "support") for _ in range(3))
     client = tenant.openai
     file = client.files.create(file=("in.jsonl", b"{}"), purpose="batch")
     window = {"endpoint": "/v1/completions", "completion_window": "24h"}
     response = client.responses.create(model="support", input="Hi", max_output_tokens=1)
     spare_key = tenant.call("POST", "/v1/keys", json={"name": "spare"})["id"]
+    later_price = {"backbone": "tiny", **PRICES, "effective_at": int(time.time()) + 3600}
     return {
         "backbones": "tiny",
+        "builds": build["id"],
         "batches": client.batches.create(input_file_id=file.id, **window).id,
         "budgets": spare_key,
         "files": file.id,
@@ -132,18 +198,10 @@ def _known_names(server, tenant):
         "keys": spare_key,
         "models": "support",
         "prices": "support",
+        "/admin/prices/{id}": server.admin.call("POST", "/admin/prices", json=later_price)["id"],
         "responses": response.id,
         "tenants": tenant.name,
         "usage": response._request_id,
+        "versions": "3",
+        "workers": server.admin.get("/admin/workers")["data"][0]["name"],
     }
-
-
-def _use_known_names(case, known):
-    """Drawn names lead to nothing but a 404, which would leave the rest of a route untried."""
-    for before, part in itertools.pairwise(case.path.split("/")):
-        if part.startswith("{") and before in known:
-            case.path_parameters[part.strip("{}")] = known[before]
-    if isinstance(case.body, dict):
-        model = "search" if case.path == "/v1/embeddings" else "support"
-        fields = {"model": model, "input_file_id": known["files"], "backbone": "tiny"}
-        case.body |= {name: value for name, value in fields.items() if name in case.body}
