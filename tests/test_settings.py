@@ -14,7 +14,7 @@ def config(tmp_path, monkeypatch):
     return tmp_path / "sublet.toml"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_gives_settings_and_variables_overrule_it(config, encoding):
     config.write_bytes(CONFIG.encode(encoding))
     os.environ["SUBLET_HOST"] = "variable"
@@ -34,6 +34,12 @@ def test_a_file_gives_settings_and_variables_overrule_it(config, encoding):
 def test_a_bad_file_is_refused_with_its_cause(config, text, cause):
     config.write_text(text)
     with pytest.raises(InvalidInput, match=cause):
+        Settings.from_environment()
+
+
+def test_a_file_in_another_encoding_is_refused_with_the_cure(config):
+    config.write_text(CONFIG, "utf-16")
+    with pytest.raises(InvalidInput, match="Save it as UTF-8"):
         Settings.from_environment()
 
 

@@ -136,8 +136,9 @@ def _read_config(path: Path) -> dict[str, str]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise InvalidInput(f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes.")
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell writes it
-        values = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        values = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path} is not in UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} cannot be read as TOML: {error}.") from None
     for name, value in values.items():

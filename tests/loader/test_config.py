@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -147,17 +148,25 @@ KEYS = [*Config.__struct_fields__, *NEUTRAL_VALUES, "architectures", "auto_map"]
 ROPES = st.dictionaries(st.sampled_from([*LLAMA3, "type", "rope_theta"]), JSON_VALUES, max_size=2)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(
-    st.dictionaries(st.sampled_from(KEYS), JSON_VALUES, max_size=2)
-    | ROPES.map(lambda rope: {"rope_scaling": LLAMA3 | rope})
-)
-def test_any_config_is_sound_or_refused(tmp_path_factory, edit):
-    try:
-        architecture = read(tmp_path_factory.mktemp("config"), **edit)
-    except InvalidInput as error:
-        assert error.message.isprintable()
-    else:
-        assert np.isfinite(architecture.rope_frequencies).all()
-        assert len(architecture.rope_frequencies) * 2 == architecture.head_size
-        assert len(architecture.windows) == architecture.layers
+def test_any_config_is_sound_or_refused(tmp_path):
+    outcomes = Counter()
+
+    @settings(max_examples=200, deadline=None, derandomize=True, database=None)
+    @given(
+        st.dictionaries(st.sampled_from(KEYS), JSON_VALUES, min_size=1, max_size=2)
+        | ROPES.map(lambda rope: {"rope_scaling": LLAMA3 | rope})
+    )
+    def check(edit):
+        try:
+            architecture = read(tmp_path, **edit)
+        except InvalidInput as error:
+            assert error.message.isprintable()
+            outcomes["refused"] += 1
+        else:
+            assert np.isfinite(architecture.rope_frequencies).all()
+            assert len(architecture.rope_frequencies) * 2 == architecture.head_size
+            assert len(architecture.windows) == architecture.layers
+            outcomes["read"] += 1
+
+    check()
+    assert min(outcomes["refused"], outcomes["read"]) >= 10, outcomes

@@ -73,12 +73,19 @@ def test_a_file_may_be_neither_empty_nor_too_long(path):
     assert len(survey(path, b"?\n" * 1000).problems) == limits.MAX_BATCH_ERRORS
 
 
-def test_a_damaged_file_has_problems_or_can_be_read_whole(path):
-    chance = random.Random(0)
-    for _ in range(500):
-        content = bytearray(chance.choice([CLEAN, CLEAN.decode().encode("utf-16")]))
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(content))
-            content[at : at + chance.randint(0, 2)] = chance.randbytes(chance.randint(0, 2))
-        found = survey(path, content)
-        assert found.problems or len(list(inputs.read(path))) == found.total
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_damage_to_one_line_is_named_or_spares_the_others(path, encoding):
+    refusals = 0
+    for chance in map(random.Random, range(250)):
+        lines, at = CLEAN.decode().split("\n"), chance.randrange(len(BODIES))
+        place = chance.randrange(len(lines[at]))
+        lines[at] = lines[at][:place] + chance.choice('a7é"\\{},: ') + lines[at][place + 1 :]
+        found = survey(path, "\n".join(lines).encode(encoding))
+        assert found.total == len(BODIES)
+        if found.problems:
+            assert [problem.line for problem in found.problems] == [at + 1]
+            refusals += 1
+        else:
+            bodies = [json.loads(bytes(each.body)) for _, each in inputs.read(path)]
+            assert bodies[:at] + bodies[at + 1 :] == BODIES[:at] + BODIES[at + 1 :]
+    assert 100 < refusals < 240

@@ -1,4 +1,3 @@
-import contextlib
 import csv
 import io
 import random
@@ -24,7 +23,7 @@ def spelled(rows, draw):
             lambda at: at.timestamp(),
         ]
     )
-    count = draw.choice(["{}", " {} ", "{:,}", "{}.0", "{:.6E}"]).format
+    count = draw.choice(["{}", " {} ", "{}.0"]).format
     header = draw.choice([traces.COLUMNS, ("timestamp", "Context Tokens", "generated_tokens")])
     table = [[time(START + timedelta(seconds=s)), count(p), count(o), 'é,"'] for s, p, o in rows]
     table += [[""] * 4] * draw.randrange(3)
@@ -38,7 +37,7 @@ def spelled(rows, draw):
     )
     writer.writerows([["A title"]] * draw.randrange(2))
     writer.writerows([row[i] for i in order] for row in [[*header, "note"], *table])
-    return text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+    return text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "cp1252"]))
 
 
 def test_every_spelling_gives_the_same_rows():
@@ -48,15 +47,26 @@ def test_every_spelling_gives_the_same_rows():
         assert [(s - START.timestamp(), p, o) for s, p, o in found] == rows, seed
 
 
-def test_a_damaged_trace_is_usable_or_refused():
-    for seed in range(500):
-        draw = random.Random(seed)
-        data = bytearray(spelled(workload.conversations(4, seed), draw))
-        for _ in range(draw.randint(1, 3)):
-            data[draw.randrange(len(data))] = draw.choice(b'\0\n",;-.e9\xff')
-        with contextlib.suppress(InvalidInput):
-            calls = workload.mix(traces.parse(bytes(data)), calls_per_s=1)
-            assert all(0 <= call.arrival_s <= 4 and call.prompt_tokens > 0 for call in calls), seed
+def test_another_encoding_is_refused_with_the_cure():
+    with pytest.raises(InvalidInput, match="UTF-8"):
+        traces.parse((HEADER + "1,2,3").encode("utf-16"))
+
+
+def test_damage_to_one_row_is_refused_by_its_line_or_spares_the_others():
+    rows, refusals = [(at, *row[1:]) for at, row in enumerate(workload.conversations(4, 0))], 0
+    for draw in map(random.Random, range(500)):
+        lines, at = [bytearray(b"%d,%d,%d" % row) for row in rows], draw.randrange(4)
+        lines[at][draw.randrange(len(lines[at]))] = draw.choice(b" ,;-.e19\xff")
+        try:
+            found = traces.parse(HEADER.encode() + b"\n".join(lines))
+        except InvalidInput as error:
+            assert error.message.startswith(f"Line {at + 2} of the trace")
+            refusals += 1
+        else:
+            assert len(found) == 4 and set(rows) - {rows[at]} <= set(found)
+            calls = workload.mix(found, calls_per_s=1)
+            assert all(0 <= call.arrival_s <= 4 and call.prompt_tokens > 0 for call in calls)
+    assert 100 < refusals < 450
 
 
 @pytest.mark.parametrize(
@@ -64,7 +74,9 @@ def test_a_damaged_trace_is_usable_or_refused():
     [
         ("", "needs a header"),
         ("TIMESTAMP,ContextTokens\n1,2", "GeneratedTokens"),
+        ("A title\n" + HEADER + "1,2", "Line 3 "),
         (HEADER, "no rows"),
+        (HEADER + '1,"1,024",3', "'1,024' is not a count"),
         (HEADER + "1,2,3\n\n1,2", "Line 4 .* 2 cells"),
         (HEADER + "1,1,024,3", "Line 2 .* 4 cells"),
         (HEADER + "01/02/2024 10:00,2,3", "'01/02/2024 10:00' is not a time"),

@@ -1,13 +1,11 @@
 """Traces in CSV, with the columns of Azure's public LLM inference traces."""
 
-import codecs
 import contextlib
 import csv
 import io
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from sublet import limits
@@ -15,13 +13,9 @@ from sublet.errors import InvalidInput, TooLarge
 from sublet.simulation.workload import Row
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-SEPARATORS = ",;\t|"
-LINES_BEFORE_HEADER = 20
-CHARS_SHOWN = 40
+NO_HEADER = f"The trace needs a header with each of these once: {', '.join(COLUMNS)}."
+HEADER_CHARS, COUNT_DIGITS, CHARS_SHOWN = 1024, 9, 40
 LARGEST_TIME = 1e19  # any unit will do, since times are scaled
-# Thousands may be grouped, and a fraction must be zero. "1.000" could be either, so it is neither.
-COUNT = re.compile(r"(\d{1,9}|\d{1,3}(?:[,' \xa0\u202f]\d{3}){1,2})(?:[.,]00?)?", re.ASCII)
-SCIENTIFIC = re.compile(r"\d(\.\d+)?e\+?0?[0-8]", re.ASCII | re.IGNORECASE)
 
 
 def read(path: Path) -> list[Row]:
@@ -35,8 +29,9 @@ def read(path: Path) -> list[Row]:
 
 def parse(data: bytes) -> list[Row]:
     """The rows in order of arrival. Other columns, empty rows and a title are passed over."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    text = data.decode("utf-8-sig", "replace")  # the columns that count are in ASCII
+    if "\0" in text:
+        raise InvalidInput("The trace is not text in UTF-8. Save it as CSV in UTF-8.")
     try:
         rows = list(islice(_rows(text), limits.MAX_TRACE_CALLS + 1))
     except csv.Error as error:
@@ -51,27 +46,26 @@ def parse(data: bytes) -> list[Row]:
 
 def _rows(text: str) -> Iterator[Row]:
     lines = io.StringIO(text, newline=None)
-    header_line, separator, header = _find_header(lines)
+    named = (pair for pair in enumerate(lines, 1) if _key(COLUMNS[1]) in _key(pair[1]))
+    number, line = next(named, (0, ""))
+    try:
+        # From the header alone: the rows' times and notes could outvote it.
+        delimiter = csv.Sniffer().sniff(line[:HEADER_CHARS], ",;\t|").delimiter
+    except csv.Error:
+        raise InvalidInput(NO_HEADER) from None
+    reader = csv.reader(chain([line], lines), delimiter=delimiter, skipinitialspace=True)
+    header = [_key(name) for name in next(reader)]
+    if any(header.count(_key(column)) != 1 for column in COLUMNS):
+        raise InvalidInput(NO_HEADER)
     places = [header.index(_key(column)) for column in COLUMNS]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells[0].startswith("# "):
+        if not any(cells := [cell.strip() for cell in cells]):
             continue
-        where = f"Line {header_line + reader.line_num} of the trace"
+        where = f"Line {number + reader.line_num - 1} of the trace"
         if len(cells) <= max(places) or any(cells[len(header) :]):
             raise InvalidInput(f"{where} has {len(cells)} cells, but its header {len(header)}.")
         time, prompt, output = (cells[place] for place in places)
         yield Row(_seconds(time, where), _count(prompt, where), _count(output, where))
-
-
-def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(islice(lines, LINES_BEFORE_HEADER + 1), 1):
-        for separator in SEPARATORS:
-            header = [_key(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
-            if all(header.count(_key(column)) == 1 for column in COLUMNS):
-                return number, separator, header
-    raise InvalidInput(f"The trace needs a header with each of these once: {', '.join(COLUMNS)}.")
 
 
 def _key(name: str) -> str:
@@ -93,11 +87,10 @@ def _seconds(cell: str, where: str) -> float:
 
 
 def _count(cell: str, where: str) -> int:
-    if SCIENTIFIC.fullmatch(cell):
-        return round(float(cell))
-    match = COUNT.fullmatch(cell)
-    if match is None:
+    """pandas writes 1024.0 in a column with gaps. "1.000" may be a thousand, so it is refused."""
+    digits = cell.removesuffix(".0")
+    if not digits.isdecimal() or len(digits) > COUNT_DIGITS:
         raise InvalidInput(
             f"{where}: {cell[:CHARS_SHOWN]!r} is not a count of tokens. Write it like 1024."
         )
-    return int(re.sub(r"\D", "", match[1]))
+    return int(digits)
