@@ -215,6 +215,44 @@ def test_the_command_takes_a_hub_id_with_a_calibration_file_and_reports_quality(
     wait_until(lambda: not list((own.data / "builds").iterdir()))
 
 
+def test_adapters_come_from_a_busy_hub_as_they_were_saved(own, hub, adapter, tiny_llama, tmp_path):
+    tenant = own.tenant()
+    shutil.copytree(adapter, tmp_path / "named" / "support")
+    merged = shutil.copytree(adapter, tmp_path / "merged")
+    (merged / "adapter_model.safetensors").rename(merged / "model.safetensors")
+    shutil.copy(tiny_llama / "config.json", merged)
+    folders.edit_json(merged / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    tenant.deploy(adapter, "clean")
+    for name, weights in [
+        ("named", "support/adapter_model.safetensors"),
+        ("merged", "model.safetensors"),
+    ]:
+        hub.add(f"acme/{name}", tmp_path / name)
+        hub.faults[weights] = [(429, {"Retry-After": "0"}), "cut", (503, {})]
+
+        assert tenant.deploy(f"acme/{name}", name)["kind"] == "lora"
+        assert scored(tenant, name, max_tokens=1) == scored(tenant, "clean", max_tokens=1)
+        assert not hub.faults[weights]
+
+
+def test_one_tenants_hung_downloads_hold_up_nobody_elses(own, hub, adapter, tmp_path):
+    stuck, other = own.tenant(), own.tenant()
+    shutil.copytree(adapter, tmp_path / "hung")
+    hub.add("acme/hung", tmp_path)
+    faults = hub.faults["hung/adapter_config.json"] = ["silence"] * 50
+    names = [f"f{number}" for number in range(5)]
+    builds = [
+        stuck.call("POST", "/v1/functions", json={"name": n, "source": "acme/hung"}) for n in names
+    ]
+    wait_until(lambda: len(faults) <= 48)
+
+    other.deploy("acme/adapter", "f")
+
+    assert {stuck.get(build["status_url"])["status"] for build in builds} == {"building", "queued"}
+    for name in names:
+        stuck.call("DELETE", f"/v1/functions/{name}")
+
+
 def test_what_makes_no_sense_is_refused_with_the_reason(own, tuned, adapter, chats, tmp_path):
     tenant = own.tenant()
     for source, fields, cause in [

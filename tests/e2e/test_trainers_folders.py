@@ -9,7 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from sublet.errors import SubletError
+from sublet.loader import s3_source
 from sublet.models.families import FAMILIES
+from sublet.settings import Settings
+from sublet.store.bucket import Bucket
 from testbed import finetunes, models
 from testbed.folders import edit_json
 
@@ -168,7 +171,7 @@ def test_a_full_fine_tune_deploys_from_inside_its_wrappers(scores, tiny_llama, t
     np.testing.assert_allclose(found, wanted, atol=0.02)
 
 
-def test_old_weights_beside_new_shards_are_refused(server, tenant, tiny_llama, tmp_path):
+def test_old_weights_beside_new_shards_are_refused(server, tenant, tiny_llama, minio, tmp_path):
     folder = models.tiny_model(tmp_path / "out", sharded=True)
     shutil.copy(tiny_llama / WHOLE, folder)
     both = r"ambiguous.*'model\.safetensors'.*'model-00001-of-"
@@ -181,6 +184,11 @@ def test_old_weights_beside_new_shards_are_refused(server, tenant, tiny_llama, t
         tenant.call("POST", "/v1/functions", data={"name": "mixed"}, files=parts)
     with pytest.raises(SubletError, match=both):
         server.admin.call("POST", "/admin/backbones", data={"name": "mixed"}, files=parts)
+    source, settings = f"{minio.create_bucket()}/out", Settings(s3_endpoint=minio.url)
+    for path in folder.iterdir():
+        Bucket(source, minio.url).upload(path, path.name)
+    with pytest.raises(SubletError, match=both):
+        s3_source.fetch(settings, source, source, tmp_path / "fetched", print, print)
 
 
 def test_an_unknown_family_is_told_of_every_known_one(tenant, tiny_llama, tmp_path):

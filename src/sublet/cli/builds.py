@@ -113,6 +113,7 @@ def _upload(
     with contextlib.ExitStack() as opened:
         parts = [(field, (name, opened.enter_context(p.open("rb")))) for field, name, p in paths]
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in fields.items()}
+        texts |= {k: "" for k, v in fields.items() if v is None}  # a form's way to say null
         form = server.http.build_request("POST", collection, data=texts, files=parts)
         total_bytes = int(form.headers["content-length"])
 
