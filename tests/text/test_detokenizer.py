@@ -10,7 +10,7 @@ from tests.support.tokenizers import CONTROLS, STYLES, Packed, train
 TEXTS = st.lists(
     st.text(max_size=8) | st.sampled_from([" ", "the ", "😀", "<think>", *CONTROLS]), max_size=8
 ).map("".join)
-unhurried = settings(deadline=None)
+unhurried = settings(deadline=None, derandomize=True)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """The real step loop in tight memory, disturbed at random wherever a pass yields."""
 
 import contextlib
+import json
 import os
 import random
 import signal
@@ -15,6 +16,7 @@ from sublet.cpu_backend.device import CpuDevice
 from sublet.deltas.lora import pack_adapter
 from sublet.engine import request_table
 from sublet.engine.request_state import Session
+from sublet.engine.runner import Engine, Result
 from sublet.loader.models import pack_model
 from sublet.protocol.messages import Target, Tenant
 from sublet.protocol.requests import Abort
@@ -24,6 +26,7 @@ from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.config_build import pack_text
 from sublet.worker import copier, model_registry
+from sublet.worker.profiles import Profiler
 from testbed import models
 from tests.support.workers import OneChoice, native_loop, received
 
@@ -253,3 +256,40 @@ def test_a_suspect_may_be_cancelled_while_a_release_is_awaited(artifacts, target
     loop.stop()
     loop.run()
     assert [output.finish.reason for _, output in received(session)] == ["cancelled"]
+
+
+def test_an_answer_ends_at_its_share_of_the_bytes_even_after_a_move(artifacts, targets, tmp_path):
+    def outputs(**fields):
+        calls = calls_to(targets[0], 1, max_text_bytes=30, **fields)
+        return Gateway(artifacts, calls, 1, data=str(tmp_path)).run()["0"]
+
+    whole = outputs()
+    sizes = [len(json.dumps(output.text, ensure_ascii=False).encode()) - 2 for output in whole]
+    assert sum(sizes[:-1]) <= 30 < sum(sizes) and whole[-1].finish.reason == "length"
+    assert answer_of(outputs(generated=[output.token for output in whole[:3]])) == answer_of(
+        whole[3:]
+    )
+
+
+def test_a_request_that_cannot_be_read_fails_alone(artifacts, targets, tmp_path):
+    calls = calls_to(targets[0], 2)
+    calls[0] = replace(calls[0], max_tokens="many")
+    outputs = Gateway(artifacts, calls, 2, data=str(tmp_path)).run()
+    assert [outputs[call.id][-1].finish.reason for call in calls] == ["error", "length"]
+
+
+def test_a_step_may_give_several_tokens_and_only_those_up_to_a_stop_count(
+    artifacts, targets, tmp_path, monkeypatch
+):
+    def thrice(self, slices):
+        yield
+        return [Result([10, 11, 12]) for _ in slices]
+
+    monkeypatch.setattr(Engine, "run", thrice)
+    monkeypatch.setattr(Profiler, "advance", lambda *_: False)
+    calls = calls_to(targets[0], 2, max_tokens=5)
+    calls[1] = replace(calls[1], stop_tokens=[11])
+    outputs = Gateway(artifacts, calls, 2, data=str(tmp_path)).run()
+    tokens = [[output.token for output in outputs[call.id]] for call in calls]
+    assert tokens == [[10, 11, 12, 10, 11], [10, 11]]
+    assert [outputs[call.id][-1].finish.output_tokens for call in calls] == [5, 2]

@@ -98,6 +98,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     length_coverage: float | None  # the share of recent answers within their predicted bound
     device_s: dict[str, float]  # by tenant id
     load: float = 0.0  # as in its reports
+    largest_message_bytes: int = 0  # of any session, in either direction
     is_draining: bool = False
 
 

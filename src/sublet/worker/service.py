@@ -29,7 +29,6 @@ from sublet.protocol.messages import (
     Status,
     StatusQuery,
 )
-from sublet.protocol.requests import Command
 from sublet.settings import Settings
 from sublet.store.artifacts import Store
 from sublet.store.opening import open_artifacts
@@ -114,7 +113,11 @@ def _handlers(
 
     def status(query: StatusQuery, _: grpc.ServicerContext) -> Status:
         found = inbox.ask(partial(engine.status, query.targets))
-        return msgspec.structs.replace(found, is_draining=servicer.is_draining)
+        return msgspec.structs.replace(
+            found,
+            is_draining=servicer.is_draining,
+            largest_message_bytes=servicer.largest_message_bytes,
+        )
 
     def events(query: EventsQuery, _: grpc.ServicerContext) -> Events:
         return inbox.ask(partial(engine.timeline.read, query.after, query.limit))
@@ -151,7 +154,7 @@ def _handlers(
         return msgspec.msgpack.Decoder(request).decode, msgspec.msgpack.encode
 
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        "Session": grpc.stream_stream_rpc_method_handler(servicer.session, codec(list[Command])[0]),
+        "Session": grpc.stream_stream_rpc_method_handler(servicer.session),
         "Status": grpc.unary_unary_rpc_method_handler(status, *codec(StatusQuery)),
         "Events": grpc.unary_unary_rpc_method_handler(events, *codec(EventsQuery)),
         "Release": grpc.unary_unary_rpc_method_handler(release, *codec(Release)),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import grpc
+import msgspec
 
 from sublet.engine.request_state import Session
 from sublet.protocol import wire
@@ -17,36 +18,38 @@ from sublet.worker.loop import WorkerLoop
 from sublet.worker.tracing import Spans
 
 REPORT_EVERY_S = 0.25
+DECODER = msgspec.msgpack.Decoder(list[Command])
 
 
 class WorkerServicer:
     def __init__(self, loop: WorkerLoop, beat: Callable[[], None]) -> None:
         self.is_draining = False
+        self.largest_message_bytes = 0
         self._loop = loop
         self._inbox = loop.engine.inbox
         self._beat = beat
         self._sessions: dict[Session, LoadReport | None] = {}  # with what each was last told
         self._stop_s = math.inf
 
-    def session(self, commands: Iterator[list[Command]], _: object) -> Iterator[bytes]:
+    def session(self, messages: Iterator[bytes], _: object) -> Iterator[bytes]:
         session, inbox, spans = Session(), self._inbox, Spans()
 
         def read() -> None:
             with contextlib.suppress(grpc.RpcError):
-                for batch in commands:
-                    spans.begin(batch)
-                    inbox.post(partial(self._obey, session, batch))
+                for commands in map(DECODER.decode, map(self._measured, messages)):
+                    spans.begin(commands)
+                    inbox.post(partial(self._obey, session, commands))
             inbox.post(partial(self._close, session))
 
         inbox.post(partial(self._open, session))
         threading.Thread(target=read, name="session", daemon=True).start()
         with contextlib.closing(spans):
-            for message in iter(session.outbox.get, None):
-                if isinstance(message, LoadReport):
-                    yield from wire.messages([message])
+            for news in iter(session.outbox.get, None):
+                if isinstance(news, LoadReport):
+                    yield from wire.messages([news])
                 else:
-                    spans.follow(message)
-                    yield from wire.messages(message)
+                    spans.follow(news)
+                    yield from map(self._measured, wire.messages(news))
 
     def watch(self) -> None:
         while True:
@@ -69,6 +72,10 @@ class WorkerServicer:
         """A stream that ends cleanly tells its gateway that nothing crashed."""
         for session in list(self._sessions):
             self._close(session)
+
+    def _measured(self, message: bytes) -> bytes:
+        self.largest_message_bytes = max(self.largest_message_bytes, len(message))
+        return message
 
     def _open(self, session: Session) -> None:
         self._sessions[session] = None
