@@ -88,11 +88,13 @@ def kill(server: Server, role: str, draw: random.Random) -> bool:
 
 def kill_attempt(server: Server, draw: random.Random) -> bool:
     """The process of one build or batch."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        if attempts := _descendants(server.child("jobs"), depth=3):
-            draw.choice(attempts).kill()
-            time.sleep(2)  # until it is tried again
-            return True
+    for _ in range(20):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if attempts := _descendants(server.child("jobs"), depth=3):
+                draw.choice(attempts).kill()
+                time.sleep(2)  # until it is tried again
+                return True
+        time.sleep(0.5)
     return False
 
 
@@ -158,13 +160,15 @@ def _await_change(path: Path, timeout_s: float = 0.2) -> None:
 
 def _descendants(process: psutil.Process, depth: int) -> list[psutil.Process]:
     """Below the job process are Celery's worker, then its pool, and then the attempts."""
-    if not depth:
-        return [process]
-    return [each for child in process.children() for each in _descendants(child, depth - 1)]
+    family, generation = process.children(recursive=True), [process]
+    for _ in range(depth):
+        parents = {each.pid for each in generation}
+        generation = [each for each in family if each.ppid() in parents]
+    return generation
 
 
 def _is_at_work(server: Server, role: str) -> bool:
-    time.sleep(POLL_S)
+    time.sleep(2 * POLL_S)
     try:
         if role == "jobs":
             return bool(_descendants(server.child("jobs"), depth=2))

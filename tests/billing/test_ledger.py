@@ -112,7 +112,7 @@ def test_a_charge_that_could_not_be_written_is_made_once_later(database, monkeyp
             patch.setattr(database, "writing", broken)
             for _ in range(2):
                 with pytest.raises(Unavailable):
-                    await ledger.post("a", used(4), delivered=True)
+                    await ledger.post("a", used(9), delivered=used(4))
         await ledger.stop()
 
     asyncio.run(run())

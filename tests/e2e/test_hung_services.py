@@ -1,6 +1,9 @@
 """An outside service that hangs stops only what needs it, and what is charged is delivered."""
 
+import os
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -67,6 +70,21 @@ def test_calls_and_management_go_on_without_s3_and_redis(
         for future in waiting:
             future.result()
     assert len(noisy.openai.files.list().data) == UPLOADS + 1
+
+
+def test_a_hung_collector_does_not_keep_a_process_from_ending():
+    script = (
+        "from opentelemetry import trace; from sublet.worker import tracing; "
+        "tracing.FLUSH_S = 0.5; tracing.start('worker'); trace.get_tracer('').start_span('').end()"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as collector:
+        environment = os.environ | {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",
+        }
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=25)
+        collector.settimeout(0)
+        collector.accept()[0].close()  # it was tried
 
 
 def test_a_reply_that_dies_with_its_gateway_is_refunded(own):

@@ -246,7 +246,7 @@ def test_a_tenant_with_no_credit_is_refused_before_its_prompt_is_read(run):
 
 
 @pytest.mark.parametrize(
-    ("journals", "streams", "spent"), [(True, False, 802), (False, True, 802), (False, False, 0)]
+    ("journals", "streams", "spent"), [(True, False, 802), (False, True, 801), (False, False, 0)]
 )
 def test_a_charge_that_cannot_be_written_is_journalled_or_owed_only_for_a_begun_stream(
     run, monkeypatch, tmp_path, journals, streams, spent

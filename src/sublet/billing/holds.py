@@ -56,7 +56,7 @@ class Ending(msgspec.Struct, frozen=True):
     id: str
     state: str  # posted, voided or expired
     usage: Usage | None = None  # when posted
-    delivered: bool = False  # the client has part of the answer
+    delivered: Usage | None = None  # what the client has had, and pays for if this is refused
     ended_at: float | None = None  # if that was before now
 
 

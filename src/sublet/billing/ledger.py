@@ -97,11 +97,11 @@ class Ledger:
         self._open.add(hold.id)
         return held
 
-    async def post(self, id: str, usage: Usage, *, delivered: bool = False) -> None:
+    async def post(self, id: str, usage: Usage, *, delivered: Usage | None = None) -> None:
         """Charge at most the hold and release the rest. The charge is on disk on return.
 
-        It goes to the journal if the database is down. If that fails too, a call that `delivered`
-        tokens is charged once the database is back, and any other is voided then.
+        It goes to the journal if the database is down. If that fails too, the call gets no more,
+        and once the database is back it pays only for what was `delivered` before.
         """
         if id in self._deferred:
             self._deferred[id].append(usage)
@@ -213,7 +213,9 @@ class Ledger:
             except OSError as failure:
                 log.error("The ledger could not write its journal: %s", failure)
         self._unwritten += [
-            e if e.delivered else Ending(e.id, "voided") for e in endings if e.id not in kept
+            Ending(e.id, "posted" if e.delivered else "voided", e.delivered)
+            for e in endings
+            if e.id not in kept
         ]
         return [None if isinstance(o, Ending) and o.id in kept else error for o in operations]
 

@@ -30,10 +30,10 @@ class UnsentReplies:
     """`refund` is for the ledger's thread, and the rest for the event loop."""
 
     def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        content = path.read_bytes()
+        path.touch()
+        self._file, content = path.open("r+b", buffering=0), path.read_bytes()
         with contextlib.suppress(OSError):  # a full disk must not stop a start
-            os.write(self._file, content.ljust(FIRST_SLOTS * SLOT_BYTES))
+            self._file.write(content.ljust(FIRST_SLOTS * SLOT_BYTES))
         starts = range(0, len(content), SLOT_BYTES)
         ids = [
             content[at : at + SLOT_BYTES].strip(b" \0").decode("ascii", "ignore") for at in starts
@@ -72,16 +72,15 @@ class UnsentReplies:
                 self._clear(self._lost.pop(id))
 
     def close(self) -> None:
-        os.close(self._file)
-        self._file = -1  # a request that ends later is left to the next gateway
+        self._file.close()
 
     def _clear(self, slot: int) -> None:
         self._write(slot, "")
         self._free.append(slot)
 
     def _write(self, slot: int, id: str) -> None:
-        with contextlib.suppress(OSError):
-            os.pwrite(self._file, id.encode().ljust(SLOT_BYTES), slot * SLOT_BYTES)
+        with contextlib.suppress(OSError, ValueError):  # or closed: then the next gateway refunds
+            os.pwrite(self._file.fileno(), id.encode().ljust(SLOT_BYTES), slot * SLOT_BYTES)
 
 
 def _refund(connection: Connection, id: str) -> bool:

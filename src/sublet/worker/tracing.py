@@ -3,7 +3,9 @@
 With no endpoint set, nothing of OpenTelemetry is imported here, and no command names a parent.
 """
 
+import atexit
 import os
+import threading
 from typing import TYPE_CHECKING
 
 from sublet.errors import InvalidInput
@@ -23,9 +25,10 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 PROTOCOL = "http/protobuf"
-FLUSH_MS = 2000
+FLUSH_S = 2.0
 
 _provider: "TracerProvider | None" = None
+_is_ending, _is_flushed = threading.Event(), threading.Event()
 
 
 def start(role: str) -> None:
@@ -43,15 +46,20 @@ def start(role: str) -> None:
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     name = os.environ.get("OTEL_SERVICE_NAME") or f"sublet-{role}"
-    _provider = TracerProvider(resource=Resource.create({"service.name": name}))
+    resource = Resource.create({"service.name": name})
+    _provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     _provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(_provider)
+    # The SDK's flush ignores its timeout, and no thread can be started during an exit.
+    threading.Thread(target=_flush_at_the_end, args=(_provider,), daemon=True).start()
+    atexit.register(flush)
 
 
 def flush() -> None:
-    """For a gateway, which uvicorn ends by a signal, so that no exit handler runs."""
-    if _provider:
-        _provider.force_flush(FLUSH_MS)
+    """At the process's end. A gateway calls it itself, as uvicorn ends that by a signal."""
+    if _provider and not _is_ending.is_set():
+        _is_ending.set()
+        _is_flushed.wait(FLUSH_S)
 
 
 def name_request(id: str) -> None:
@@ -104,6 +112,12 @@ class Spans:
             _, span = self._open.popitem()
             span.set_attribute("sublet.outcome", "disconnected")
             span.end()
+
+
+def _flush_at_the_end(provider: "TracerProvider") -> None:
+    _is_ending.wait()
+    provider.force_flush()
+    _is_flushed.set()
 
 
 def _option(name: str) -> str | None:

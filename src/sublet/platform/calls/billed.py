@@ -160,14 +160,15 @@ class BilledCall(ABC):
             await self._settle_failure()
             raise error
         events = self._backlog.take()
-        for index, event in events:
+        for _, event in events:
             if not self._beginning and not isinstance(event, Aborted) and event.start:
                 self.start = event.start
                 self._beginning = costs.timings(self.start, self._elapsed_ms())
-            if isinstance(event, Generated):
-                self._given_tokens[index] = self._given_tokens.get(index, 0) + len(event.tokens)
         if len(finishes) == len(self._streams) and not self._backlog:
             await self._charge(finishes)
+        for index, event in events:  # after the charge, as they are not given if that fails
+            if isinstance(event, Generated):
+                self._given_tokens[index] = self._given_tokens.get(index, 0) + len(event.tokens)
         return self._outputs(events)
 
     async def _abandon(self) -> None:
@@ -192,21 +193,25 @@ class BilledCall(ABC):
             await self._void()
             return
         self._services.nodes.dispatcher.cancel(self._streams)
+        await self._charge(self._given())
+
+    def _given(self) -> list[Finish]:
+        """The counts of what has been given out so far."""
         given = [Finish("error")] * len(self._streams)
         for index, tokens in self._given_tokens.items():
             stream = self._streams[index]
             given[index] = Finish(
                 "error", stream.input.prompt_tokens, stream.cached_tokens or 0, tokens
             )
-        await self._charge(given)
+        return given
 
     async def _void(self) -> None:
         self._holding = False
         self._services.nodes.dispatcher.cancel(self._streams)
         await self._ledger.void(self.request.id)
 
-    async def _charge(self, finishes: list[Finish]) -> None:
-        usage = Usage(
+    def _usage(self, finishes: list[Finish]) -> Usage:
+        return Usage(
             key_id=self._caller.key_id,
             model=self.model.name,
             version=self.model.version,
@@ -216,11 +221,15 @@ class BilledCall(ABC):
             **self._beginning,
             **costs.counts(finishes, self.request.n, self._tariff),
         )
+
+    async def _charge(self, finishes: list[Finish]) -> None:
+        usage = self._usage(finishes)
+        delivered = self._usage(self._given()) if self.delivered else None
         self._caller.meter.record(usage.input_tokens + usage.output_tokens)
         if usage.input_tokens or usage.output_tokens:
             self._holding = False
             try:
-                await self._ledger.post(self.request.id, usage, delivered=self.delivered)
+                await self._ledger.post(self.request.id, usage, delivered=delivered)
             except Conflict:  # a worker counted more than it was asked for
                 await self._void()
                 raise

@@ -1,18 +1,21 @@
 """The workers that a gateway can reach, with a session open to each."""
 
 import asyncio
+import contextlib
 import logging
 from functools import partial
 
-from sublet.errors import InvalidInput, NotFound
+from sublet.errors import InvalidInput, NotFound, Unavailable
 from sublet.platform.calls.dispatch import Dispatcher
 from sublet.protocol.messages import State, Status
 from sublet.protocol.requests import Command
 from sublet.settings import Settings
+from sublet.store.pools import Pool
 from sublet.worker.rpc.client import WorkerClient, if_up
 from sublet.worker.rpc.registry import Listed, open_registry
 
 LOOK_EVERY_S = 0.5
+LOOK_S = 5.0  # Redis has timeouts of its own, but the look-up of its name has none
 RECONNECT_S = 0.1
 
 log = logging.getLogger(__name__)
@@ -24,13 +27,16 @@ class Nodes:
         self.clients: dict[str, WorkerClient] = {}
         self._settings = settings
         self._registry = open_registry(settings)
+        self._lookers = Pool("Redis", threads=1, share=1, wait_s=LOOK_S, code="no_worker")
         self._leased: dict[str, str] = {}
         self._refused: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         await self._look()
-        self._tasks.add(asyncio.create_task(self._keep_looking()))
+        self._tasks.add(asyncio.create_task(self._keep_reviewing()))
+        if not isinstance(self._registry, Listed):
+            self._tasks.add(asyncio.create_task(self._keep_looking()))
 
     async def statuses(self, targets: list[str] | None = None) -> dict[str, Status | None]:
         """By worker; None for one that does not answer."""
@@ -65,12 +71,17 @@ class Nodes:
     async def _keep_looking(self) -> None:
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
-            self.dispatcher.review()
             await self._look()
 
+    async def _keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            self.dispatcher.review()
+
     async def _look(self) -> None:
-        live = self._registry.live
-        leased = live() if isinstance(self._registry, Listed) else await asyncio.to_thread(live)
+        leased = None
+        with contextlib.suppress(TimeoutError, Unavailable):
+            leased = await asyncio.wait_for(self._lookers.run("", self._registry.live), LOOK_S)
         if leased is None:
             return
         self._leased = leased

@@ -1,0 +1,35 @@
+import asyncio
+import threading
+
+from sublet.platform.calls import nodes
+from sublet.settings import Settings
+from sublet.worker.rpc.registry import Leases
+
+
+def test_a_hung_look_for_workers_takes_one_thread_and_holds_up_nothing(monkeypatch):
+    looks, answers = [], threading.Event()
+
+    def live(_):
+        looks.append(threading.current_thread())
+        answers.wait()
+        return {"found": "127.0.0.1:1"}
+
+    monkeypatch.setattr(Leases, "live", live)
+    monkeypatch.setattr(nodes.Nodes, "_stay_connected", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(nodes, "WorkerClient", lambda address, *_: address)
+    monkeypatch.setattr(nodes, "LOOK_S", 0.02)
+    monkeypatch.setattr(nodes, "LOOK_EVERY_S", 0.01)
+
+    async def main():
+        gateway, reviews = nodes.Nodes(Settings(redis_url="redis://127.0.0.1")), asyncio.Queue()
+        gateway.dispatcher.review = lambda: reviews.put_nowait(None)
+        await gateway.start()
+        for _ in range(20):
+            await reviews.get()
+        assert len(looks) <= 1 and not gateway.clients
+        answers.set()
+        while not gateway.clients:
+            await reviews.get()
+        await gateway.close()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
