@@ -24,7 +24,7 @@ def tenant(server, tiny_llama, tmp_path_factory):
     tenant = server.tenant()
     for name, source, fields in (
         ("lora", adapter, {}),
-        ("whole", whole, {"compression": "none", "backbone": "tiny"}),
+        ("whole", whole, {"compression": "none"}),
     ):
         tokenizer.save_pretrained(source)
         tenant.deploy(source, name, **fields)
