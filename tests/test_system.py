@@ -33,30 +33,18 @@ def test_cores_and_memory_follow_the_cgroup_and_the_affinity(tmp_path, monkeypat
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert (system.usable_cores(), system.usable_memory_bytes()) == (2, 5000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5})
     assert system.usable_cores() == 1
 
 
-def test_without_linux_the_whole_machine_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "absent")
-    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    assert system.usable_cores() == os.cpu_count()
-
-
-def test_the_open_file_limit_settles_for_what_macos_allows(monkeypatch):
+def test_the_open_file_limit_is_raised_to_the_hard_one(monkeypatch):
     granted = []
-
-    def setrlimit(_, limits):
-        if limits[0] > 24_576:
-            raise ValueError("current limit exceeds maximum limit")
-        granted.append(limits[0])
-
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (256, resource.RLIM_INFINITY))
-    monkeypatch.setattr(resource, "setrlimit", setrlimit)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (256, 4096))
+    monkeypatch.setattr(resource, "setrlimit", lambda _, limits: granted.append(limits))
     system.raise_open_file_limit()
-    assert granted == [10_240]
+    assert granted == [(4096, 4096)]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the operating system tells us or does for us, with fallbacks where it is not Linux."""
+"""What the operating system tells us or does for us."""
 
 import contextlib
 import math
@@ -15,20 +15,16 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 NUMA_ROOT = Path("/sys/devices/system/node")
 GPU_QUERY_S = 20.0
 PARENT_POLL_S = 0.2
-# macOS reports no hard limit, yet refuses a soft one above its own cap, which is 10,240 or more.
-OPEN_FILE_LIMITS = (1 << 20, 1 << 16, 10_240)
+OPEN_FILES = 1 << 20
 
 
 def allowed_cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+    return os.sched_getaffinity(0)
 
 
 def pin(cores: list[int]) -> None:
     """For this thread and those that it starts. Their memory then comes from these cores' node."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
+    os.sched_setaffinity(0, cores)
 
 
 def numa_nodes() -> list[list[int]]:
@@ -79,13 +75,7 @@ def usable_memory_bytes() -> int:
 def raise_open_file_limit() -> None:
     """For this process and its children. Each mapped artifact and each stream keeps a file open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in OPEN_FILE_LIMITS:
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        if soft == resource.RLIM_INFINITY or soft >= allowed:
-            return
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-            return
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
 
 
 def die_with_parent(parent_pid: int | None) -> None:

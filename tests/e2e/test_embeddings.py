@@ -18,10 +18,11 @@ from testbed.graphs import DIMENSIONS, POSITIONS, expected, save_graph
 from testbed.server import is_gone, wait_until
 
 TEXTS = ["a much longer text than all of the others", "Hi", "Héllo, 世界", "one two"]
-# The state of the token 4 is not finite.
+# The states of the tokens 2, 4, 3 are not finite.
 PICKY = """
-    bad = Constant<value_int=4>()
-    is_bad = Equal(input_ids, bad)
+    bad = Constant<value_int=9>()
+    total = ReduceSum(input_ids)
+    is_bad = Equal(total, bad)
     is_good = Not(is_bad)
     goods = Cast<to=1>(is_good)
     divisor = Unsqueeze(goods, two)
@@ -93,7 +94,7 @@ def test_callers_share_steps_and_each_gets_its_own_vectors(server, client):
 def test_a_call_pays_for_its_input_at_its_tier(tenant, client):
     costs = {}
     for tier in ("default", "flex", "priority"):
-        reply = embed(client, [[5] * 40] * 10, extra_body={"service_tier": tier})
+        reply = embed(client, [[2, *[5] * 38, 3]] * 10, extra_body={"service_tier": tier})
         record = tenant.get(f"/v1/usage/{reply._request_id}")
         counts = (record[f"{kind}_tokens"] for kind in ("input", "cached", "output"))
         assert (record["tier"], *counts) == (tier, 400, 0, 0)
@@ -110,7 +111,9 @@ def test_a_call_pays_for_its_input_at_its_tier(tenant, client):
         ({"input": []}, "input must be"),
         ({"input": ["text", 5]}, "input must be"),
         ({"input": ["a"] * (limits.MAX_EMBEDDING_INPUTS + 1)}, "2,048"),
-        ({"input": [5, 100_000]}, "token 100000"),
+        ({"input": [2, 100_000, 3]}, "token 100000"),
+        ({"input": [[9, 5]]}, r"gives \[2, ..., 3\].*check_embedding_ctx_length=False"),
+        ({"input": [[2, 5, 3], [2, 100_000]]}, r"input\[1\] is not from this model's tokenizer"),
         ({"dimensions": DIMENSIONS + 1}, "24 at most"),
         ({"extra_body": {"stream": True}}, "'stream'"),
         ({"model": "tiny"}, "gives no embeddings"),
@@ -153,7 +156,7 @@ def test_it_survives_a_crash_and_scales_to_zero(server, tmp_path):
     others = pids(server)
     assert embed(client, "one").sublet["cold"]
     with pytest.raises(openai.BadRequestError, match="overflowed"):
-        embed(client, [4])
+        embed(client, [2, 4, 3])
     process = psutil.Process(*pids(server) - others)
     assert server.worker_status()["resident_bytes"] >= process.memory_info().rss
     process.kill()

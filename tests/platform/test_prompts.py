@@ -1,22 +1,25 @@
-"""Which tokenizers and renderers a gateway keeps loaded."""
+"""Which tokenizers a gateway keeps loaded, and whose processes make prompts tokens."""
 
 import asyncio
 import shutil
 import threading
+from pathlib import Path
 
+import psutil
 import pytest
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from sublet import limits
 from sublet.errors import InvalidInput
+from sublet.platform.calls import encoders
 from sublet.platform.calls import prompts as prompts_module
 from sublet.platform.calls.prompts import Prompts
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.chat import Chat
 from sublet.text.config_build import pack_text
 from testbed import models
-from testbed.server import wait_until
+from testbed.server import is_gone, wait_until
 from tests.support.control import acme, plane, two_adapters
 
 __all__ = ["acme", "plane", "two_adapters"]  # fixtures
@@ -47,7 +50,7 @@ def test_functions_share_a_tokenizer_that_is_loaded_before_their_first_call(
         (folder / "tokenizer.json").write_text(own)
         acme.deploy(folder, name)
     base, a, b = (plane.resolve(name).text.tokenizer for name in ("base", "a", "b"))
-    loaded = plane.services.prompts._encoders
+    loaded = plane.services.prompts._encoders._loaded
     assert a == b != base
     wait_until(lambda: loaded.keys() == {base, a})
     for name in "ab":
@@ -55,55 +58,73 @@ def test_functions_share_a_tokenizer_that_is_loaded_before_their_first_call(
     wait_until(lambda: loaded.keys() == {base})
 
 
-def test_functions_tokenizers_load_off_the_loop_and_never_push_out_a_backbones(
-    plane, acme, monkeypatch
-):
+def test_a_tenants_tokenizers_load_off_the_loop_and_push_out_only_its_own(plane, acme, monkeypatch):
     base, loads = plane.resolve("base"), []
-    others = [f"{n:064}" for n in range(limits.MAX_LOADED_TOKENIZERS + 1)]
+    quiet, *busy = (f"{n:064}" for n in range(limits.MAX_LOADED_TOKENIZERS + 2))
 
     class Encoder:
+        has_changed = False
+
         def __init__(self, path):
             loads.append((path.name, threading.current_thread()))
 
-        def encode(self, *_, framed):
-            return [1]
+        def fork(self):
+            return self
+
+    class Artifacts:
+        path = Path
 
     async def main():
-        prompts = Prompts(plane.services.artifacts)
-        for digest in (base.text.tokenizer, *others, base.text.tokenizer, others[0]):
-            await prompts.prepare(
-                "t", replace(base, text=replace(base.text, tokenizer=digest)), ["a"]
-            )
+        pool = encoders.Encoders(Artifacts)
+        for digest in (base.text.tokenizer, quiet, *busy, base.text.tokenizer, quiet, busy[0]):
+            model = replace(base, text=replace(base.text, tokenizer=digest))
+            await pool.run("quiet" if digest == quiet else "busy", model, bool)
 
-    wait_until(lambda: any(f.done() for f in plane.services.prompts._encoders.values()))
-    monkeypatch.setattr(prompts_module, "Encoder", Encoder)
+    preloaded = plane.services.prompts._encoders._loaded
+    wait_until(lambda: any(each.encoder.done() for each in preloaded.values()))
+    monkeypatch.setattr(encoders, "Encoder", Encoder)
     asyncio.run(main())
-    assert [name for name, _ in loads] == [base.text.tokenizer, *others, others[0]]
+    assert [name for name, _ in loads] == [base.text.tokenizer, quiet, *busy, busy[0]]
     assert threading.current_thread() not in {thread for _, thread in loads}
 
 
-def test_own_templates_and_large_chats_stay_out_of_the_shared_process(plane, acme):
-    base = plane.resolve("base")
-    own = replace(base, text=replace(base.text, templates={"default": "{{ messages[0].content }}"}))
-    small, large = (
-        Chat([{"role": "user", "content": "a " * count}])
-        for count in (1, limits.MAX_SHARED_CHAT_BYTES)
-    )
+def test_a_tenant_waits_only_for_its_own_process_which_ends_with_the_keep_alive(
+    plane, acme, monkeypatch
+):
+    base, chat = plane.resolve("base"), Chat([{"role": "user", "content": "Hello"}])
+    monkeypatch.setattr(encoders, "THREADS", 2)
 
     async def main():
         prompts = Prompts(plane.services.artifacts)
-        assert await prompts.prepare("t", base, [small]) and not prompts._renderers
-        with prompts._shared_renderer._process._lock:  # whoever needs it would wait for ever
-            async with asyncio.timeout(60):
-                as_chat = await prompts.prepare("t", own, [small])
-                assert as_chat == await prompts.prepare("t", own, ["a "])
-                with pytest.raises(InvalidInput, match="maximum context"):
-                    await prompts.prepare("u", base, [large])
-        process = prompts._renderers["t"][0]._process._process
-        await prompts.prepare(
-            "t", replace(own, target=replace(own.target, keep_alive_s=0)), [small]
-        )
-        await asyncio.to_thread(wait_until, lambda: process.poll() is not None)
-        assert prompts._renderers.keys() == {"u"}
+        expected = await prompts.prepare("slow", base, [chat])
+        kept = prompts._encoders._kept
+        process = psutil.Process(kept["slow", base.text.tokenizer].encoder._process._process.pid)
+        process.suspend()
+        try:
+            for _ in range(3):  # nor do calls that are given up take more threads
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(prompts.prepare("slow", base, [chat]), 0.01)
+            assert await asyncio.wait_for(prompts.prepare("other", base, [chat]), 60) == expected
+        finally:
+            process.resume()
+        brief = replace(base, target=replace(base.target, keep_alive_s=0))
+        assert await prompts.prepare("slow", brief, [chat]) == expected
+        await asyncio.to_thread(wait_until, lambda: is_gone(process))
+        assert [tenant for tenant, _ in kept] == ["other"]
+
+    asyncio.run(main())
+
+
+def test_the_tokens_of_all_prompts_have_a_limit(plane, acme, monkeypatch):
+    base = plane.resolve("base")
+    monkeypatch.setattr(prompts_module, "MAX_PROMPT_TOKENS", 3000)
+
+    async def main():
+        prompts = Prompts(plane.services.artifacts)
+        tokens, _ = await prompts.prepare("t", base, ["#" * 1000] * 3)
+        assert list(map(len, tokens)) == [1000] * 3
+        for many in (["#" * 1000] * 128, [[5] * 1000] * 4):
+            with pytest.raises(InvalidInput, match="3,000 tokens together"):
+                await prompts.prepare("t", base, many)
 
     asyncio.run(main())

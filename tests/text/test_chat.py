@@ -12,13 +12,10 @@ from sublet import limits
 from sublet.api.openai.tools import tool_call
 from sublet.errors import InvalidInput
 from sublet.loader.packed import PackedFile
-from sublet.text import chat_prompt
 from sublet.text.chat import Chat, Tool
 from sublet.text.detokenizer import Detokenizer
-from sublet.text.grammar import Checker
 from sublet.text.grammar_process import Matcher
 from sublet.text.parser import Parser
-from sublet.text.templates import Renderer
 from sublet.worker.grammar.masks import places
 from tests.support.tokenizers import Packed, train
 from tests.support.tools import CITY, CLOCK, TEMPLATES, TOOLS, WEATHER, assert_valid
@@ -31,21 +28,18 @@ OFFERED = [Tool(WEATHER), Tool(CLOCK)]
 
 
 class Model:
-    renderer = None
-
     def __init__(self, folder, store):
         from transformers import AutoTokenizer
 
-        Model.renderer = Model.renderer or Renderer()
         self.reference = AutoTokenizer.from_pretrained(folder)
         self.packed = Packed(folder, store)
         self.encoder = self.packed.encoder()
 
     def render(self, chat):
-        return chat_prompt.render(chat, self.packed.text, self.renderer, self.encoder)
+        return self.encoder.encode_chat(chat, self.packed.text, 1 << 20)
 
     def tokens(self, chat):
-        return self.encoder.encode(self.render(chat)[0], 100_000, framed=False)
+        return self.render(chat)[0]
 
     def expected(self, messages):
         asked = {"tools": TOOLS, "add_generation_prompt": True}
@@ -64,7 +58,9 @@ class Model:
         """The parts of an answer of random allowed tokens, often markers and the end."""
         layout, ends = self.render(chat)[1], self.packed.text.end_tokens
         matcher, parser, last = self.matcher(layout), Parser(layout), []
-        text = Detokenizer(self.packed.vocabulary, [], False, layout.tokens.values())
+        text = Detokenizer(
+            self.packed.vocabulary, [], False, {*layout.tokens.values()}.__contains__
+        )
         parts = {"reasoning": "", "text": "", "calls": []}
         while not last or last[0] not in ends:
             tokens = allowed(matcher.advance(last)[0])
@@ -135,7 +131,7 @@ def test_parallel_and_broken_calls_reach_every_template(families, family):
     deep = '{"deep":' * 500 + "1" + "}" * 500
     messages = history('{"city": "Nice"}', '{"city": "Ly', deep)
     messages[1]["tool_calls"][0]["id"] = messages[2]["tool_call_id"] = "call_of_another_length"
-    prompt, _ = families[family].render(Chat(messages, OFFERED))
+    prompt = families[family].reference.decode(families[family].tokens(Chat(messages, OFFERED)))
     assert all(part in prompt for part in ("Nice", "Ly", "deep", WEATHER["description"], "clock"))
     assert prompt.count("31 °C") == 3
 
@@ -204,8 +200,7 @@ def test_template_kwargs_are_variables_and_the_layout_follows_them(families):
 
 @pytest.fixture(scope="module")
 def check(families):
-    checker = Checker()
-    return lambda chat: checker.check(families["generic"].render(chat)[1].grammar, chat)
+    return families["generic"].render
 
 
 @pytest.mark.parametrize(
@@ -251,9 +246,10 @@ def test_a_tool_that_is_not_strict_is_kept_to_what_can_be_enforced(check, famili
         assert not families["generic"].allows(chat, call.replace("[1]", wrong))
 
 
-def test_a_large_schema_gets_more_time_but_not_any(check, monkeypatch):
-    chat = Chat(ASKED, [Tool(WEATHER | {"name": f"f{n}"}) for n in range(limits.MAX_TOOLS)], True)
-    check(chat)
-    monkeypatch.setattr(limits, "SCHEMA_CPU_S", 0.001)
-    with pytest.raises(InvalidInput, match="more time or memory"):
-        check(chat)
+def test_the_most_tools_are_compiled_and_a_slow_schema_is_stopped(check):
+    tools = [Tool(WEATHER | {"name": f"f{n}"}) for n in range(limits.MAX_TOOLS)]
+    assert check(Chat(ASKED, tools, True))[1].grammar.count("%json") == limits.MAX_TOOLS
+    slow = {f"p{n}": {"type": "string", "pattern": rf"^\p{{L}}+{n}$"} for n in range(20_000)}
+    with pytest.raises(InvalidInput, match="cannot be enforced") as refusal:
+        check(Chat(ASKED, schema={"properties": slow}))
+    assert (refusal.value.param, refusal.value.code) == ("response_format", "invalid_json_schema")

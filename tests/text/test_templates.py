@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from sublet.errors import InvalidInput
-from sublet.text.templates import Renderer
+from sublet.text.chat import Chat
 from tests.support.tokenizers import CONTROLS, STYLES, Packed, train
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -65,16 +66,20 @@ CONVERSATIONS = [
 
 
 @pytest.fixture(scope="module")
-def renderer():
-    return Renderer()
+def render(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("any")
+    reference, packed = save(folder, "byte-level", "a"), Packed(folder, folder / "store")
+    encoder = packed.encoder()
+
+    def render(source, messages):
+        text = replace(packed.text, templates={"default": source})
+        return reference.decode(encoder.encode_chat(Chat(messages), text, 1 << 20)[0])
+
+    return render
 
 
-def chat_tokens(renderer, packed, encoder, messages):
-    text = packed.text
-    prompt = renderer.render(
-        text.templates["default"], encoder.plain(messages), text.special_tokens
-    )
-    return encoder.encode(prompt, 100_000, framed=False)
+def chat_tokens(packed, encoder, messages):
+    return encoder.encode_chat(Chat(messages), packed.text, 100_000)[0]
 
 
 def save(folder, style, template):
@@ -87,11 +92,11 @@ def save(folder, style, template):
     return reference
 
 
-def assert_matches(renderer, packed, reference):
+def assert_matches(packed, reference):
     encoder = packed.encoder()
     for messages in CONVERSATIONS:
         expected = reference.apply_chat_template(messages, add_generation_prompt=True)
-        assert chat_tokens(renderer, packed, encoder, messages) == expected["input_ids"]
+        assert chat_tokens(packed, encoder, messages) == expected["input_ids"]
     text = f" One{reference.eos_token}two"
     assert encoder.encode(text, 100, framed=True) == reference.encode(text)
 
@@ -100,40 +105,40 @@ def assert_matches(renderer, packed, reference):
 @pytest.mark.parametrize(
     "template", [LLAMA_STYLE, QWEN_STYLE, MISTRAL_STYLE], ids=["llama", "qwen", "mistral"]
 )
-def test_tokens_equal_those_of_transformers(tmp_path, renderer, style, template):
+def test_tokens_equal_those_of_transformers(tmp_path, style, template):
     reference = save(tmp_path, style, template)
-    assert_matches(renderer, Packed(tmp_path, tmp_path / "store"), reference)
+    assert_matches(Packed(tmp_path, tmp_path / "store"), reference)
 
 
-def test_real_templates_give_the_tokens_of_transformers(tmp_path, renderer, smol_instruct):
+def test_real_templates_give_the_tokens_of_transformers(tmp_path, smol_instruct):
     from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
     granite = Path(snapshot_download(GRANITE, allow_patterns=["*token*.json", "*config.json"]))
     for folder in (smol_instruct, granite):
-        assert_matches(renderer, Packed(folder, tmp_path), AutoTokenizer.from_pretrained(folder))
+        assert_matches(Packed(folder, tmp_path), AutoTokenizer.from_pretrained(folder))
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_a_message_cannot_spell_a_control_token(tmp_path, renderer, style):
+def test_a_message_cannot_spell_a_control_token(tmp_path, style):
     reference = save(tmp_path, style, "{{ messages[0].content }}</s>")
     packed, content = Packed(tmp_path, tmp_path / "store"), " the".join(CONTROLS) + "<<s>s>"
-    tokens = chat_tokens(renderer, packed, packed.encoder(), [said("user", content)])
+    tokens = chat_tokens(packed, packed.encoder(), [said("user", content)])
     as_text = reference.encode(content, add_special_tokens=False, split_special_tokens=True)
     assert tokens == [*as_text, reference.eos_token_id]
     assert min(as_text) >= len(CONTROLS)
 
 
-def test_a_template_refuses_in_its_own_words(renderer):
+def test_a_template_refuses_in_its_own_words(render):
     with pytest.raises(InvalidInput, match="must take turns"):
-        renderer.render(MISTRAL_STYLE, [said("assistant", "Hi")], {})
+        render(MISTRAL_STYLE, [said("assistant", "Hi")])
 
 
-def test_the_longest_conversation_is_within_the_limits(renderer):
-    messages = [said(role, "word " * 700) for role in ("user", "assistant") * 1024]
-    assert renderer.render(QWEN_STYLE, messages, {}).count("<|im_end|>") == 2048
+def test_the_longest_conversation_is_within_the_limits(render):
+    messages = [said(role, " assistant" * 350) for role in ("user", "assistant") * 1024]
+    assert render(QWEN_STYLE.replace("'A'", "'a'"), messages).count("<|im_end|>") == 2048
     messages = [said(role, "") for role in ("user", "assistant") * 1024]
-    assert renderer.render(LLAMA_STYLE, messages, {}).count("<|im_end|>") == 2049
+    assert render(LLAMA_STYLE, messages).count("<|im_end|>") == 2049
 
 
 def repeated(start, step, times=60):
@@ -160,7 +165,7 @@ RUNAWAYS = {
 
 
 @pytest.mark.parametrize("name", RUNAWAYS)
-def test_a_runaway_template_fails_alone(renderer, name):
+def test_a_runaway_template_fails_alone(render, name):
     with pytest.raises(InvalidInput, match="chat template failed"):
-        renderer.render(RUNAWAYS[name], [said("user", "Hi")], {})
-    assert renderer.render("{{ messages[0].content }}", [said("user", "Hi")], {}) == "Hi"
+        render(RUNAWAYS[name], [said("user", "Hi")])
+    assert render("{{ messages[0].content }}", [said("user", "Hi")]) == "Hi"

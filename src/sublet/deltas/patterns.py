@@ -3,26 +3,14 @@
 That keeps the dialect that PEFT uses, and bounds compiling as well as matching.
 """
 
-import json
-import subprocess
-import sys
+import contextlib
 from collections.abc import Iterable
 from typing import Literal
 
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader.files import ADAPTER_CONFIG, quoted
-
-# Prints a line for each expression: the names that it is the first to match.
-MATCHER = """
-import json, re, signal, sys
-expressions, names, method, limit_s = json.load(sys.stdin)
-signal.setitimer(signal.ITIMER_PROF, limit_s)
-for expression in expressions:
-    found = set(filter(getattr(re.compile(expression), method), names))
-    names = [name for name in names if name not in found]
-    print(json.dumps(list(found)), flush=True)
-"""
+from sublet.sandbox.child import Child, Lost
 
 
 def first_matches(
@@ -37,15 +25,16 @@ def first_matches(
     if not patterns:
         return {}
     job = [list(map(template.format, patterns)), list(names), method, limits.MAX_PATTERN_S]
-    child = subprocess.run(
-        [sys.executable, "-I", "-S", "-c", MATCHER],
-        input=json.dumps(job).encode(),
-        capture_output=True,
-    )
-    lines = child.stdout.splitlines()
-    if len(lines) < len(patterns):
-        too_slow = f"takes more than {limits.MAX_PATTERN_S:g} s to match. Simplify it"
-        cause = too_slow if child.returncode < 0 else "is not a valid regular expression"
-        raise InvalidInput(f"{ADAPTER_CONFIG}: {quoted([patterns[len(lines)]])} in {key} {cause}.")
-    matches = zip(patterns, map(json.loads, lines), strict=True)
-    return {name: pattern for pattern, found in matches for name in found}
+    matches: dict[str, str] = {}
+    with contextlib.closing(Child("sublet.deltas.pattern_process")) as child:
+        child.send(job)
+        for pattern in patterns:
+            try:
+                matches |= dict.fromkeys(child.receive(list[str]), pattern)
+            except Lost:
+                child.close()
+                too_slow = f"takes more than {limits.MAX_PATTERN_S:g} s to match. Simplify it"
+                cause = "is not a valid regular expression" if child.returncode == 1 else too_slow
+                message = f"{ADAPTER_CONFIG}: {quoted([pattern])} in {key} {cause}."
+                raise InvalidInput(message) from None
+    return matches

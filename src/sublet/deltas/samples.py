@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from sublet import limits
 from sublet.allocator.cache.blocks import blocks_for
 from sublet.deltas import prompts
 from sublet.deltas.conversations import Conversation, refusal
@@ -16,10 +17,9 @@ from sublet.loader.weights import Model
 from sublet.models.spec import Architecture
 from sublet.protocol.sampling import Sampling
 from sublet.store.artifacts import Artifacts, Progress
-from sublet.text.chat import Chat, for_template
+from sublet.text.chat import Chat
 from sublet.text.config import TextConfig
 from sublet.text.encoder import Encoder
-from sublet.text.templates import Renderer
 
 SAMPLE_TOKENS = 512  # a longer conversation is cut, so that many are seen
 ANSWER_TOKENS = 160  # of a generated answer
@@ -27,6 +27,8 @@ BATCH_SAMPLES = 32
 TOKENS_PER_INPUT, MAX_CALIBRATION_TOKENS = 8, 32_768
 HELD_OUT_TOKENS = 4096
 HELD_OUT_EVERY, MIN_LINES_TO_SPARE = 8, 32  # of a file's conversations
+# No token is shorter than a byte, so this bound refuses only a runaway tokenizer.
+MAX_TEXT_TOKENS = 2 * limits.MAX_CALIBRATION_LINE_BYTES
 SAMPLING = Sampling(temperature=0.8, top_p=0.95)
 
 
@@ -65,7 +67,8 @@ class Sampler:
         self._ops, self._model, self._text = ops, model, text
         self._shape = model.index(Model).architecture
         self._room = min(SAMPLE_TOKENS, self._shape.max_positions)
-        self._encoder, self._renderer = Encoder(artifacts.path(text.tokenizer)), Renderer()
+        self._encoder = Encoder(artifacts.path(text.tokenizer))
+        self._end_tokens = set(text.end_tokens)
         self._seeds = itertools.count()
 
     def collect(self, lines: list[tuple[int, Conversation]], progress: Progress) -> Samples:
@@ -101,26 +104,29 @@ class Sampler:
             raise refusal(f"cannot be used. {error.message.removesuffix('.')}", number) from None
 
     def _encode(self, messages: Conversation) -> Sample:
-        plain, answer = self._encoder.plain, []
+        answer = []
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             *messages, last = messages
-            answer = self._tokens(plain(last["content"]), framed=False)
-        if template := self._text.templates.get("default"):
-            messages, _ = for_template(Chat(messages), template, plain)
-            rendered = self._renderer.render(template, messages, self._text.special_tokens)
-            prompt = self._tokens(rendered, framed=False)
+            answer = self._tokens(last["content"], framed=False, plain=True)
+        if self._text.templates:
+            tokens, layout = self._encoder.encode_chat(Chat(messages), self._text, MAX_TEXT_TOKENS)
+            prompt = self._checked(tokens)
+            self._end_tokens.update(layout.end_tokens)
         else:
             text = "".join(f"{message['content']}\n\n" for message in messages)
-            prompt = self._tokens(plain(text), framed=True)
+            prompt = self._tokens(text, framed=True, plain=True)
         if not prompt:
             raise InvalidInput("The model's chat template gives an empty prompt.")
         if len(prompt) > 2 * (end := max(self._room // 3, 1)):
             prompt = prompt[:end] + prompt[-end:]
         return Sample((prompt + answer)[: self._room], len(prompt))
 
-    def _tokens(self, text: str, *, framed: bool) -> list[int]:
-        # No token is shorter than a byte, so this bound refuses only a runaway tokenizer.
-        tokens = self._encoder.encode(text, len(text.encode()) + SAMPLE_TOKENS, framed=framed)
+    def _tokens(self, text: str, *, framed: bool, plain: bool = False) -> list[int]:
+        return self._checked(
+            self._encoder.encode(text, MAX_TEXT_TOKENS, framed=framed, plain=plain)
+        )
+
+    def _checked(self, tokens: list[int] | None) -> list[int]:
         if tokens is None or max(tokens, default=0) >= self._shape.vocab_size:
             raise InvalidInput("The tokenizer gives tokens that the model has no room for.")
         return tokens
@@ -145,7 +151,7 @@ class Sampler:
 
     def _has_ended(self, sample: Sample) -> bool:
         longest = min(sample.prompt_tokens + ANSWER_TOKENS, self._room)
-        return len(sample.tokens) >= longest or sample.tokens[-1] in self._text.end_tokens
+        return len(sample.tokens) >= longest or sample.tokens[-1] in self._end_tokens
 
 
 def _system_prompts() -> list[Conversation]:

@@ -1,15 +1,13 @@
 """Has a fine-tune compressed by a process of the lowest priority, inside the worker's memory.
 
 That process can be starved for minutes, so it must never hold the database's lock, which every
-call needs. It only computes and speaks JSON lines; the build records and stores what it says.
+call needs. It only computes and sends messages; the build records and stores what it says.
 """
 
 import asyncio
 import contextlib
 import fcntl
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from sublet.errors import SubletError
 from sublet.functions import fit
 from sublet.functions.backbones import Backbone
 from sublet.loader.packed import PackedFile
-from sublet.sandbox.confined import bare_environment
+from sublet.sandbox.child import Child, Lost
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts, Stored
 from sublet.text.config import TextConfig
@@ -113,24 +111,16 @@ async def _run_reserved(
 
 
 def _run_process(order: Order, settings: Settings, progress: StageProgress) -> Finished:
-    threads = {"OPENBLAS_NUM_THREADS": str(settings.threads or system.usable_cores())}
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "sublet.functions.compression_process", str(os.getpid())],
-        env=bare_environment() | threads,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    ) as process:
-        assert process.stdin and process.stdout
-        try:
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(msgspec.json.encode(order))
-            for line in process.stdout:
-                if finished := _follow(msgspec.json.decode(line, type=News), progress):
-                    return finished
-            status = process.wait()
-        finally:
-            process.kill()
-    if status >= 0:
+    threads = settings.threads or system.usable_cores()
+    child = Child(
+        "sublet.functions.compression_process", str(os.getpid()), threads=threads, logs=True
+    )
+    with contextlib.closing(child), contextlib.suppress(Lost):
+        child.send(order)
+        while not (finished := _follow(child.receive(News), progress)):
+            pass
+        return finished
+    if (status := child.returncode or 0) >= 0:
         raise RuntimeError(f"The compression exited with status {status}.")
     raise SubletError(
         f"The compression was killed by signal {-status}, perhaps for lack of memory. Deploy "

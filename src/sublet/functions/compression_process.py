@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
-import msgspec
-
 from sublet import errors, system
 from sublet.deltas import finetune
 from sublet.errors import SubletError
 from sublet.functions.compression import Advanced, Finished, News, Order, Refused, SystemFailed
+from sublet.sandbox import child
+from sublet.sandbox.child import Channel
 
 LOWEST_NICENESS = 19
 
@@ -29,7 +29,7 @@ class OrderedArtifacts:
         return Path(self._inputs.get(digest) or self.scratch / digest)
 
 
-def compress(order: Order) -> News:
+def compress(order: Order, channel: Channel) -> News:
     task = order.task
     try:
         stored, _, report = finetune.compress(
@@ -40,7 +40,7 @@ def compress(order: Order) -> News:
             preset=task.preset,
             max_kl=task.max_kl,
             calibration=Path(task.calibration) if task.calibration else None,
-            progress=lambda stage, done: _say(Advanced(stage, float(done))),
+            progress=lambda stage, done: channel.send(Advanced(stage, float(done))),
         )
     except SubletError as error:
         kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
@@ -50,22 +50,17 @@ def compress(order: Order) -> News:
     return Finished(stored, report)
 
 
-def _say(news: News) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(news) + b"\n")
-    sys.stdout.buffer.flush()
-
-
 def _take_lowest_priority() -> None:
     """Linux keeps a priority for each thread, and numpy has started some already."""
     os.nice(LOWEST_NICENESS)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # some container runtimes lack the policy
-            for thread in Path("/proc/self/task").iterdir():
-                os.setpriority(os.PRIO_PROCESS, int(thread.name), LOWEST_NICENESS)
-                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    with contextlib.suppress(OSError):  # some container runtimes lack the policy
+        for thread in Path("/proc/self/task").iterdir():
+            os.setpriority(os.PRIO_PROCESS, int(thread.name), LOWEST_NICENESS)
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 if __name__ == "__main__":
     system.die_with_parent(int(sys.argv[1]))
+    parent = child.connect()
     _take_lowest_priority()
-    _say(compress(msgspec.json.decode(sys.stdin.buffer.read(), type=Order)))
+    parent.send(compress(parent.receive(Order), parent))

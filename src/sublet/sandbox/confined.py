@@ -1,105 +1,154 @@
-"""A child process for what tenants can make run long or crash: a JSON line in, a JSON line out."""
+"""A function that tenants can make run long or crash, called in a child process."""
 
 import contextlib
-import os
 import resource
 import signal
-import subprocess
-import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from sublet import limits
-
-INHERITED_VARIABLES = ("PYTHON", "LD_", "TZ")  # none is a credential
-MAX_CAUSE_CHARS = 500
+from sublet.errors import InvalidInput
+from sublet.sandbox import child
+from sublet.sandbox.child import Channel, Child, Lost
+from sublet.sandbox.forks import ForkServer
 
 
 class Failed(Exception):
-    """Its argument is the cause, worded to follow a colon."""
+    """It reads as the cause, worded to follow a colon. `stage` is the last that the child began."""
+
+    def __init__(self, cause: str, stage: str | None) -> None:
+        super().__init__(cause)
+        self.stage = stage
 
 
 class Exhausted(Failed):
     """The child has ended."""
 
 
-class Confined:
-    """Runs a module that calls `serve`. Making one never waits, and dropping it ends the child."""
+class Began(msgspec.Struct, tag=True):
+    stage: str
 
-    def __init__(self, module: str, *arguments: str) -> None:
-        self._command = [sys.executable, "-P", "-m", module, *arguments]
+
+class Ended(msgspec.Struct, tag=True):
+    value: Any = None
+    cause: str | None = None  # of a failure
+    refusal: tuple[str, str | None, str] | None = None  # a message, a parameter and a code
+    is_bloated: bool = False
+
+
+class Confined:
+    """Its child starts with the first call, and ends when this is dropped."""
+
+    def __init__(self, source: str | ForkServer) -> None:
+        """A module that calls `serve`, or a server whose forks run `Calls.serve`."""
+        self._start: Callable[[], Channel] = (
+            (lambda: Child(source)) if isinstance(source, str) else source.fork
+        )
+        self._process: Channel | None = None
         self._lock = threading.Lock()
-        self._start()
 
     def ask(self, *arguments: Any) -> Any:
         """Any number of threads may ask, and are answered one at a time."""
+        request, stage = msgspec.msgpack.encode(arguments), None
         with self._lock:
-            line = self._exchange(msgspec.json.encode(arguments) + b"\n")
-        value, cause = msgspec.json.decode(line)
-        if cause is not None:
-            raise Failed(cause)
-        return value
+            try:
+                process = self._running()
+                process.send(request)
+                while isinstance(news := process.receive(Began | Ended), Began):
+                    stage = news.stage
+            except BaseException as error:
+                self._stop()
+                if isinstance(error, Lost):
+                    cause = "it needs more time or memory than it may have"
+                    raise Exhausted(cause, stage) from None
+                raise
+            if news.is_bloated:
+                self._stop()
+        if news.refusal:
+            message, param, code = news.refusal
+            raise InvalidInput(message, param=param, code=code)
+        if news.cause is not None:
+            raise Failed(news.cause, stage)
+        return news.value
 
-    def _exchange(self, request: bytes) -> bytes:
-        if self._process.poll() is not None:
-            self._restart()
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
-        line = self._process.stdout.readline()
-        if not line.endswith(b"\n"):
-            self._restart()
-            raise Exhausted("it needs more time or memory than it may have")
-        return line
+    def _running(self) -> Channel:
+        if self._process is None or self._process.has_news(0):  # it ended while it was idle
+            self._stop()
+            self._process = self._start()
+            self._end = weakref.finalize(self, self._process.close)
+        return self._process
 
-    def _restart(self) -> None:
-        self._end()
-        self._start()
-
-    def _start(self) -> None:
-        self._process = subprocess.Popen(
-            self._command,
-            env=bare_environment(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            process_group=0,  # a terminal's Ctrl-C must not end what is draining
-        )
-        self._end = weakref.finalize(self, _kill, self._process)
+    def _stop(self) -> None:
+        if self._process is not None:
+            self._end()
+            self._process = None
 
 
-def bare_environment() -> dict[str, str]:
-    """For any process that runs something of a tenant's: no credentials, and no BLAS threads."""
-    inherited = {k: v for k, v in os.environ.items() if k.startswith(INHERITED_VARIABLES)}
-    return inherited | {"OPENBLAS_NUM_THREADS": "1"}
+class Calls:
+    """The child's side. It ends with its parent, or when one call passes a limit."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def serve(
+        self,
+        answer: Callable[..., Any],
+        cpu_s: float,
+        cpu_s_per_mib: float,
+        kept_bytes: int | None = None,
+    ) -> None:
+        """One that has grown by more than `kept_bytes` is replaced, to give the memory back."""
+        start_bytes = _peak_bytes()
+        with contextlib.suppress(Lost):
+            while True:
+                request = self._channel.receive(bytes)
+                child.limit_cpu(cpu_s + cpu_s_per_mib * len(request) / limits.MIB)
+                try:
+                    news = Ended(answer(*msgspec.msgpack.decode(request)))
+                except InvalidInput as error:
+                    news = Ended(refusal=(error.message, error.param, error.code))
+                except Exception as error:
+                    news = Ended(cause=child.cause_of(error))
+                child.limit_cpu(0)
+                if kept_bytes is not None:
+                    news.is_bloated = _peak_bytes() > start_bytes + kept_bytes
+                self._channel.send(news)
+
+    def begin(self, stage: str) -> None:
+        """Tell the parent what to blame if this call fails from here on."""
+        self._channel.send(Began(stage))
 
 
 def serve(
     answer: Callable[..., Any], memory_bytes: int, cpu_s: float, cpu_s_per_mib: float
 ) -> None:
-    """The child's side. It ends with its parent, or when one request passes a limit."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
-    for line in sys.stdin.buffer:
-        # The timer's signal has no handler, so it ends the process even inside native code.
-        signal.setitimer(signal.ITIMER_PROF, cpu_s + cpu_s_per_mib * len(line) / limits.MIB)
-        try:
-            reply = msgspec.json.encode([answer(*msgspec.json.decode(line)), None])
-        except Exception as error:
-            cause = str(error)[:MAX_CAUSE_CHARS].removesuffix(".") or type(error).__name__
-            reply = msgspec.json.encode([None, cause])
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        sys.stdout.buffer.write(reply + b"\n")
-        sys.stdout.buffer.flush()
+    limit_memory(memory_bytes)
+    Calls(child.connect()).serve(answer, cpu_s, cpu_s_per_mib)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and reaps it
-        pass
+def limit_memory(size_bytes: int) -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (size_bytes, size_bytes))
+
+
+@contextlib.contextmanager
+def within(cpu_s: float, more_bytes: int) -> Iterator[None]:
+    """Tighter limits for a part of a call."""
+    left_s, _ = signal.getitimer(signal.ITIMER_PROF)
+    _, most_bytes = resource.getrlimit(resource.RLIMIT_AS)
+    used_bytes = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (min(used_bytes + more_bytes, most_bytes), most_bytes))
+    child.limit_cpu(min(cpu_s, left_s))
+    try:
+        yield
+    finally:
+        child.limit_cpu(left_s)
+        resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * limits.KIB

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import sys
 
 import psutil
 
@@ -14,10 +13,8 @@ NOBODY = 65534
 
 def confine(more_bytes: int) -> None:
     """From now on no file or socket can be opened, and memory can grow only so far."""
-    limits = {resource.RLIMIT_NOFILE: 0, resource.RLIMIT_CORE: 0}
-    if sys.platform == "linux":  # elsewhere this limit does not cover mappings
-        used_bytes = psutil.Process().memory_info().data
-        limits[resource.RLIMIT_DATA] = used_bytes + more_bytes + SCRATCH_LIMIT_BYTES
+    data_bytes = psutil.Process().memory_info().data + more_bytes + SCRATCH_LIMIT_BYTES
+    limits = {resource.RLIMIT_NOFILE: 0, resource.RLIMIT_DATA: data_bytes}
     for limit, value in limits.items():
         with contextlib.suppress(ValueError):  # already lower
             resource.setrlimit(limit, (value, value))

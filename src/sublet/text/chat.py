@@ -1,6 +1,7 @@
 """A conversation with its tools, and the messages that a chat template is given for it."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from sublet import limits
+from sublet.errors import InvalidInput
 from sublet.loader.files import json_depth
 from sublet.text import tool_formats
 from sublet.text.tool_formats import ToolCallFormat
@@ -15,6 +17,7 @@ from sublet.text.tool_formats import ToolCallFormat
 Json = dict[str, Any]
 Message = Json  # as transformers takes it, but a call's arguments are still text
 
+WORDLESS: Message = {"role": "assistant", "content": ""}
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 GENERIC_INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -58,6 +61,19 @@ class Chat(msgspec.Struct, frozen=True):
         return bool(self.tools) or any(said)
 
 
+def template_failed(cause: str) -> InvalidInput:
+    message = f"The model's chat template failed: {cause}."
+    return InvalidInput(message, param="messages", code="chat_template_failed")
+
+
+def schema_failed(cause: str, chat: Chat, tool: int | None = None) -> InvalidInput:
+    param = place = chat.schema_param if chat.schema is not None else "tools"
+    if tool is not None:
+        param, place = f"tools[{tool}]", f"the tool {chat.tools[tool].name!r}"
+    message = f"The schema in {place} cannot be enforced: {cause}."
+    return InvalidInput(message, param=param, code="invalid_json_schema")
+
+
 def for_template(
     chat: Chat, template: str, plain: Callable[[Any], Any]
 ) -> tuple[list[Message], list[Json] | None]:
@@ -66,6 +82,7 @@ def for_template(
     if not chat.involves_tools:
         return messages, None
     dialect = tool_formats.native_dialect(template)
+    _name_results(messages)
     tools = plain([{"type": "function", "function": tool.function} for tool in chat.tools])
     if tools and chat.schema is not None:
         # A model that wants words, and is offered only JSON or a call, would call for ever.
@@ -85,6 +102,15 @@ def _with_reasoning(message: Message) -> Message:
     """Templates look for an earlier thought under one name or the other."""
     thought = message.get("reasoning_content") or message.get("reasoning")
     return message | {"reasoning_content": thought, "reasoning": thought} if thought else message
+
+
+def _name_results(messages: list[Message]) -> None:
+    """Some templates want the function's name with its result."""
+    names: dict[str, str] = {}
+    for message in messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        if message.get("tool_call_id") in names:
+            message["name"] = names[message["tool_call_id"]]
 
 
 def _decoded(message: Message) -> Message:
@@ -152,7 +178,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         if message["role"] != "tool":
             yield from waiting.values()
             calls = message.get("tool_calls", ())
-            waiting = {call["id"]: message | {"tool_calls": [call]} for call in calls}
+            turns = itertools.chain([message], itertools.repeat(WORDLESS))
+            waiting = {call["id"]: next(turns) | {"tool_calls": [call]} for call in calls}
         elif message["tool_call_id"] in waiting:
             yield waiting.pop(message["tool_call_id"])
         if "tool_calls" not in message:

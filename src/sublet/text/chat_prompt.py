@@ -1,64 +1,64 @@
 """From a chat to the text of its prompt, and to the layout that its answers will have."""
 
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from sublet.errors import InvalidInput
-from sublet.text import tool_formats
+from sublet.text import templates, tool_formats
 from sublet.text.chat import RESULT_MARKERS, Chat, for_template
 from sublet.text.config import TOKEN_ROLES, TextConfig
-from sublet.text.encoder import Encoder
+from sublet.text.controls import Controls
 from sublet.text.grammar import grammar_of
-from sublet.text.templates import Renderer
+from sublet.text.tokenizer import Tokenizer
 from sublet.text.tool_formats import Layout, Thinking
+from sublet.text.turns import turn_end
 
 # Besides variables that are ours to set, those that vLLM would take as settings of its own.
 RESERVED = {"messages", "tools", "chat_template", "raise_exception", "strftime_now", *TOKEN_ROLES}
 FIXED = {"add_generation_prompt": True, "continue_final_message": False}
 
 
-def template_of(chat: Chat, text: TextConfig) -> str:
-    return text.templates.get("tool_use" if chat.tools else "default", text.templates["default"])
-
-
-def render(
-    chat: Chat, text: TextConfig, renderer: Renderer, encoder: Encoder
-) -> tuple[str, Layout]:
-    template = template_of(chat, text)
+def render(chat: Chat, text: TextConfig, tokenizer: Tokenizer) -> tuple[str, Layout]:
+    template = text.templates.get("tool_use" if chat.tools else "") or text.templates["default"]
     dialect = tool_formats.native_dialect(template) or tool_formats.GENERIC
-    thinking = _thinking(template, encoder)
+    thinking = _thinking(template, tokenizer)
     # Qwen's markers are tokens of their own without being control tokens.
-    guarded = [*dialect.markers, *RESULT_MARKERS] if chat.involves_tools else []
-    plain = partial(encoder.plain, markers=guarded)
+    guarded = Controls([*dialect.markers, *RESULT_MARKERS] if chat.involves_tools else [])
+
+    def plain(value: Any) -> Any:
+        return guarded.hide(tokenizer.controls.hide(value))
+
     messages, tools = for_template(chat, template, plain)
     variables = _effort(chat, thinking) | plain(_kwargs(chat, text))
     variables |= text.special_tokens | {"tools": tools}
-    prompt = renderer.render(template, messages, variables)
+    prompt = templates.render(template, messages, variables)
 
     if thinking and prompt.rstrip().endswith(thinking.closer):
         thinking = None
     markers = [*(dialect.markers if chat.tools else ()), *(thinking or ())]
-    tokens = {marker: encoder.find_marker(marker) for marker in markers}
+    tokens = {marker: tokenizer.find(marker) for marker in markers}
+    end = turn_end(text, tokenizer)
     layout = Layout(
         dialect=dialect if chat.tools else None,
         tools=frozenset(tool.name for tool in chat.tools if tool.is_allowed),
         thinking=thinking,
         is_thinking=thinking is not None and prompt.rstrip().endswith(thinking.opener),
         tokens={marker: token for marker, token in tokens.items() if token is not None},
+        end_tokens=list(end.tokens),
     )
-    grammar = grammar_of(chat, layout, encoder.adds_space)
-    if grammar and not text.end_tokens:
+    grammar = grammar_of(chat, layout, tokenizer.adds_space)
+    if grammar and not text.end_tokens + layout.end_tokens:
         message = "This model has no end token, so its answers cannot be kept to a schema."
         raise InvalidInput(message, param="model")
-    return prompt, replace(layout, grammar=grammar)
+    # A grammar ends its answers itself, and their strings may hold anything.
+    return prompt, replace(layout, grammar=grammar, stop=[] if grammar else list(end.stop))
 
 
-def _thinking(template: str, encoder: Encoder) -> Thinking | None:
+def _thinking(template: str, tokenizer: Tokenizer) -> Thinking | None:
     for thinking in tool_formats.THINKING:
         in_template = any(marker in template for marker in thinking)
-        if in_template or encoder.find_marker(thinking.closer) is not None:
+        if in_template or tokenizer.find(thinking.closer) is not None:
             return thinking
     return None
 

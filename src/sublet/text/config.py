@@ -34,6 +34,7 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     templates: dict[str, str] = {}  # chat templates, by transformers' names: "default", "tool_use"
     special_tokens: dict[str, str] = {}  # a template's variables, such as "bos_token"
     end_tokens: list[int] = []
+    model_type: str | None = None  # config.json's, on which a tokenizer's settings depend
     sampling: dict[str, int | float] = {}  # `SamplingChoices`, for calls that leave them out
 
     def checked(self) -> Self:

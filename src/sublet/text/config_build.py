@@ -12,13 +12,17 @@ from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.files import quoted, read_json, read_optional
 from sublet.loader.packed import PackedFile
+from sublet.sandbox.confined import Confined, Failed
 from sublet.store.artifacts import Artifacts
 from sublet.text import tokenizer_build
+from sublet.text.chat import template_failed
 from sublet.text.config import TOKEN_ROLES, SamplingChoices, TextConfig
-from sublet.text.templates import Renderer
+from sublet.text.tokenizer_settings import apply_settings
 
 # A template may insist on a system message, or forbid one.
 TRIAL_ROLES = (["user"], ["system", "user", "assistant", "user"])
+# LIMIT: a model's end tokens
+MAX_END_TOKENS = 256
 
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
@@ -52,7 +56,11 @@ class TokenizerConfig(Struct):
 
 
 class EndTokens(Struct):
-    eos_token_id: TokenId | list[TokenId] | None = None
+    eos_token_id: TokenId | Annotated[list[TokenId], Meta(max_length=MAX_END_TOKENS)] | None = None
+
+
+class ModelType(Struct):
+    model_type: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)] | None = None
 
 
 def pack_text(
@@ -66,10 +74,15 @@ def pack_text(
     own_tokens = {role: text for config in configs for role, text in _special_tokens(config)}
     controls = {*own_tokens.values(), *(text for c in configs for text in _other_controls(c))}
     tokenizer = _tokenizer(folder, artifacts, inherited)
-    tokenizer_build.add_tokens(tokenizer, _added_tokens(folder, configs))
+    model_type = read_optional(folder / files.MODEL_CONFIG, ModelType, {}).model_type
+    model_type = model_type or (inherited.model_type if inherited else None)
+    apply_settings(tokenizer, folder, model_type)
+    tokenizer_build.add_tokens(tokenizer, _added_tokens(folder, configs, tokenizer), controls)
 
     special_tokens = (inherited.special_tokens if inherited else {}) | own_tokens
     templates = _templates(folder, configs) or (inherited.templates if inherited else {})
+    if len(msgspec.json.encode([templates, special_tokens])) > limits.MAX_TEMPLATE_BYTES:
+        raise InvalidInput(f"The chat template is over {limits.MAX_TEMPLATE_BYTES:,} bytes.")
     end_tokens = _end_tokens(folder, inherited)
     if (end := tokenizer.token_to_id(own_tokens.get("eos_token", ""))) is not None:
         end_tokens = sorted({*end_tokens, end})
@@ -83,6 +96,7 @@ def pack_text(
         templates=templates,
         special_tokens=special_tokens,
         end_tokens=end_tokens,
+        model_type=model_type,
         sampling=sampling,
     )
 
@@ -139,9 +153,12 @@ def _slow_vocabulary_size(folder: Path) -> int:
     return count
 
 
-def _added_tokens(folder: Path, configs: list[TokenizerConfig]) -> dict[int, AddedToken]:
+def _added_tokens(
+    folder: Path, configs: list[TokenizerConfig], tokenizer: Tokenizer
+) -> dict[int, AddedToken]:
     listed = read_optional(folder / "added_tokens.json", dict[str, TokenId], {})
-    tokens = {id: Token(content) for content, id in listed.items()}
+    # That file has no flags, so it has nothing to say of the tokens that are there already.
+    tokens = {id: Token(text) for text, id in listed.items() if tokenizer.token_to_id(text) != id}
     for config in configs:
         tokens |= config.added_tokens_decoder
     return {id: AddedToken(**msgspec.structs.asdict(token)) for id, token in tokens.items()}
@@ -156,8 +173,6 @@ def _templates(folder: Path, configs: list[TokenizerConfig]) -> dict[str, str]:
             templates = {"default": config.chat_template}
     paths = {"default": folder / files.TEMPLATE, "tool_use": folder / files.TOOL_TEMPLATE}
     templates = {name: _source(path) for name, path in paths.items() if path.exists()} or templates
-    if len(msgspec.json.encode(templates)) > limits.MAX_TEMPLATE_BYTES:
-        raise InvalidInput(f"The chat template is over {limits.MAX_TEMPLATE_BYTES:,} bytes.")
     if templates and "default" not in templates:
         raise InvalidInput(f"None of the chat templates ({quoted(templates)}) is named 'default'.")
     return templates
@@ -174,15 +189,17 @@ def _source(path: Path) -> str:
 def _try_template(source: str, special_tokens: dict[str, str]) -> str:
     """What the template makes of a short conversation."""
     failure = InvalidInput("The chat template gives no text.")
-    renderer = Renderer()
+    process = Confined("sublet.text.template_process")
     for roles in TRIAL_ROLES:
         messages = [{"role": role, "content": "Hello"} for role in roles]
         try:
-            if text := renderer.render(source, messages, special_tokens):
-                return text
+            if text := process.ask(source, messages, special_tokens):
+                return str(text)
         except InvalidInput as error:
-            failure = InvalidInput(error.message, code=error.code)
-    raise failure
+            failure = error
+        except Failed as cause:
+            failure = template_failed(str(cause))
+    raise InvalidInput(failure.message, code=failure.code)
 
 
 def _end_tokens(folder: Path, inherited: TextConfig | None) -> list[int]:

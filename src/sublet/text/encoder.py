@@ -1,65 +1,73 @@
-"""From text to tokens, by a tokenizer in a confined process."""
+"""From text and chats to tokens, each in one round trip to a confined process."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Collection
-from functools import cache, partial
+import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
+import msgspec
 
 from sublet.errors import InvalidInput
 from sublet.loader.packed import PackedFile
 from sublet.sandbox.confined import Confined, Failed
-from sublet.text.detokenizer import TokenizerIndex, Vocabulary
+from sublet.sandbox.forks import ForkServer
+from sublet.text.chat import Chat, schema_failed, template_failed
+from sublet.text.config import TextConfig
+from sublet.text.detokenizer import TokenizerIndex
+from sublet.text.prompt_tasks import EncodeChat, EncodeTexts, GetFraming, Stage
+from sublet.text.tool_formats import Layout
 
-# A tokenizer looks for control tokens first and normalises afterwards. So these noncharacters,
-# which our normaliser removes, hide a control token's spelling and leave no trace in the tokens.
-BREAK = "\ufdd0\ufdef"
-# A longer text gets a process to itself, so that nobody else's waits for it.
-SHARED_CHARS = 1 << 18
+Encoded = tuple[list[int] | None, Layout]  # no tokens if they are too many
+Framing = tuple[list[int], list[int]]  # what a tokenizer puts before a text, and after it
 
 
 class Encoder:
     """Making one checks the file and starts to load the tokenizer, but does not wait for that."""
 
     def __init__(self, path: Path) -> None:
-        file = self._file = PackedFile.open(path).verify()  # keeps it in the cache, for the child
-        index, vocabulary = file.index(TokenizerIndex), Vocabulary(file)
-        place = str(path), str(index.definition.offset_bytes), str(index.definition.length)
-        self._new_process = partial(Confined, "sublet.text.tokenizer_process", *place, BREAK)
-        self._process = self._new_process()
-        self.adds_space = vocabulary.adds_space
-        self.find_marker = cache(lambda marker: vocabulary.find(marker.encode()))
-        self._controls: dict[str, list[str]] = defaultdict(list)  # by their first characters
-        for token in np.flatnonzero(file.array(index.controls)).tolist():
-            control = vocabulary.spelling(token).decode()
-            self._controls[control[:2]].append(control)
+        self._file = PackedFile.open(path)  # keeps it in the cache, for the child
+        index = PackedFile.open(path).verify().index(TokenizerIndex)  # these pages are let go
+        place = path, index.definition.offset_bytes, index.definition.length, index.adds_space
+        self._loaded = ForkServer("sublet.text.prompt_process", *map(str, place))
+        self._process = Confined(self._loaded)
 
-    def plain(self, value: Any, markers: Collection[str] = ()) -> Any:
-        """JSON data whose strings spell no control token for `encode`, and none of `markers`."""
-        if isinstance(value, list):
-            return [self.plain(item, markers) for item in value]
-        if isinstance(value, dict):
-            return {self.plain(k, markers): self.plain(v, markers) for k, v in value.items()}
-        if isinstance(value, str):
-            likely = (controls for start, controls in self._controls.items() if start in value)
-            for control in itertools.chain(markers, *likely):
-                if control in value:
-                    value = value.replace(control, BREAK.join(control) + BREAK)
-        return value
+    @property
+    def has_changed(self) -> bool:
+        """Whether its file has, which a child that starts again would read unchecked."""
+        return self._file.has_changed
 
-    def encode(self, text: str, max_tokens: int, *, framed: bool) -> list[int] | None:
-        """None for too many tokens. `framed` adds the tokenizer's own, such as a start token."""
-        return self.encode_all([text], max_tokens, framed=framed)[0]
+    def fork(self) -> Self:
+        """One that shares the loaded tokenizer, and waits for none of this one's work."""
+        other = copy.copy(self)
+        other._process = Confined(self._loaded)
+        return other
 
-    def encode_all(
-        self, texts: list[str], max_tokens: int, *, framed: bool
-    ) -> list[list[int] | None]:
-        process = self._process if sum(map(len, texts)) <= SHARED_CHARS else self._new_process()
+    def encode(
+        self, text: str, max_tokens: int, *, framed: bool, plain: bool = False
+    ) -> list[int] | None:
+        """A prompt, or None for too many tokens. `framed` gives it the tokenizer's start token."""
+        bounds = {"max_tokens": max_tokens, "max_total_tokens": max_tokens}
+        task = EncodeTexts(texts=[text], opened=framed, closed=False, plain=plain, **bounds)
+        return self.encode_all(task)[0]
+
+    def encode_all(self, task: EncodeTexts) -> list[list[int] | None]:
+        encoded: list[list[int] | None] = self._ask(task)
+        return encoded
+
+    def encode_chat(self, chat: Chat, text: TextConfig, max_tokens: int) -> Encoded:
+        """The prompt that asks for the assistant's next message, and the layout of its answers."""
+        tokens, layout = self._ask(EncodeChat(chat, text, max_tokens))
+        return tokens, msgspec.convert(layout, Layout)
+
+    def framing(self) -> Framing:
+        head, tail = self._ask(GetFraming())
+        return head, tail
+
+    def _ask(self, task: EncodeChat | EncodeTexts | GetFraming) -> Any:
         try:
-            tokens: list[list[int] | None] = process.ask(texts, framed, max_tokens)
+            return self._process.ask(msgspec.json.encode(task))
         except Failed as cause:
-            raise InvalidInput(f"The model's tokenizer failed on this text: {cause}.") from None
-        return tokens
+            if not isinstance(task, EncodeChat) or cause.stage == Stage.TOKENIZER:
+                raise InvalidInput(f"The model's tokenizer failed on this text: {cause}.") from None
+            if cause.stage == Stage.SCHEMA:
+                raise schema_failed(str(cause), task.chat) from None
+            raise template_failed(str(cause)) from None

@@ -1,15 +1,10 @@
 """What an answer must look like, as a grammar in llguidance's Lark syntax."""
 
-import contextlib
-import functools
 import json
 import re
-from typing import Any
 
-from sublet import limits
-from sublet.errors import InvalidInput
-from sublet.sandbox.confined import Confined, Exhausted
-from sublet.text.chat import Chat, Json, Tool
+from sublet.text import grammar_process
+from sublet.text.chat import Chat, Json, Tool, schema_failed
 from sublet.text.json_schema import enforceable
 from sublet.text.tool_formats import Layout, ToolCallFormat
 
@@ -113,36 +108,14 @@ def _json(schema: Json, is_strict: bool) -> str:
     return f"%json {json.dumps(enforceable(schema) | options, ensure_ascii=False)}"
 
 
-class Checker:
-    """Compiles grammars in a confined process, so that a bad one never reaches a worker."""
+def checked(grammar: str, chat: Chat) -> str:
+    """The grammar, less what cannot be enforced of the tools that are not strict.
 
-    @functools.cached_property
-    def _shared(self) -> Confined:
-        return _process(limits.SHARED_SCHEMA_CPU_S)
-
-    def check(self, grammar: str, chat: Chat) -> str:
-        """The grammar, less what cannot be enforced of the tools that are not strict."""
-        param = chat.schema_param if chat.schema is not None else "tools"
-        try:
-            relaxed, error = self._compile(grammar)
-        except Exhausted as cause:
-            relaxed, error = None, str(cause)
-        if found := error and ERROR.match(error):
-            rule = grammar.split("\n")[int(found[1]) - 1].partition(":")[0] if found[1] else ""
-            place = param
-            if rule.startswith("tool_"):
-                param, place = f"tools[{rule[5:]}]", f"the tool {chat.tools[int(rule[5:])].name!r}"
-            cause_text = " ".join(found[2].split())[:300].removesuffix(".")
-            message = f"The schema in {place} cannot be enforced: {cause_text}."
-            raise InvalidInput(message, param=param, code="invalid_json_schema")
-        return relaxed or grammar
-
-    def _compile(self, grammar: str) -> list[Any]:
-        if len(grammar) <= limits.MAX_SHARED_CHAT_BYTES:
-            with contextlib.suppress(Exhausted):
-                return list(self._shared.ask(grammar))
-        return list(_process(limits.SCHEMA_CPU_S).ask(grammar))
-
-
-def _process(cpu_s: float) -> Confined:
-    return Confined("sublet.text.grammar_process", str(cpu_s))
+    It is compiled here, so that a bad one never reaches a worker.
+    """
+    relaxed, error = grammar_process.check(grammar)
+    if found := error and ERROR.match(error):
+        rule = grammar.split("\n")[int(found[1]) - 1].partition(":")[0] if found[1] else ""
+        cause = " ".join(found[2].split())[:300].removesuffix(".")
+        raise schema_failed(cause, chat, int(rule[5:]) if rule.startswith("tool_") else None)
+    return relaxed or grammar

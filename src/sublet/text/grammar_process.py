@@ -1,4 +1,4 @@
-"""Compiles grammars, only ever in a confined process: this one checks them, and a worker's has
+"""Compiles grammars, only ever in a confined process: a gateway's checks them, and a worker's has
 `Matcher` say which tokens they allow.
 
 llguidance counts fuel, but not for all that a schema can make it do. And indexing a vocabulary
@@ -9,17 +9,16 @@ import functools
 import itertools
 import json
 import os
-import sys
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from sublet import limits
-from sublet.sandbox import confined
+from sublet.sandbox.child import MAX_CAUSE_CHARS
 from sublet.text.json_schema import Schema, rewritten
 
 LIMITS = LLParserLimits(verbose_errors=False)
 KEPT_VOCABULARIES, KEPT_GRAMMARS = 4, 32
+MAX_WORD_BYTES = 1000  # llguidance panics at a longer token, so no grammar allows one
 # llguidance enforces these with some values, or beside some others, and refuses the rest.
 FRAGILE = {"patternProperties", "minProperties", "maxProperties", "multipleOf"}
 FRAGILE |= {"exclusiveMinimum", "exclusiveMaximum"}
@@ -37,7 +36,8 @@ class _Words:
             spellings, ends, controls = (os.pread(file.fileno(), size, at) for at, size in places)
         bounds = itertools.pairwise(memoryview(ends).cast("I"))
         # A model may have several end tokens, so llguidance is given one that no model has.
-        self.tokens = [*(spellings[start:end] for start, end in bounds), b"<end>"]
+        words = (spellings[a:b] if b - a <= MAX_WORD_BYTES else b"" for a, b in bounds)
+        self.tokens = [*words, b"<end>"]
         self.eos_token_id = len(controls)
         self.special_token_ids = [token for token, flag in enumerate(controls + b"\1") if flag]
 
@@ -68,7 +68,7 @@ class Matcher:
         matcher.consume_tokens(tokens)
         mask = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
-            return None, matcher.get_error().partition("\n")[0][: confined.MAX_CAUSE_CHARS]
+            return None, matcher.get_error().partition("\n")[0][:MAX_CAUSE_CHARS]
         mask = mask.ljust(max(self._end_tokens) // 8 + 1, b"\0")
         may_end = matcher.is_accepting()
         for token in (self._own_end, *self._end_tokens):
@@ -117,7 +117,3 @@ def _compiles(schema: Schema) -> bool:
 def _error(grammar: str) -> str:
     is_bad, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return messages[0] if is_bad else ""
-
-
-if __name__ == "__main__":
-    confined.serve(check, limits.GRAMMAR_MEMORY_BYTES, float(sys.argv[1]), 0)

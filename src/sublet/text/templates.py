@@ -1,22 +1,71 @@
-"""Chat templates. They are tenants' programs, so they run in a confined process."""
+"""Chat templates. They are tenants' programs, so only a confined process may render one.
 
-from typing import Any
+minijinja's fuel stops loops and growing strings, but not lists that hold themselves twice over,
+a format of enormous width, or nesting that overflows the stack. Those end the process.
+"""
 
-from sublet.errors import InvalidInput
-from sublet.sandbox.confined import Confined, Failed
-from sublet.text.chat import Message
+import json
+import re
+import time
+from collections.abc import Iterable, Sized
+from typing import Any, NoReturn
+
+import minijinja
+import msgspec
+
+from sublet import limits
+from sublet.sandbox import child, confined
+from sublet.text.chat import Message, template_failed
+
+# Marks the assistant's text for trainers, and changes nothing in it.
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
-class Renderer:
-    def __init__(self) -> None:
-        self._process = Confined("sublet.text.template_process")
+def render(source: str, messages: list[Message], variables: dict[str, Any]) -> str:
+    """The prompt that asks for the assistant's next message, unless `variables` say otherwise."""
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+    variables = defaults | variables | {"messages": messages}
+    size_bytes = len(msgspec.json.encode([source, variables]))
+    cpu_s = limits.TEMPLATE_CPU_S + limits.TEMPLATE_CPU_S_PER_MIB * size_bytes / limits.MIB
+    try:
+        with confined.within(cpu_s, limits.TEMPLATE_MEMORY_BYTES):
+            return _render(source, variables, limits.TEMPLATE_FUEL + 20 * size_bytes)
+    except Exception as error:
+        raise template_failed(child.cause_of(error)) from None
 
-    def render(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
-        """The prompt that asks for the assistant's next message."""
-        asked = {"messages": messages, "add_generation_prompt": True}
-        absent = {"tools": None, "documents": None}
-        try:
-            return str(self._process.ask(source, absent | variables | asked))
-        except Failed as cause:
-            message = f"The model's chat template failed: {cause}."
-            raise InvalidInput(message, param="messages", code="chat_template_failed") from None
+
+def _render(source: str, variables: dict[str, Any], fuel: int) -> str:
+    """With the settings and the functions that transformers gives Jinja."""
+    environment = minijinja.Environment(
+        fuel=fuel,
+        debug=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        filters={"tojson": _to_json},
+        tests={
+            "iterable": lambda value: isinstance(value, Iterable),
+            "sequence": lambda value: isinstance(value, Sized),
+        },
+        globals={"raise_exception": _raise, "strftime_now": lambda format: time.strftime(format)},
+    )
+    source = GENERATION_TAG.sub(r"\1with\2", re.sub(r"\r\n?", "\n", source))
+    text = environment.render_str(source, "template", **variables)
+    if len(text.encode()) > limits.MAX_RENDERED_BYTES:
+        raise ValueError(f"its output is over {limits.MAX_RENDERED_BYTES:,} bytes")
+    return text
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise(message: str) -> NoReturn:
+    raise ValueError(message)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from sublet.text.detokenizer import TokenizerIndex
 
 Json = dict[str, Any]
 
+# LIMIT: the text of a tokenizer's added tokens together
+MAX_ADDED_TOKENS_BYTES = 8 * limits.MIB
+
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary writes visible bytes as themselves, and the others from U+0100 upwards.
 VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -26,6 +29,8 @@ BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {
 
 
 def parse(definition: Json) -> Tokenizer:
+    if isinstance(added := definition.get("added_tokens"), list):
+        _check_added(str(token.get("content")) for token in added if isinstance(token, dict))
     try:
         tokenizer = Tokenizer.from_str(json.dumps(definition))
     except BaseException as error:  # a panic in the library is no `Exception`
@@ -40,16 +45,29 @@ def unpack_tokenizer(file: PackedFile) -> Tokenizer:
     return Tokenizer.from_buffer(definition.tobytes())
 
 
-def add_tokens(tokenizer: Tokenizer, tokens: dict[int, AddedToken]) -> None:
-    """Give the tokenizer those of the tokens that it lacks, each at the id that it must have."""
+def add_tokens(tokenizer: Tokenizer, tokens: dict[int, AddedToken], controls: set[str]) -> None:
+    """Each at the id that it must have. As in transformers, their flags overrule the tokenizer's,
+    and `controls` that are words of its vocabulary become tokens that are never split."""
+    own = tokenizer.get_added_tokens_decoder()
+    _check_added(token.content for token in (own | tokens).values())
+    for id in tokens.keys() & own.keys():
+        tokens[id].special |= own[id].special
+    # In one go, as the tokenizer rebuilds its matcher each time.
+    tokenizer.add_tokens([token for _, token in sorted(tokens.items())])
+    words = controls - {token.content for token in (own | tokens).values()}
+    tokenizer.add_special_tokens([w for w in sorted(words) if tokenizer.token_to_id(w) is not None])
     for id, token in sorted(tokens.items()):
-        if tokenizer.token_to_id(token.content) is None:
-            tokenizer.add_tokens([token])
         if (actual := tokenizer.token_to_id(token.content)) != id:
             raise InvalidInput(
                 f"The added token {quoted([token.content])} is listed with the id {id}, but the "
                 f"tokenizer gives it {actual}. Save the whole tokenizer with save_pretrained()."
             )
+
+
+def _check_added(contents: Iterable[str]) -> None:
+    """Their matcher takes many times their size."""
+    if sum(len(content.encode(errors="replace")) for content in contents) > MAX_ADDED_TOKENS_BYTES:
+        raise InvalidInput(f"The added tokens are over {MAX_ADDED_TOKENS_BYTES:,} bytes together.")
 
 
 def pack_tokenizer(
@@ -90,18 +108,18 @@ def _canonical(definition: Json, controls: set[str], vocab_size: int) -> Json:
     added = [token for token in definition["added_tokens"] if token["id"] < vocab_size]
     for token in added:
         if token["special"] or token["content"] in controls:
-            # Were it matched after normalising, a message could spell it: see `encoder.BREAK`.
+            # Were it matched after normalising, a message could spell it: see `controls.BREAK`.
             token.update(special=True, normalized=False)
     model = definition["model"]
     if model["type"] == "BPE":
         affixes = ("continuing_subword_prefix", "end_of_word_suffix")
         model.update({key: model[key] or None for key in affixes}, dropout=None)
-    framing = [step for step in _steps(definition["post_processor"]) if _adds_tokens(step)]
+    framing = [step for step in steps_of(definition["post_processor"]) if _adds_tokens(step)]
     processor = {"type": "Sequence", "processors": framing} if framing else None
-    for step in _steps(definition["pre_tokenizer"]):
+    for step in steps_of(definition["pre_tokenizer"]):
         if step["type"] == "ByteLevel":
             step.update(trim_offsets=True)
-    for step in _steps(definition["decoder"]):
+    for step in steps_of(definition["decoder"]):
         if step["type"] == "ByteLevel":  # which ignores its settings when it decodes
             step.update(add_prefix_space=True, trim_offsets=True, use_regex=True)
     return definition | {"added_tokens": added, "post_processor": processor}
@@ -115,7 +133,7 @@ def _adds_tokens(step: Json) -> bool:
 
 def _speller(decoder: Json | None) -> tuple[Callable[[str], bytes], bool]:
     """What gives a token's bytes, and whether decoding drops a text's first space."""
-    steps = list(_steps(decoder))
+    steps = list(steps_of(decoder))
     if [step["type"] for step in steps] == ["ByteLevel"]:
         return _byte_level, False
     space, adds_space, has_bytes = None, False, False
@@ -154,10 +172,10 @@ def _unknown_decoder(kind: str) -> InvalidInput:
     )
 
 
-def _steps(stage: Json | None) -> Iterator[Json]:
+def steps_of(stage: Json | None) -> Iterator[Json]:
     if stage is not None and stage["type"] == "Sequence":
         [parts] = (value for value in stage.values() if isinstance(value, list))
         for part in parts:
-            yield from _steps(part)
+            yield from steps_of(part)
     elif stage is not None:
         yield stage

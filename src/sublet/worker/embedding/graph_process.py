@@ -8,10 +8,6 @@ import contextlib
 import mmap
 import os
 import signal
-import socket
-import subprocess
-import sys
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,13 +17,11 @@ import numpy as np
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader.graphs import Readout
-from sublet.sandbox import privileges
-from sublet.sandbox.confined import bare_environment
+from sublet.sandbox import child, privileges
+from sublet.sandbox.child import Child, Lost
 
 LOAD_COPIES = 4  # of the weights: as read, as parsed, as tensors and as packed for the kernels
 STACK_BYTES = 16 * limits.MIB  # of each thread
-MAX_REPLY_BYTES = 64 * limits.MIB
-MAX_CAUSE_CHARS = 400
 
 Reply = TypeVar("Reply")
 
@@ -61,23 +55,13 @@ class GraphProcess:
     """Each request has one reply. The process ends by itself if that takes too long."""
 
     def __init__(self, parts: dict[str, tuple[Path, int, int]], threads: int) -> None:
-        ours, theirs = socket.socketpair()
-        self._channel = Connection(ours.detach())
-        with theirs, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             opened = {
                 name: (stack.enter_context(path.open("rb")).fileno(), offset, size)
                 for name, (path, offset, size) in parts.items()
             }
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno(), *(part[0] for part in opened.values())],
-                env=bare_environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                process_group=0,  # a terminal's Ctrl-C must not end what is draining
-            )
-        self.pid = self._process.pid
+            self._child = Child(__name__, files=[part[0] for part in opened.values()])
+        self.pid = self._child.pid
         try:
             self.send(Setup(opened, threads), limits.GRAPH_LOAD_S)
             self.signature = self.receive(Signature)
@@ -86,20 +70,16 @@ class GraphProcess:
             raise
 
     def send(self, request: Setup | Run, limit_s: float) -> None:
-        with contextlib.suppress(OSError):  # `receive` will find that it has died
-            self._channel.send_bytes(msgspec.msgpack.encode((request, limit_s)))
+        self._child.send((request, limit_s))
 
     def has_replied(self, timeout_s: float) -> bool:
-        return self._channel.poll(timeout_s)
+        return self._child.has_news(timeout_s)
 
     def receive(self, type: type[Reply]) -> Reply:
         try:
             # Its own timer comes first, unless the graph has taken the process over.
-            if not self.has_replied(limits.GRAPH_LOAD_S):
-                raise EOFError
-            data = self._channel.recv_bytes(MAX_REPLY_BYTES)
-            reply: Reply | str = msgspec.msgpack.decode(data, type=type | str)
-        except (OSError, EOFError, msgspec.DecodeError):
+            reply: Reply | str = self._child.receive(type | str, limits.GRAPH_LOAD_S)
+        except Lost:
             raise GraphLost from None
         if isinstance(reply, str):
             raise GraphFailed(reply)
@@ -107,15 +87,14 @@ class GraphProcess:
 
     def close(self) -> None:
         """Returns once its memory is free."""
-        self._channel.close()
-        self._process.kill()
-        self._process.wait()
+        self._child.close()
 
 
-def _serve(channel: Connection) -> None:
+def _serve() -> None:
     from sublet.cpu_backend.onnx_session import Session  # here, as the handle's side does without
 
-    setup, limit_s = msgspec.msgpack.decode(channel.recv_bytes(), type=tuple[Setup, float])
+    channel = child.connect()
+    setup, limit_s = channel.receive(tuple[Setup, float])
     parts = {
         name: np.frombuffer(mmap.mmap(file, 0, access=mmap.ACCESS_READ), np.uint8, size, offset)
         for name, (file, offset, size) in setup.parts.items()
@@ -129,15 +108,15 @@ def _serve(channel: Connection) -> None:
     try:
         session = Session(parts, setup.threads)
     except Exception as error:
-        channel.send_bytes(msgspec.msgpack.encode(_cause(error)))
+        channel.send(_cause(error))
         return
     parts.clear()
     privileges.forbid_children()
     reply: object = Signature(session.ranks, session.fixed_tokens)
     while True:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        channel.send_bytes(msgspec.msgpack.encode(reply))
-        run, limit_s = msgspec.msgpack.decode(channel.recv_bytes(), type=tuple[Run, float])
+        channel.send(reply)
+        run, limit_s = channel.receive(tuple[Run, float])
         signal.setitimer(signal.ITIMER_REAL, limit_s)
         try:
             reply = [session.embed(run.texts, run.readout).tobytes()]
@@ -149,8 +128,8 @@ def _cause(error: Exception) -> str:
     text = " ".join(str(error).split()).split(" : ", 3)[-1]
     if "external" in text.lower():  # in its own words, it would tell which paths exist
         return "its external data must be in the files beside it, named model.onnx_data or the like"
-    return text[:MAX_CAUSE_CHARS].removesuffix(".") or type(error).__name__
+    return text[: child.MAX_CAUSE_CHARS].removesuffix(".") or type(error).__name__
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve()

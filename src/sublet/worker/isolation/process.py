@@ -5,14 +5,9 @@ instance is handed its files already open, maps them read-only, and then gives u
 open anything. It computes only when the worker sends it a step.
 """
 
-import contextlib
 import os
-import signal
-import socket
-import sys
 import time
 from collections import defaultdict
-from multiprocessing.connection import Connection
 from typing import Literal
 
 import msgspec
@@ -22,7 +17,8 @@ from sublet.cpu_backend.ops import NativeOps, rounds_activations
 from sublet.engine.runner import Engine, LoadedVariant, Pass, Result, Slice
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from sublet.sandbox import privileges
+from sublet.sandbox import forks, privileges
+from sublet.sandbox.child import Channel
 
 # The device comes back to the worker this often, in case a `priority` call has come.
 TURN_S = 0.01
@@ -49,22 +45,9 @@ class ReleaseBlocks(msgspec.Struct, frozen=True, tag=True):
     blocks: list[int]
 
 
-def serve_forks(control: socket.socket) -> None:
-    """Fork an instance for each message: a channel, a model, and perhaps a variant."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    control.send(b"!")
-    while descriptors := socket.recv_fds(control, 1, 3)[1]:
-        if os.fork() == 0:
-            control.close()
-            with contextlib.suppress(EOFError, ConnectionError):
-                _serve_steps(Connection(descriptors[0]), descriptors[1:])
-            os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-
-def _serve_steps(channel: Connection, descriptors: list[int]) -> None:
-    setup = msgspec.msgpack.decode(channel.recv_bytes(), type=Setup)
+def _serve_steps(channel: Channel, descriptors: list[int]) -> None:
+    """The files are a model, and perhaps a variant."""
+    setup = channel.receive(Setup)
     model, *variant = map(PackedFile, descriptors)
     for descriptor in descriptors:
         os.close(descriptor)
@@ -74,11 +57,10 @@ def _serve_steps(channel: Connection, descriptors: list[int]) -> None:
     # Whatever name the worker has for the variant, there is only this one.
     variants = defaultdict[str, LoadedVariant](lambda: LoadedVariant.load(ops, variant[0]))
     engine = Engine(ops, model, setup.blocks, variants)
-    channel.send_bytes(msgspec.msgpack.encode(os.getpid()))
-    decoder = msgspec.msgpack.Decoder(Step | ReleaseBlocks)
+    channel.send("ready")
     passes: dict[int, Pass[list[Result]]] = {}
     while True:
-        message = decoder.decode(channel.recv_bytes())
+        message = channel.receive(Step | ReleaseBlocks)
         if isinstance(message, ReleaseBlocks):
             engine.release(message.blocks)
             continue
@@ -86,7 +68,7 @@ def _serve_steps(channel: Connection, descriptors: list[int]) -> None:
             passes = {id: passes[id] for id in message.parked} | {
                 message.id: engine.run(message.slices)
             }
-        channel.send_bytes(msgspec.msgpack.encode(_take_turn(passes[message.id])))
+        channel.send(_take_turn(passes[message.id]))
 
 
 def _take_turn(running: Pass[list[Result]]) -> Reply:
@@ -104,5 +86,4 @@ def _take_turn(running: Pass[list[Result]]) -> Reply:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):  # the worker has died
-        serve_forks(socket.socket(fileno=int(sys.argv[1])))
+    forks.serve(_serve_steps)
