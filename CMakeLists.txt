@@ -10,8 +10,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(SOURCES bindings.cpp delegate.cpp device.cpp experts.cpp linear.cpp paging.cpp
-            pool.cpp products.cpp tensors.cpp)
+set(SOURCES attention.cpp bindings.cpp delegate.cpp device.cpp experts.cpp linear.cpp
+            pool.cpp products.cpp recurrent.cpp tensors.cpp)
 list(TRANSFORM SOURCES PREPEND ${NATIVE}/)
 nanobind_add_module(_native NOMINSIZE ${SOURCES})
 target_compile_options(_native PRIVATE -Wall)

@@ -60,20 +60,21 @@ class Bench:
     def products(self) -> Iterator[Row]:
         import torch
 
-        backend, hidden, mlp = self.backend, self.shape.hidden_size, self.shape.mlp_size
-        qkv = (self.shape.heads + 2 * self.shape.kv_heads) * self.shape.head_size
+        backend, hidden, first = self.backend, self.shape.hidden_size, self.shape.layers[0]
+        attention, mlp = first.mixer, first.mlp.size
+        qkv = (attention.heads + 2 * attention.kv_heads) * attention.head_size
         weights = [
             normal(*n) for n in [(qkv, hidden), (hidden,) * 2, (2 * mlp, hidden), (hidden, mlp)]
         ]
         ops = backend.device.ops_for(backend.open(self.model))
-        sites = [ops.load_site(str(n), pack_bf16(one), None) for n, one in enumerate(weights)]
+        layers = [ops.load_linear(str(n), pack_bf16(one), None) for n, one in enumerate(weights)]
         dense = [backend.rows(one).bfloat16() for one in weights]
         for rows in (1, self.streams, self.context):
             inputs = [backend.rows(normal(rows, one.shape[1])) for one in weights]
             rounded, segments = [x.bfloat16() for x in inputs], ops.segments([(rows, None)])
 
             def ours(inputs=inputs, segments=segments):
-                return list(map(ops.linear, inputs, sites, [segments] * len(sites)))
+                return list(map(ops.linear, inputs, layers, [segments] * len(layers)))
 
             def theirs(rounded=rounded):
                 return list(map(torch.nn.functional.linear, rounded, dense))

@@ -68,7 +68,7 @@ class Ours:
 class Bare:
     def __init__(self, device: OpenVinoDevice, file: PackedFile, tokens: int) -> None:
         ov, model = runtime.library(), file.index(Model)
-        rounds, last = device.rounds(model), model.architecture.layers - 1
+        rounds, last = device.rounds(model), len(model.architecture.layers) - 1
         type = ov.Type.bf16 if rounds else ov.Type.f32
         inputs, outputs, self._weights = {}, [], []
         for name, ref in multiplied(model).items():

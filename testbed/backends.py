@@ -8,7 +8,8 @@ from sublet.engine.runner import Engine, LoadedVariant
 from sublet.loader.matrix import CodedFormat, pack_codes, pack_exact, unpack
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
-from sublet.models.spec import EMBED, Architecture
+from sublet.models.spec import EMBED
+from testbed import seeded
 
 DELTA_FORMATS = get_args(CodedFormat)
 RANDOM = np.random.default_rng(0)
@@ -18,20 +19,8 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def attention_shape(heads, kv_heads, head_size, layers=2):
-    frequencies = tuple(np.float32(100.0 ** -np.linspace(0, 1, head_size // 2)).tolist())
-    return Architecture(
-        **dict.fromkeys(["vocab_size", "hidden_size", "mlp_size", "max_positions"], 128),
-        **dict.fromkeys(["tied_head", "qkv_bias", "out_bias", "mlp_bias", "qk_norm"], False),
-        family="llama",
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        norm_epsilon=1e-5,
-        rope_frequencies=frequencies,
-        windows=(0,) * layers,
-    )
+def attention_shape(heads, kv_heads, head_size, layers=2, window=None):
+    return seeded.llama(128, 128, 128, layers, heads, kv_heads, head_size, window)
 
 
 def random_delta(format, rows, columns):
@@ -56,7 +45,7 @@ class Backend:
         self.ops = self.ops_for({})
 
     def ops_for(self, matrices, precision="exact"):
-        """The ops of a model that has only these sites."""
+        """The ops of a model that has only these layers."""
         with PackedWriter(self.artifacts) as writer:
             refs = {name: writer.matrix(matrix) for name, matrix in matrices.items()}
             stored = writer.finish(Model(attention_shape(1, 1, 2), precision, refs, {}, {}))
@@ -76,29 +65,29 @@ class Backend:
 
     def embed(self, tokens, matrix, runs=None):
         segments = self.ops.segments(runs or [(len(tokens), None)])
-        return self.ops.embed(tokens, self.ops.load_site(EMBED, matrix, None), segments)
+        return self.ops.embed(tokens, self.ops.load_linear(EMBED, matrix, None), segments)
 
     def product(self, matrix, bias=None, precision="exact"):
-        """A function of rows and their runs, for a site named "site"."""
-        ops = self.ops_for({"site": matrix}, precision)
-        site = ops.load_site("site", matrix, bias)
+        """A function of rows and their runs, for a layer named "layer"."""
+        ops = self.ops_for({"layer": matrix}, precision)
+        layer = ops.load_linear("layer", matrix, bias)
 
         def linear(x, runs=None):
             return ops.to_host(
-                ops.linear(self.rows(x), site, ops.segments(runs or [(len(x), None)]))
+                ops.linear(self.rows(x), layer, ops.segments(runs or [(len(x), None)]))
             )
 
         return linear
 
-    def patch(self, site, *terms, scale=None, bias=None):
-        """A variant of one site. A term is (start, matrix, down, factor, replaces)."""
+    def patch(self, layer, *terms, scale=None, bias=None):
+        """A variant of one layer. A term is (start, matrix, down, factor, replaces)."""
         with PackedWriter(self.artifacts) as writer:
             written = tuple(
                 Term(start, writer.matrix(matrix), down and writer.matrix(down), *rest)
                 for start, matrix, down, *rest in terms
             )
             vectors = (None if one is None else writer.array(one) for one in (scale, bias))
-            stored = writer.finish(Variant("", 1, {site: Patch(written, *vectors)}))
+            stored = writer.finish(Variant("", 1, {layer: Patch(written, *vectors)}))
         return LoadedVariant.load(self.device.ops, self.open(stored.digest)).patches
 
     def assert_same(self, ours, expected, tolerance=0.01):

@@ -41,28 +41,29 @@ def decompressed_model(folder, backbone, variant):
     rebuilt = models.reference_model(folder)
     vocab_size = rebuilt.config.vocab_size
 
-    def matrix(site):
-        weights = unpack(backbone.matrix(model.matrices[site]))
-        if site in ("embed", "head"):
+    def matrix(param):
+        weights = unpack(backbone.matrix(model.matrices[param]))
+        if param in ("embed", "head"):
             weights = np.pad(weights, ((0, vocab_size), (0, 0)))[:vocab_size]
-        for term in patches[site].terms if site in patches else ():
+        for term in patches[param].terms if param in patches else ():
             rows = weights[term.start : term.start + term.matrix.rows]
             rows[:] = unpack(variant.matrix(term.matrix)) + (0 if term.replaces else rows)
         return weights
 
-    def vector(site, own, field):
-        change = getattr(patches.get(site), field, None)
+    def vector(param, own, field):
+        change = getattr(patches.get(param), field, None)
         if change is None:
             return backbone.array(own)
         return variant.array(change) + (backbone.array(own) if field == "bias" else 0)
 
-    for name, (site, start, shape, has_bias) in model.architecture.modules().items():
+    for name, (param, start, shape, has_bias) in model.architecture.modules().items():
         module = rebuilt.get_submodule(name)
         rows = slice(start, start + len(module.weight))
-        weights = matrix(site) if len(shape) == 2 else vector(site, model.norms[site], "scale")
+        weights = matrix(param) if len(shape) == 2 else vector(param, model.vectors[param], "scale")
+        weights = weights.reshape(-1, *shape[1:])
         module.weight = torch.nn.Parameter(torch.tensor(weights[rows]))
         if has_bias:
-            module.bias.data = torch.tensor(vector(site, model.biases[site], "bias")[rows])
+            module.bias.data = torch.tensor(vector(param, model.biases[param], "bias")[rows])
     return rebuilt
 
 

@@ -1,9 +1,10 @@
 """The engine in the test's own process, with no scheduler."""
 
-from sublet.allocator.cache.blocks import blocks_for
 from sublet.cpu_backend.ops import NativeOps, rounds_activations
+from sublet.engine.cache import cache_layout
 from sublet.engine.runner import Engine, LoadedVariant, Slice, finish
 from sublet.loader.packed import PackedFile
+from sublet.loader.weights import Model
 
 
 def load_engine(artifacts, model, variants=(), blocks=256, isa=None):
@@ -17,9 +18,10 @@ def load_engine(artifacts, model, variants=(), blocks=256, isa=None):
 
 def prompt_logits(artifacts, model, prompts, isa=None):
     """The logits at every position of each (variant digest or None, tokens), from one batch."""
+    layout = cache_layout(PackedFile.open(artifacts.path(model)).index(Model).architecture)
     slices, used = [], 0
     for variant, tokens in prompts:
-        blocks = list(range(used, used := used + blocks_for(len(tokens))))
+        blocks = list(range(used, used := used + layout.blocks_for(len(tokens))))
         slices.append(Slice(list(tokens), 0, blocks, variant, scored=list(tokens)))
     engine = load_engine(artifacts, model, [variant for variant, _ in prompts], used, isa)
     return finish(engine.logits(slices))

@@ -46,8 +46,25 @@ GRANITE = {
     "residual_multiplier": 0.6,
 }
 FAMILIES = {
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 11,
+        "head_dim": 22,
+        "query_pre_attn_scalar": 30,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
     "granite": GRANITE,
     "granitemoe": GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "intermediate_size": 150,
+        "block_multiple_of": 7,
+    },
     "llama": {
         "rope_parameters": {
             "rope_type": "llama3",
@@ -102,19 +119,44 @@ def tiny_model(
     tokens = {"bos_token_id": TURN_START_ID, "eos_token_id": END_ID, "pad_token_id": PAD_ID}
     settings = SIZES | FAMILIES[family] | tokens | {"tie_word_embeddings": tied} | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim >= 2:
-                weight.normal_(0, 1.5 / weight.shape[-1] ** 0.5)
-            else:
-                weight.normal_(0 if name.endswith("bias") else 1, 0.3)
+    _randomise(model, seed)
     model.to(getattr(torch, dtype))
     model.save_pretrained(
         folder, max_shard_size="60KB" if sharded else "5GB", save_original_format=hub_names
     )
     save_tokenizer(folder)
     return Path(folder)
+
+
+def tiny_vision_model(folder) -> Path:
+    """Save a random Gemma 3 with its vision tower, and its tokenizer."""
+    _torch()
+    from transformers import AutoModelForCausalLM, Gemma3Config
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(
+        text_config=SIZES | FAMILIES["gemma3_text"],
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        eos_token_id=END_ID,
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    _randomise(model, 0)
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return Path(folder)
+
+
+def _randomise(model, seed):
+    torch, norm = _torch(), 0 if "gemma" in model.config.model_type else 1  # Gemma's add 1
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim >= 2:
+                weight.normal_(0, 1.5 / weight.shape[-1] ** 0.5)
+            else:
+                weight.normal_(0 if name.endswith("bias") else norm, 0.3)
 
 
 def save_tokenizer(folder, *, added_tokens=(), template=CHATML, end_token=END) -> None:

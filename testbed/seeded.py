@@ -5,7 +5,8 @@ import numpy as np
 from sublet.loader.matrix import pack_bf16, pack_codes, pack_exact, pack_int8
 from sublet.loader.packed import PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
-from sublet.models.spec import EMBED, HEAD, Architecture
+from sublet.models.rope import Rope
+from sublet.models.spec import EMBED, HEAD, Architecture, Attention, Layer, Mlp
 
 PACKERS = {
     "f32": pack_exact,
@@ -15,33 +16,34 @@ PACKERS = {
 }
 
 
-def llama(vocab_size, hidden_size, mlp_size, layers, heads, kv_heads, head_size):
+def llama(vocab_size, hidden_size, mlp_size, layers, heads, kv_heads, head_size, window=None):
     """A shape with a tied head."""
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
     return Architecture(
-        **locals(),
-        **dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias", "qk_norm"], False),
         family="llama",
-        norm_epsilon=1e-5,
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
         max_positions=8192,
-        rope_frequencies=tuple((1e4 ** -(np.arange(0, head_size, 2) / head_size)).tolist()),
-        windows=(0,) * layers,
         tied_head=True,
+        layers=(Layer(Attention(**sizes, rope=Rope(1e4), window=window), Mlp(size=mlp_size)),)
+        * layers,
+        norm_epsilon=1e-5,
     )
 
 
 def model(artifacts, shape, precision, format="bf16"):
     random, index = np.random.default_rng(0), Model(shape, precision, {}, {}, {})
     sizes = {
-        one.site: (one.start + one.shape[0], *one.shape[1:]) for one in shape.modules().values()
+        one.param: (one.start + one.shape[0], *one.shape[1:]) for one in shape.modules().values()
     }
     with PackedWriter(artifacts) as writer:
-        for site, size in sizes.items():
-            if len(size) == 1:
-                index.norms[site] = writer.array(np.ones(size, np.float32))
-            elif site == HEAD:
-                index.matrices[site] = index.matrices[EMBED]
+        for param, size in sizes.items():
+            if len(size) != 2:
+                index.vectors[param] = writer.array(np.ones(size, np.float32))
+            elif param == HEAD:
+                index.matrices[param] = index.matrices[EMBED]
             else:
-                index.matrices[site] = writer.matrix(_matrix(random, format, *size))
+                index.matrices[param] = writer.matrix(_matrix(random, format, *size))
         return writer.finish(index).digest
 
 
@@ -49,12 +51,12 @@ def variant(artifacts, shape, format, rank=None, seed=1):
     """A delta of every matrix, or with `rank` a LoRA of those in the layers."""
     random, terms = np.random.default_rng(seed), {}
     with PackedWriter(artifacts) as writer:
-        for site, start, size, _ in shape.modules().values():
-            if len(size) == 2 and not (rank and site in (EMBED, HEAD)):
+        for param, start, size, _ in shape.modules().values():
+            if len(size) == 2 and not (rank and param in (EMBED, HEAD)):
                 sizes = [(size[0], rank), (rank, size[1])] if rank else [size]
                 halves = [writer.matrix(_matrix(random, format, *one)) for one in sizes]
-                terms.setdefault(site, []).append(Term(start, *halves, factor=0.2))
-        patches = {site: Patch(tuple(own)) for site, own in terms.items()}
+                terms.setdefault(param, []).append(Term(start, *halves, factor=0.2))
+        patches = {param: Patch(tuple(own)) for param, own in terms.items()}
         return writer.finish(Variant("", shape.vocab_size, patches)).digest
 
 

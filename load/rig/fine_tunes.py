@@ -83,7 +83,7 @@ class FineTunes:
             modules = read_architecture(self.tuned).modules()
             for name, base in load_file(self.base.backbone / "model.safetensors").items():
                 if base.ndim == 2:
-                    factor = _factor(index, modules[name.removesuffix(".weight")].site)
+                    factor = _factor(index, modules[name.removesuffix(".weight")].param)
                     start, end = base.astype(np.float32), tensors[name].astype(np.float32)
                     tensors[name] = (start + factor * (end - start)).astype(base.dtype)
             save_file(tensors, folder / "partial", metadata={"format": "pt"})
@@ -124,25 +124,25 @@ class FineTunes:
         return name
 
 
-def _factor(index: int, site: str) -> float:
-    return random.Random(f"{index}/{site}").gauss(1, FACTOR_SPREAD)
+def _factor(index: int, param: str) -> float:
+    return random.Random(f"{index}/{param}").gauss(1, FACTOR_SPREAD)
 
 
 def _scaled(file: PackedFile, index: int, writer: PackedWriter) -> Variant:
-    def term(site: str, real: Term) -> Term:
+    def term(param: str, real: Term) -> Term:
         matrix = file.matrix(real.matrix)
         data = matrix.data.copy()
-        data.view(np.float32)[:PANEL_ROWS] *= _factor(index, site)  # the line of levels
+        data.view(np.float32)[:PANEL_ROWS] *= _factor(index, param)  # the line of levels
         return Term(real.start, writer.matrix(matrix._replace(data=data)))
 
     variant = file.index(Variant)
     patches = {
-        site: Patch(
-            tuple(term(site, real) for real in patch.terms),
+        param: Patch(
+            tuple(term(param, real) for real in patch.terms),
             scale=patch.scale and writer.array(file.array(patch.scale)),
         )
-        for site, patch in variant.patches.items()
-        if site != "head"
+        for param, patch in variant.patches.items()
+        if param != "head"
     }
     return msgspec.structs.replace(variant, patches=patches | {"head": patches["embed"]})
 

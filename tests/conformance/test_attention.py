@@ -3,15 +3,21 @@
 import numpy as np
 import pytest
 
-from sublet.engine.ops import Span
+from sublet.allocator.cache.layout import ABSENT, first_block
+from sublet.engine.cache import Span
 from testbed.backends import attention_shape, normal
 
 
-def reference(qkv, shape, window):
+def reference(qkv, architecture):
+    shape = architecture.layers[0].mixer
     count, group = len(qkv), shape.heads // shape.kv_heads
     heads = qkv.reshape(count, -1, shape.head_size).astype(np.float64)
     q, k, v = np.split(heads, [shape.heads, shape.heads + shape.kv_heads], axis=1)
-    turn = np.exp(1j * np.arange(count)[:, None, None] * np.array(shape.rope_frequencies))
+    turn = np.exp(
+        1j
+        * np.arange(count)[:, None, None]
+        * shape.rope.rope_theta ** -(np.arange(0, shape.head_size, 2) / shape.head_size)
+    )
 
     def rotated(x):
         low, high = np.split(x, 2, axis=-1)
@@ -21,7 +27,9 @@ def reference(qkv, shape, window):
     scores = np.einsum("qhd,khd->hqk", rotated(q), rotated(k).repeat(group, 1))
     distance = np.arange(count)[:, None] - np.arange(count)
     weights = (
-        np.exp(scores / shape.head_size**0.5) * (distance >= 0) * (distance < (window or count))
+        np.exp(scores / shape.head_size**0.5)
+        * (distance >= 0)
+        * (distance < (shape.window or count))
     )
     weights /= weights.sum(-1, keepdims=True)
     return np.einsum("hqk,khd->qhd", weights, v.repeat(group, 1)).reshape(count, -1)
@@ -29,25 +37,30 @@ def reference(qkv, shape, window):
 
 @pytest.mark.parametrize(
     ("sizes", "window"),
-    [((9, 3, 64), 0), ((4, 4, 18), 21), ((7, 1, 80), 21), ((2, 1, 128), 0), ((1, 1, 2), 5)],
+    [((9, 3, 64), None), ((4, 4, 18), 21), ((7, 1, 80), 21), ((2, 1, 128), None), ((1, 1, 2), 5)],
 )
 def test_attention_matches_numpy_however_the_prompt_is_cut(backend, sizes, window):
-    ops, shape, random = backend.ops, attention_shape(*sizes), np.random.default_rng(1)
+    ops, shape, random = (
+        backend.ops,
+        attention_shape(*sizes, window=window),
+        np.random.default_rng(1),
+    )
     count = 36 if backend.is_slow else 100
-    qkv = normal(count, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+    qkv = normal(count, (sizes[0] + 2 * sizes[1]) * sizes[2])
 
     def attend(cuts):
         cache, blocks = ops.kv_cache(shape, 12), random.permutation(12)[:7].tolist()
 
         def piece(x, start):
-            paging = cache.paging([Span(start, len(x), blocks)])
-            return ops.to_host(ops.attend(backend.rows(x), 1, window, paging))
+            gone = first_block(window or 0, start)
+            [metadata] = cache.metadata([Span(start, len(x), [ABSENT] * gone + blocks[gone:])])
+            return ops.to_host(ops.attend(backend.rows(x), 1, metadata))
 
         if not backend.is_slow:
             piece(np.full((7 * 16, qkv.shape[1]), np.nan, np.float32), 0)  # an earlier request
         return np.concatenate(list(map(piece, np.split(qkv, cuts), [0, *cuts])))
 
     whole = attend([])
-    np.testing.assert_allclose(whole, reference(qkv, shape, window), atol=4e-3)
+    np.testing.assert_allclose(whole, reference(qkv, shape), atol=4e-3)
     cuts = [17, 35] if backend.is_slow else [1, 2, 16, 33, 34, 70, 99]
     backend.assert_same(attend(cuts), whole)

@@ -24,12 +24,21 @@ MODELS = {
     "biases": {"family": "llama", "dtype": "float32", "attention_bias": True, "mlp_bias": True},
     "window": {"family": "mistral", "dtype": "float16", "tied": True},
     "head norms": {"family": "qwen3"},
+    "gemma": {"family": "gemma3_text", "tied": True},
+    "convolutions": {"family": "lfm2", "conv_bias": True},
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
 ADAPTERS = {
     "rank 5": {"r": 5},
     "dora": {"r": 16, "use_dora": True, "bias": "all", "modules_to_save": ["norm"]},
     "added tokens": {"vocab_size": GROWN, "target_modules": ["embed_tokens", "lm_head"]},
+}
+OWN_ADAPTERS = {
+    "norms": {
+        "target_modules": r".*(_proj|embed_tokens)",
+        "modules_to_save": ["k_norm", "post_feedforward_layernorm"],
+    },
+    "filters": {"bias": "all", "modules_to_save": ["0.conv.conv"]},
 }
 
 
@@ -52,8 +61,9 @@ class Library:
         return Case(stored.digest, TOKENS, models.reference_logprobs(folder, TOKENS))
 
     def _adapter(self, kind, name="biases"):
-        backbone, size = self.model(name).digest, ADAPTERS[kind].get("vocab_size")
-        folder = models.tiny_adapter(self.root / name / kind, self.root / name, **ADAPTERS[kind])
+        options = (ADAPTERS | OWN_ADAPTERS)[kind]
+        backbone, size = self.model(name).digest, options.get("vocab_size")
+        folder = models.tiny_adapter(self.root / name / kind, self.root / name, **options)
         tokens = [*TOKENS[:5], (size or models.VOCAB_SIZE) - 1, 7]
         expected = models.reference_logprobs(self.root / name, tokens, folder, vocab_size=size)
         return Case(pack_adapter(folder, backbone, self.artifacts)[0].digest, tokens, expected)
@@ -79,15 +89,18 @@ def errors(ours, case):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_matches_transformers(backend, library, name):
     case = library.model(name)
-    (ours,) = logits(backend.engine(case.digest), piece(TOKENS, [5, 2]))
+    (ours,) = logits(backend.engine(case.digest), piece(TOKENS, [5, 2, 9, 0, 3, 1]))
     assert errors(ours, case).mean() < 0.003
     assert backend.device.kernels()
 
 
-@pytest.mark.parametrize(("name", "precision"), [("biases", "bf16"), ("experts", "int8")])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("biases", "bf16"), ("experts", "int8"), ("gemma", "int8"), ("convolutions", "int8")],
+)
 def test_a_lower_precision_stays_close(backend, library, name, precision):
     case = library.model(name, precision)
-    (ours,) = logits(backend.engine(case.digest), piece(TOKENS, [0, 1]))
+    (ours,) = logits(backend.engine(case.digest), piece(TOKENS, [*range(6)]))
     assert 0.003 < np.median(errors(ours, case)) < 0.1
 
 
@@ -107,10 +120,43 @@ def test_adapters_in_one_batch_match_peft_and_their_answers_alone(backend, libra
         backend.assert_same(logits(engine, slices[at])[0], together[at])
 
 
-def test_an_adapter_on_a_model_with_experts_matches_peft(backend, library):
-    case = library.adapter("rank 5", "experts")
-    engine = backend.engine(library.model("experts").digest, [case.digest])
-    assert errors(logits(engine, piece(case.tokens, [0], 0, case.digest))[0], case).mean() < 0.005
+@pytest.mark.parametrize(
+    ("name", "kind"), [("experts", "rank 5"), ("gemma", "norms"), ("convolutions", "filters")]
+)
+def test_an_adapter_of_another_family_matches_peft_beside_its_backbone(
+    backend, library, name, kind
+):
+    bare, case = library.model(name), library.adapter(kind, name)
+    engine = backend.engine(bare.digest, [case.digest])
+    tuned, plain = logits(
+        engine, piece(case.tokens, [0, 1, 2], 0, case.digest), piece(TOKENS[:4], [3, 4, 5])
+    )
+    assert errors(tuned, case).mean() < 0.005
+    assert np.abs(models.log_softmax(plain) - bare.expected[:4]).mean() < 0.003
+
+
+def test_a_state_continues_from_any_snapshot_however_often_a_step_runs(backend, library, tmp_path):
+    case = library.model("convolutions")
+    engine = backend.engine(case.digest)
+
+    def step(start, end, states):
+        return Slice(TOKENS[start:end], start, [0, 1], scored=TOKENS[start:end], states=states)
+
+    (whole,) = logits(engine, step(0, 20, {1: [2], 16: [3]}))
+    space = getattr(engine.cache, "swap", SwapFile(tmp_path))
+    space.copy(engine.cache, Run(3, 1, 0), saves=True)
+    engine.release([3])
+    space.copy(engine.cache, Run(4, 1, 0), saves=False)
+    space.discard()
+    for _ in range(2):  # with drafts, of which the first is kept
+        early, late = logits(
+            engine, step(1, 2, {1: [2]}), step(16, 19, {16: [4], 17: [5], 19: [6]})
+        )
+    (rest,) = logits(engine, step(17, 20, {17: [5]}))
+
+    backend.assert_same(np.vstack([early, late, rest]), whole[[1, 16, 17, 18, 17, 18, 19]])
+    with pytest.raises(ValueError, match="no state to start from"):
+        logits(engine, step(17, 20, {}))
 
 
 def test_a_pass_parked_at_every_stop_ends_as_if_undisturbed(backend, library):
@@ -122,7 +168,7 @@ def test_a_pass_parked_at_every_stop_ends_as_if_undisturbed(backend, library):
         resumed.extend((yield from engine.logits([ours])))
 
     for _ in parked():
-        next(others, None)  # the same sites, with as many rows
+        next(others, None)  # the same layers, with as many rows
 
     backend.assert_same(resumed[0], logits(engine, ours)[0])
 

@@ -55,7 +55,7 @@ def test_a_delta_of_any_shape_matches_numpy_whatever_the_batch(backend, format):
         delta = random_delta(format, *shape)
         base = pack_exact(normal(delta.rows, delta.columns))
         weights, term = unpack(base) + unpack(delta), (0, delta, None, 1.0, False)
-        linear, patch = backend.product(base), backend.patch("site", term)
+        linear, patch = backend.product(base), backend.patch("layer", term)
 
         def product(x, linear=linear, patch=patch):
             return linear(x, [(len(x), patch)])
@@ -89,7 +89,7 @@ def test_a_crowd_of_loras_gives_each_what_it_would_get_alone(backend, format):
             for start, shape in shapes.items()
         }
         terms = [(start, up, down, 0.5, False) for start, (up, down) in halves.items()]
-        runs.append((count, backend.patch("site", *terms)))
+        runs.append((count, backend.patch("layer", *terms)))
         patched.append(weights.astype(np.float64))
         for start, (up, down) in halves.items():
             patched[-1][start : start + up.rows] += 0.5 * unpack(up) @ unpack(down)
@@ -108,12 +108,12 @@ def test_each_segment_gets_its_own_patch(backend):
     scale, extra = normal(50), normal(50)
     low_rank = (3, pack_exact(up), pack_exact(down), 0.5, False)
 
-    def runs(site, bias):
+    def runs(layer, bias):
         return [
-            (2, backend.patch(site, low_rank, scale=scale, bias=bias)),
+            (2, backend.patch(layer, low_rank, scale=scale, bias=bias)),
             (1, None),
-            (4, backend.patch(site, (0, pack_exact(dense), None, 2.0, False), low_rank)),
-            (2, backend.patch(site, (46, pack_exact(rows), None, 1.0, True))),
+            (4, backend.patch(layer, (0, pack_exact(dense), None, 2.0, False), low_rank)),
+            (2, backend.patch(layer, (46, pack_exact(rows), None, 1.0, True))),
         ]
 
     patched = np.zeros((4, 53, 33))
@@ -126,7 +126,7 @@ def test_each_segment_gets_its_own_patch(backend):
     expected = np.einsum("rk,rnk->rn", x, by_row)
     expected[:, :50] += bias
     expected[:2, :50] += extra
-    ours = backend.product(pack_exact(weights), bias)(x, runs("site", extra))
+    ours = backend.product(pack_exact(weights), bias)(x, runs("layer", extra))
     np.testing.assert_allclose(ours, expected, atol=1e-4)
 
     tokens = [3, 49, 3, 0, 23, 24, 49, 45, 52]

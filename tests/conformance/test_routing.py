@@ -20,8 +20,8 @@ def mixture(backend, x, scores, per_row, normalises, runs=None):
     hidden, segments = rows(x), ops.segments(runs or [(len(x), None)])
     for expert, queue in ops.route(rows(scores), per_row, normalises, 0.5):
         names = (f"{expert}.gate_up", f"{expert}.down")
-        sites = (ops.load_site(name, MATRICES[name], None) for name in names)
-        ops.add_expert(hidden, rows(x), queue, *sites, segments)
+        layers = (ops.load_linear(name, MATRICES[name], None) for name in names)
+        ops.add_expert(hidden, rows(x), queue, *layers, segments)
     return ops.to_host(hidden)
 
 

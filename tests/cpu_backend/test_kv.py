@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from sublet.cpu_backend.kv import MappedKvCache, block_bytes
-from sublet.engine.ops import Span
+from sublet.engine.cache import Span
 from testbed.backends import attention_shape
 
 
@@ -13,7 +13,7 @@ from testbed.backends import attention_shape
 )
 def test_positions_outside_the_cache_are_refused(span):
     with pytest.raises(ValueError, match="outside"):
-        MappedKvCache(attention_shape(2, 1, 8), 4).paging([span])
+        MappedKvCache(attention_shape(2, 1, 8), 4).metadata([span])
 
 
 def test_kv_takes_memory_as_it_is_written_and_gives_it_back():

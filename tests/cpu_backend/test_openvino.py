@@ -71,8 +71,8 @@ def test_every_matrix_of_a_graph_gives_its_own_product(backend_for):
     matrices = {f"{i}.qkv": pack_bf16(normal(9, 20)) for i in range(products.GROUP_MATRICES + 2)}
     ops = backend.ops_for(matrices)
     for name, matrix in matrices.items():
-        site = ops.load_site(name, matrix, None)
-        ours = ops.to_host(ops.linear(backend.rows(x), site, ops.segments([(3, None)])))
+        layer = ops.load_linear(name, matrix, None)
+        ours = ops.to_host(ops.linear(backend.rows(x), layer, ops.segments([(3, None)])))
         np.testing.assert_allclose(ours, x @ unpack(matrix).T, atol=1e-4)
 
 
@@ -85,8 +85,8 @@ def test_the_repacked_copy_is_counted_and_its_memory_given_back(backend_for, pre
     def load_and_use(file):
         ops, rows = backend.device.ops_for(file), products.MOST_ROWS
         for name, ref in file.index(Model).matrices.items():
-            site = ops.load_site(name, file.matrix(ref), None)
-            ops.linear(backend.rows(normal(rows, ref.columns)), site, ops.segments([(rows, None)]))
+            layer = ops.load_linear(name, file.matrix(ref), None)
+            ops.linear(backend.rows(normal(rows, ref.columns)), layer, ops.segments([(rows, None)]))
         return ops
 
     backend = backend_for("openvino")

@@ -193,9 +193,9 @@ def test_unchanged_tensors_cost_nothing(benches, tmp_path, name):
     bench = benches[name]
     folder = finetunes.perturbed(tmp_path / "tuned", bench.folder, only="1.mlp.up_proj.weight")
 
-    [(site, patch)] = bench.compress(folder).patches.items()
+    [(param, patch)] = bench.compress(folder).patches.items()
 
-    assert (site, [term.start for term in patch.terms]) == ("1.gate_up", [101])
+    assert (param, [term.start for term in patch.terms]) == ("1.gate_up", [101])
     assert bench.compress(bench.folder).patches == {}
 
 
@@ -290,7 +290,7 @@ def test_past_the_limit_nothing_is_stored(bench, tmp_path, preset, gentler):
         ({"num_hidden_layers": 3}, "layers 3, not 2"),
         (
             {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}},
-            "other rope frequencies",
+            "rope theta 5.0, not 10000.0",
         ),
     ],
 )

@@ -114,11 +114,11 @@ def test_trained_tokens_are_stored_by_run_and_once_for_a_tied_head(pack, tmp_pat
 @given(st.integers(0, 40), st.integers(1, 2500), st.floats(0, 1), st.booleans())
 def test_changed_runs_rebuild_the_saved_matrix(start, count, share, is_int8):
     rng = np.random.default_rng(count)
-    site = rng.normal(size=(start + count, 3)).astype(ml_dtypes.bfloat16)
-    saved, changed = site[start:].astype(np.float32), rng.random(count) < share
+    whole = rng.normal(size=(start + count, 3)).astype(ml_dtypes.bfloat16)
+    saved, changed = whole[start:].astype(np.float32), rng.random(count) < share
     saved[changed] += 100
-    backbone = pack_int8(site) if is_int8 else pack_exact(site)
-    matrix = rows.Rows(Module("site", start, saved.shape), backbone, saved, {})
+    backbone = pack_int8(whole) if is_int8 else pack_exact(whole)
+    matrix = rows.Rows(Module("whole", start, saved.shape), backbone, saved, {})
 
     runs = matrix.changed_runs()
 

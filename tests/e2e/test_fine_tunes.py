@@ -113,11 +113,11 @@ def decompress(server, size_bytes, backbone, tuned, folder):
     def add_delta(tensors):
         for name, module in shape.modules().items():
             weights = tensors[f"{name}.weight"].astype(np.float32)
-            patch = variant.patches[module.site]
+            patch = variant.patches[module.param]
             if weights.ndim == 1:
                 tensors[f"{name}.weight"] = file.array(patch.scale).copy()
                 continue
-            if module.site in (EMBED, HEAD):
+            if module.param in (EMBED, HEAD):
                 weights = np.pad(weights, ((0, variant.vocab_size - len(weights)), (0, 0)))
             for term in patch.terms:
                 change, start = unpack(file.matrix(term.matrix)), term.start - module.start

@@ -162,7 +162,7 @@ SECOND_NAME = "model.layers.0.block_sparse_moe.experts.gate_up_proj"
         (lambda stack: {STACK: stack[:, 2:]}, r"is \[100, 72\], not \[101, 72\]"),
         (lambda stack: {STACK: stack * np.nan}, "input_linear.*NaN"),
         (lambda stack: {SECOND_NAME: stack}, "under two names"),
-        (lambda stack: {STACK: np.zeros((10**12, 0, 0), np.float32)}, "more than 262,144"),
+        (lambda stack: {STACK: np.zeros((10**12, 0, 0), np.float32)}, "empty or flattened"),
     ],
 )
 def test_unsound_experts_are_refused(tmp_path, folders, artifacts, edit, message):

@@ -37,6 +37,8 @@ def logprobs(artifacts, digest, tokens, isa):
         ("mistral", {"dtype": "float16", "sharded": True}),
         ("qwen2", {"tied": True}),
         ("qwen3", {}),
+        ("gemma3_text", {"tied": True, "attention_bias": True}),
+        ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
     ],
 )
 def test_each_architecture_matches_transformers(tmp_path, family, options):

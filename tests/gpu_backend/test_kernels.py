@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 import pytest
 
-from sublet.engine.ops import Span
+from sublet.engine.cache import Span
 from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8, unpack
 from testbed.backends import DELTA_FORMATS, attention_shape, normal, random_delta
 from tests.conformance.test_attention import reference
@@ -23,7 +23,7 @@ def test_any_ranks_and_bits_share_launches(cuda, monkeypatch):
         terms.append((0, *halves, 0.5, False))
     terms += [(0, random_delta(format, 30, 72), None, 1.0, False) for format in DELTA_FORMATS]
     counts = [1, 18, 2, 1, 66, 2, 1, 35, 1]  # so both layouts of deltas take the tall tile
-    runs = [(count, cuda.patch("site", term)) for count, term in zip(counts, terms, strict=True)]
+    runs = [(count, cuda.patch("layer", term)) for count, term in zip(counts, terms, strict=True)]
     product, x = cuda.product(base, precision="auto"), normal(sum(counts), 72)
     launched.clear()
 
@@ -46,29 +46,29 @@ def test_a_variant_never_gets_the_tables_of_one_that_was_unloaded(cuda):
     product, x = cuda.product(pack_exact(normal(5, 9))), normal(2, 9)
     for rows in (5, 6, 7):
         weights = normal(rows, 9)
-        runs = [(2, cuda.patch("site", (0, pack_exact(weights), None, 1.0, True)))]
+        runs = [(2, cuda.patch("layer", (0, pack_exact(weights), None, 1.0, True)))]
         for _ in range(2):
             np.testing.assert_allclose(product(x, runs), x @ weights.T, atol=1e-5)
         del runs
 
 
-@pytest.mark.parametrize(("precision", "window"), [("auto", 0), ("auto", 70), ("exact", 5)])
+@pytest.mark.parametrize(("precision", "window"), [("auto", None), ("auto", 70), ("exact", 5)])
 def test_a_prompt_and_a_stream_attend_together_past_a_round_of_keys(cuda, precision, window):
-    ops, shape = cuda.ops_for({}, precision), attention_shape(2, 1, 18)
+    ops, shape = cuda.ops_for({}, precision), attention_shape(2, 1, 18, window=window)
     cache, stream, prompt = ops.kv_cache(shape, 20), normal(141, 72), normal(40, 72)
     blocks = np.random.default_rng(0).permutation(20).tolist()
     for block in blocks:
         cache.blocks.memory(block).fill_(255)  # not a number, as an earlier request may leave
 
     def attend(rows, *spans):
-        return ops.to_host(ops.attend(cuda.rows(rows), 1, window, cache.paging(spans)))
+        return ops.to_host(ops.attend(cuda.rows(rows), 1, *cache.metadata(spans)))
 
     first = attend(stream[:140], Span(0, 140, blocks))
     second = attend(
         np.vstack([stream[140:], prompt]), Span(140, 1, blocks), Span(0, 40, blocks[9:])
     )
 
-    expected = np.vstack([reference(stream, shape, window), reference(prompt, shape, window)])
+    expected = np.vstack([reference(stream, shape), reference(prompt, shape)])
     np.testing.assert_allclose(np.vstack([first, second]), expected, atol=6e-3)
 
 
@@ -83,8 +83,8 @@ def test_a_row_past_two_billion_weights_is_found(cuda):
     memory = mmap.mmap(-1, rows * 128 * 2, mmap.MAP_PRIVATE | MAP_NORESERVE)
     memory[-len(last.data) :] = last.data.tobytes()
     matrix = Packed.of("f16", rows, 128, torch.frombuffer(memory, dtype=torch.uint8))
-    site = cuda.ops.load_site("embed", last, None)._replace(matrix=matrix)
-    found = cuda.ops.embed([rows - 1], site, cuda.ops.segments([(1, None)]))
+    layer = cuda.ops.load_linear("embed", last, None)._replace(matrix=matrix)
+    found = cuda.ops.embed([rows - 1], layer, cuda.ops.segments([(1, None)]))
     np.testing.assert_array_equal(cuda.ops.to_host(found), unpack(last)[-1:])
 
 
@@ -94,14 +94,14 @@ def test_what_would_read_or_write_astray_is_refused_on_the_host(cuda):
     faults = {
         "outside the vocabulary": lambda: cuda.embed([5], matrix),
         "do not match its shape": lambda: cuda.embed([0], Matrix("f32", 17, 9, matrix.data)),
-        "terms overlap": lambda: cuda.patch("site", whole, whole),
-        "halves do not match": lambda: cuda.patch("site", (0, matrix, matrix, 1.0, False)),
-        "not fit its site": lambda: cuda.product(matrix)(
-            normal(1, 9), [(1, cuda.patch("site", narrow))]
+        "terms overlap": lambda: cuda.patch("layer", whole, whole),
+        "halves do not match": lambda: cuda.patch("layer", (0, matrix, matrix, 1.0, False)),
+        "not fit its layer": lambda: cuda.product(matrix)(
+            normal(1, 9), [(1, cuda.patch("layer", narrow))]
         ),
-        "outside the sequence": lambda: cache.paging([Span(16, 1, [0])]),
+        "outside the sequence": lambda: cache.metadata([Span(16, 1, [0])]),
         "outside the cache": lambda: cuda.ops.attend(
-            cuda.rows(normal(1, 6)), 0, 0, cache.paging([Span(0, 1, [4])])
+            cuda.rows(normal(1, 6)), 0, *cache.metadata([Span(0, 1, [4])])
         ),
     }
     for cause, fault in faults.items():

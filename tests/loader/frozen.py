@@ -35,6 +35,8 @@ MODELS = {
     "f16": ("exact", {"family": "granitemoe", "dtype": "float16", "tied": True}),
     "bf16": ("auto", {"family": "qwen3_moe", "num_experts": 5, "mlp_only_layers": [0]}),
     "int8": ("int8", {"family": "llama", "intermediate_size": 70, "mlp_bias": True}),
+    "windows": ("exact", {"family": "gemma3_text", "tied": True, "head_dim": 6}),
+    "convolutions": ("exact", {"family": "lfm2", "conv_bias": True}),
 }
 ADAPTER = {
     "r": 3,
@@ -64,12 +66,12 @@ def decoders(work, artifacts):
 
 
 def delta(backbone, artifacts):
-    """With a site in each format."""
-    sites = PackedFile.open(artifacts.path(backbone)).index(Model).matrices.items()
+    """With a param in each format."""
+    params = PackedFile.open(artifacts.path(backbone)).index(Model).matrices.items()
     with PackedWriter(artifacts) as writer:
         patches = {
-            site: Patch((Term(0, writer.matrix(random_delta(format, ref.rows, ref.columns))),))
-            for (site, ref), format in zip(reversed(sites), DELTA_FORMATS, strict=False)
+            param: Patch((Term(0, writer.matrix(random_delta(format, ref.rows, ref.columns))),))
+            for (param, ref), format in zip(reversed(params), DELTA_FORMATS, strict=False)
         }
         return writer.finish(Variant(backbone, VOCAB_SIZE, patches)).digest
 

@@ -1,13 +1,19 @@
+import dataclasses
 import json
 from collections import Counter
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
-from sublet.loader.config import NEUTRAL_VALUES, Config, read_architecture
+from sublet.loader.config import read_architecture
+from sublet.models.families import FAMILIES
+from sublet.models.rope import frequencies
+from sublet.models.spec import Attention
+from sublet.models.version1 import decode_architecture
 from testbed.folders import JSON_VALUES
 
 BASE = {
@@ -60,10 +66,11 @@ def test_a_config_reads_as_in_transformers(tmp_path, edit):
 
     ours, theirs = read(tmp_path, **edit), AutoConfig.from_pretrained(tmp_path)
 
-    frequencies = LlamaRotaryEmbedding(theirs).inv_freq.numpy()
-    np.testing.assert_allclose(ours.rope_frequencies, frequencies, rtol=2e-6)
-    assert ours.head_size == 2 * len(frequencies)
-    assert ours.kv_heads == theirs.num_key_value_heads
+    attention, expected = ours.layers[0].mixer, LlamaRotaryEmbedding(theirs).inv_freq.numpy()
+    np.testing.assert_allclose(
+        frequencies(attention.rope, attention.head_size), expected, rtol=2e-6
+    )
+    assert attention.kv_heads == theirs.num_key_value_heads
     assert ours.max_positions == theirs.max_position_embeddings
     assert ours.norm_epsilon == theirs.rms_norm_eps
     assert ours.tied_head == theirs.tie_word_embeddings
@@ -83,7 +90,92 @@ def test_a_config_reads_as_in_transformers(tmp_path, edit):
     ],
 )
 def test_each_layer_has_its_window(tmp_path, edit, windows):
-    assert read(tmp_path, **edit).windows == windows
+    assert tuple(layer.mixer.window or 0 for layer in read(tmp_path, **edit).layers) == windows
+
+
+# As the published checkpoints have them, from before transformers 5.
+GEMMA_4B = {
+    "model_type": "gemma3",
+    "text_config": {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+}
+GEMMA_1B = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "rope_local_base_freq": 20_000,
+    "rope_theta": 2_000_000,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,
+}
+LFM2 = {"model_type": "lfm2", "block_ff_dim": 6656, "full_attn_idxs": [1, 3], "rope_theta": 5e5}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        GEMMA_4B,
+        GEMMA_1B,
+        GEMMA_1B | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 168},
+        LFM2,
+        LFM2 | {"block_ffn_dim_multiplier": 1.3, "tie_embedding": False, "norm_eps": 1e-4},
+        LFM2 | {"conv_L_cache": 5, "conv_bias": True},
+        LFM2 | {"block_auto_adjust_ff_dim": False},
+    ],
+)
+def test_layers_are_those_that_transformers_builds(tmp_path, edit):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ours, config = read(tmp_path, **edit), AutoConfig.from_pretrained(tmp_path).get_text_config()
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    rotary = type(model.model.rotary_emb)(config)
+
+    shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
+    assert shapes == {f"{name}.weight": one.shape for name, one in ours.modules().items()} | {
+        f"{name}.bias": one.shape[:1] for name, one in ours.modules().items() if one.has_bias
+    }
+    assert ours.tied_head == config.tie_word_embeddings
+    assert ours.norm_epsilon == (getattr(config, "norm_eps", None) or config.rms_norm_eps)
+    for layer, theirs, kind in zip(
+        ours.layers, model.model.layers, config.layer_types, strict=True
+    ):
+        if isinstance(mixer := layer.mixer, Attention):
+            expected = getattr(rotary, f"{kind}_inv_freq", getattr(rotary, "inv_freq", None))
+            np.testing.assert_allclose(
+                frequencies(mixer.rope, mixer.head_size), expected, rtol=3e-6
+            )
+            assert mixer.window == getattr(theirs.self_attn, "sliding_window", None)
+            scaling = mixer.query_factor / mixer.head_size**0.5
+            assert scaling == pytest.approx(theirs.self_attn.scaling)
+
+
+# They bear only on training, on generation's defaults or on what a model returns.
+HARMLESS = {
+    *("attention_dropout", "initializer_range", "pretraining_tp", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_every_key_of_a_family_is_read_or_refused_or_harmless(family):
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    theirs, common = (
+        {field.name for field in dataclasses.fields(config)}
+        for config in (CONFIG_MAPPING[family.model_type], PreTrainedConfig)
+    )
+    assert len(theirs - common) > 10
+    assert theirs - common - {*family.__struct_fields__, *family.neutral_values} <= HARMLESS
 
 
 def test_harmless_keys_pass(tmp_path):
@@ -131,6 +223,14 @@ def test_harmless_keys_pass(tmp_path):
             {"model_type": "mixtral", "sliding_window": 9, "layer_types": ["full_attention"] * 4},
             "layer_types",
         ),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "llama"}}, "text_config"),
+        ({"model_type": "lfm2", "block_use_swiglu": False}, "block_use_swiglu"),
+        ({"model_type": "lfm2", "layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ({"model_type": "lfm2", "full_attn_idxs": []}, "some layer attention"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"head_dim": 63}, "head_dim"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -144,28 +244,33 @@ def test_what_the_engine_lacks_is_refused_by_name(tmp_path, edit, message):
         read(tmp_path, **edit)
 
 
-KEYS = [*Config.__struct_fields__, *NEUTRAL_VALUES, "architectures", "auto_map"]
+KEYS = sorted(
+    {key for one in FAMILIES.values() for key in (*one.__struct_fields__, *one.neutral_values)}
+    | {"model_type", "architectures", "auto_map", "text_config"}
+)
 ROPES = st.dictionaries(st.sampled_from([*LLAMA3, "type", "rope_theta"]), JSON_VALUES, max_size=2)
 
 
 def test_any_config_is_sound_or_refused(tmp_path):
     outcomes = Counter()
 
-    @settings(max_examples=200, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=400, deadline=None, derandomize=True, database=None)
     @given(
+        st.sampled_from([*FAMILIES, "gemma3"]),
         st.dictionaries(st.sampled_from(KEYS), JSON_VALUES, min_size=1, max_size=2)
-        | ROPES.map(lambda rope: {"rope_scaling": LLAMA3 | rope})
+        | ROPES.map(lambda rope: {"rope_scaling": LLAMA3 | rope}),
     )
-    def check(edit):
+    def check(family, edit):
         try:
-            architecture = read(tmp_path, **edit)
+            architecture = read(tmp_path, **{"model_type": family} | edit)
         except InvalidInput as error:
             assert error.message.isprintable()
             outcomes["refused"] += 1
         else:
-            assert np.isfinite(architecture.rope_frequencies).all()
-            assert len(architecture.rope_frequencies) * 2 == architecture.head_size
-            assert len(architecture.windows) == architecture.layers
+            assert decode_architecture(msgspec.json.encode(architecture)) == architecture
+            for mixer in {layer.mixer for layer in architecture.layers}:
+                if isinstance(mixer, Attention):
+                    assert np.isfinite(frequencies(mixer.rope, mixer.head_size)).all()
             outcomes["read"] += 1
 
     check()

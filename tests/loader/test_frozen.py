@@ -16,7 +16,7 @@ from sublet.store.artifacts import FolderArtifacts
 from sublet.text.detokenizer import Detokenizer, Vocabulary
 from sublet.text.encoder import Encoder
 from sublet.vllm_backend.export import Exports
-from sublet.worker.embedding.embedder import Embedder, Texts
+from sublet.worker.embedding.embedder import Embedder
 from testbed import models
 from testbed.local import prompt_logits
 from tests.loader.frozen import CURRENT, FOLDER, TEXT, TOKENS
@@ -57,8 +57,8 @@ def test_an_embedding_graph(frozen):
     artifacts, expected = frozen
     digest, vector = expected["graph"]
     with contextlib.closing(Embedder(artifacts.path(digest), 1)) as embedder:
-        [result] = finish(embedder.run([Texts(TOKENS, 0, [], lengths=[len(TOKENS)])]))
-    np.testing.assert_allclose(np.frombuffer(result.rows, np.float32), vector, atol=1e-5)
+        [result] = finish(embedder.run([[TOKENS]]))
+    np.testing.assert_allclose(np.frombuffer(result.vectors, np.float32), vector, atol=1e-5)
 
 
 def test_a_checkpoint_that_was_kept_for_vllm(frozen, tmp_path):

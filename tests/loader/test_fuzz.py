@@ -43,15 +43,15 @@ def files(tmp_path_factory):
             return writer.matrix(pack_exact(normal(*shape) / 9))
 
         patches = {"norm": Patch(scale=writer.array(normal(72)))}
-        sites = ["embed", "0.qkv", "0.out", "0.gate_up", "1.2.gate_up", "head"]
-        for site, format in zip(sites, DELTA_FORMATS, strict=True):
-            rows, columns = index.matrices[site].rows, index.matrices[site].columns
+        params = ["embed", "0.qkv", "0.out", "0.gate_up", "1.2.gate_up", "head"]
+        for param, format in zip(params, DELTA_FORMATS, strict=True):
+            rows, columns = index.matrices[param].rows, index.matrices[param].columns
             terms = (
                 Term(0, writer.matrix(random_delta(format, rows - 3, columns)), factor=0.1),
                 Term(rows - 3, dense(3, columns), replaces=True),
                 Term(5, dense(20, 3), dense(3, columns)),
             )
-            patches[site] = Patch(terms, writer.array(normal(rows)), writer.array(normal(rows)))
+            patches[param] = Patch(terms, writer.array(normal(rows)), writer.array(normal(rows)))
         variant = writer.finish(Variant("", models.VOCAB_SIZE, patches))
     return {"model": model, "variant": artifacts.path(variant.digest)}
 

@@ -53,14 +53,14 @@ def test_every_tensor_is_stored_unchanged_and_in_order(artifacts, tmp_path, fami
     file, model = opened(artifacts, stored)
     for name, expected in load_file(folder / WEIGHTS).items():
         module_name, _, kind = name.rpartition(".")
-        site, start, shape, _ = architecture.modules()[module_name]
+        param, start, shape, _ = architecture.modules()[module_name]
         if expected.ndim == 2:
-            values = unpack(file.matrix(model.matrices[site]))
+            values = unpack(file.matrix(model.matrices[param]))
         else:
-            values = file.array((model.biases if kind == "bias" else model.norms)[site])
+            values = file.array((model.biases if kind == "bias" else model.vectors)[param])
         np.testing.assert_array_equal(values[start : start + shape[0]], expected.astype("f4"))
     order = [EMBED, "0.qkv", "0.out", "0.gate_up", "0.down", "1.qkv", HEAD]
-    offsets = [model.matrices[site].data.offset_bytes for site in order]
+    offsets = [model.matrices[param].data.offset_bytes for param in order]
     assert offsets == sorted(offsets)
     assert progress == sorted(progress)
     assert 0 < progress[0] < progress[-1] == 1
@@ -75,7 +75,7 @@ def test_shards_and_old_buffers_do_not_change_the_digest(pack, tiny_llama, folde
     assert pack(sharded) == pack(folder) == pack(tiny_llama)
 
 
-def test_a_site_of_mixed_types_loses_nothing(pack, artifacts, folder):
+def test_a_param_of_mixed_types_loses_nothing(pack, artifacts, folder):
     fine = np.full((36, 72), 1 + 2**-20, np.float32)
     edit_tensors(folder / WEIGHTS, lambda tensors: tensors.update({K: fine}))
 

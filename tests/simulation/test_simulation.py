@@ -6,12 +6,19 @@ from functools import partial
 
 import pytest
 
-from sublet.allocator.cache.blocks import blocks_for
+from sublet.allocator.cache.layout import ABSENT, CacheLayout, first_block
 from sublet.protocol.slo import TIERS, Slo, Workflow
 from sublet.simulation.simulator import Device, Simulation
 from sublet.simulation.workload import WorkloadCall
 
 BASE = Device(yields=6)
+LAYOUTS = [
+    *[CacheLayout()] * 2,
+    CacheLayout(windows=(40,)),
+    CacheLayout(windows=(11, 0)),
+    CacheLayout(state_blocks=1),
+    CacheLayout(windows=(0, 70), state_blocks=2),
+]
 
 
 def random_call(draw, at_s):
@@ -34,18 +41,42 @@ def random_call(draw, at_s):
 class Checked(Simulation):
     """Keeps what each block would hold, as a runner and the swap file would, and reads it back."""
 
-    def __init__(self, *arguments):
+    def __init__(self, layout, *arguments):
         super().__init__(*arguments)
-        self.kv, self.file = {}, {}
-        commit, transferred = self.scheduler.commit, self.scheduler.transferred
+        self.kv, self.file, tables = {}, {}, len(layout.windows)
+        self._model.kv.layout = self.layout = layout
+        plan, commit, transferred = (
+            getattr(self.scheduler, name) for name in ("plan", "commit", "transferred")
+        )
+
+        def content(request, table, end):
+            return request.instance.scope, table, request.span(0, end)
+
+        def checked_plan(now_s):
+            batch = plan(now_s)
+            for request, rows in batch.work.items() if batch else ():
+                for at, state in request.step_states(rows).items():
+                    if at > request.computed:  # it may be dropped at any point
+                        self.kv |= dict.fromkeys(state, "half written")
+            return batch
 
         def checked_commit(request, rows, tokens, now_s):
-            scope, end = request.instance.scope, request.computed + rows
-            for at in range(0, request.computed, 16):
-                held = self.kv[request.blocks[at // 16]]
-                assert held == (scope, request.span(0, min(at + 16, request.computed)))
-            for at in range(request.computed // 16 * 16, end, 16):
-                self.kv[request.blocks[at // 16]] = (scope, request.span(0, min(at + 16, end)))
+            start, end, states = (
+                request.computed,
+                request.computed + rows,
+                request.step_states(rows),
+            )
+            for table, window in enumerate(layout.windows):
+                blocks = request.blocks[table::tables]
+                for at in range(first_block(window, start) * 16, start, 16):
+                    assert self.kv[blocks[at // 16]] == content(request, table, min(at + 16, start))
+                for at in range(start // 16 * 16, end, 16):
+                    assert blocks[at // 16] != ABSENT
+                    self.kv[blocks[at // 16]] = content(request, table, min(at + 16, end))
+            for part in range(layout.state_blocks):
+                assert not start or self.kv[states[start][part]] == content(request, ~part, start)
+                for at in {end, *states} - {start}:
+                    self.kv[states[at][part]] = content(request, ~part, at)
             commit(request, rows, tokens, now_s)
 
         def checked_transfer(transfer, seconds, now_s):
@@ -60,7 +91,8 @@ class Checked(Simulation):
                         self.kv[run.block + index] = self.file[offset]
             return transferred(transfer, seconds, now_s)
 
-        self.scheduler.commit, self.scheduler.transferred = checked_commit, checked_transfer
+        self.scheduler.plan, self.scheduler.commit = checked_plan, checked_commit
+        self.scheduler.transferred = checked_transfer
 
     def cancel_one(self):
         if idle := [request for request in self.live if not request.is_in_pass]:
@@ -72,21 +104,22 @@ class Checked(Simulation):
         assert self.swap.used_bytes <= self._device.swap_bytes
         for pool in self.memory.pools.values():
             pool.check()
-        for request in self.scheduler.kv.running:
+        for request, cache in self.scheduler.kv.running.items():
             assert all(item.state != "absent" for item in request.instance.items)
-            assert len(request.blocks) >= blocks_for(request.computed)
+            assert len(cache.held) <= self.layout.peak_blocks(request.total_tokens)
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_blocks_are_conserved_kv_is_right_and_every_request_ends_once(seed):
     draw = random.Random(seed)
-    spare_bytes = (
-        draw.choice([1, 2, 9]) * BASE.variant_bytes + draw.choice([40, 70, 300]) * BASE.block_bytes
-    )
+    layout = LAYOUTS[seed % len(LAYOUTS)]
+    variants, spare_blocks = draw.choice([1, 2, 9]), draw.choice([2, 32, 262])
+    blocks = layout.peak_blocks(600) + spare_blocks
+    spare_bytes = variants * BASE.variant_bytes + blocks * BASE.block_bytes
     swap_bytes = draw.choice([0, 50, 2000]) * BASE.block_bytes
     device = BASE._replace(memory_bytes=BASE.model_bytes + spare_bytes, swap_bytes=swap_bytes)
     policy = draw.choice(["goodput"] * 6 + ["fcfs", "edf", "shortest"])
-    simulation = Checked(device, policy, False, {"a": 3}, seed)
+    simulation = Checked(layout, device, policy, False, {"a": 3}, seed)
     simulation.cancelled = []
     calls = [random_call(draw, draw.uniform(0, 15)) for _ in range(120)]
     for call in calls:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS, blocks_for, chain
+from sublet.allocator.cache.blocks import BLOCK_TOKENS, chain
 from sublet.allocator.cache.swap import Transfer
 from sublet.allocator.prediction.lengths import FIRST_GUESS, Estimate
 from sublet.allocator.prediction.workflows import WorkflowState
@@ -47,6 +47,9 @@ class Request:
     reached: int = 0  # the most that was ever computed: a preemption does not lower it
     cached_tokens: int = 0  # found in the prefix cache before any work
     blocks: list[int] = field(default_factory=list)  # none while it waits
+    # Its recurrent state's blocks by position, and those for its next step's end: see sequence.py
+    states: dict[int, list[int]] = field(default_factory=dict)
+    next_state: list[int] = field(default_factory=list)
     planned_blocks: int = 0  # its part of its pool's planned size
     restoring: Transfer | None = None
     is_masking: bool = False  # its grammar has yet to say which tokens may come next
@@ -89,7 +92,8 @@ class Request:
 
     @property
     def expected_blocks(self) -> int:
-        return blocks_for(self.prompt_tokens + max(self.output_tokens, self.length.median))
+        tokens = self.prompt_tokens + max(self.output_tokens, self.length.median)
+        return self.instance.runner.kv.layout.peak_blocks(tokens)
 
     @property
     def is_ready(self) -> bool:
@@ -114,6 +118,14 @@ class Request:
         if first >= 0:
             return self.output[first:last]
         return [*self.prompt.tokens[start:end], *self.output[: max(0, last)]]
+
+    def step_states(self, rows: int) -> dict[int, list[int]]:
+        """The state that a step starts from, and where it writes the later ones."""
+        if not self.next_state:
+            return {}
+        end = self.computed + rows
+        within = {at: state for at, state in self.states.items() if self.computed <= at <= end}
+        return {end: self.next_state} | within
 
     def advance(self, rows: int, tokens: Sequence[int]) -> None:
         """A step computed so many of its known tokens, and gave these new ones.

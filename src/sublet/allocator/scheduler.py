@@ -13,7 +13,6 @@ from sublet.allocator import feasibility
 from sublet.allocator.admission import ACCEPT, Decision
 from sublet.allocator.base_scheduler import BaseScheduler
 from sublet.allocator.batch_builder import JOIN_FACTOR, BatchBuilder
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.allocator.cache.manager import KVCacheManager
 from sublet.allocator.cache.swap import Swap, Transfer
 from sublet.allocator.fairness import GUARANTEED_SHARES
@@ -145,12 +144,9 @@ class Scheduler(BaseScheduler):
             self._owed_s[tier] = min(max(0.0, owed_s), most_s)
 
     def commit(self, request: Request, rows: int, tokens: Sequence[int], now_s: float) -> None:
-        first = request.computed // BLOCK_TOKENS
         request.is_in_pass = False
         super().commit(request, rows, tokens, now_s)
-        if request.computed // BLOCK_TOKENS > first:
-            for index, key in enumerate(request.keys(request.computed)[first:], first):
-                request.instance.runner.kv.publish(request.blocks[index], key)
+        self.kv.commit(request)
 
     def transferred(self, transfer: Transfer, seconds: float | None, now_s: float) -> None:
         self._swap.ended(transfer, seconds, now_s)

@@ -54,6 +54,7 @@ class StepPlan:
         if request.next_s > room_s:
             rows = latency.rows_within(room_s, request.computed, request.extra_row_s)
         rows = min(rows if self.work else max(rows, LEAST_ROWS), pending, MAX_ROWS - self.rows)
+        rows = min(rows, instance.runner.kv.layout.most_rows)
         if rows < pending and not instance.runner.kv.has_kv:
             rows = 0 if self.work else pending
         self.is_full = rows < pending and not request.is_decoding

@@ -33,15 +33,18 @@ class NativeOps(_native.Device):
             raise InvalidInput(f"This CPU cannot run {isa!r}. It can run {', '.join(supported)}.")
         super().__init__(self.isa, self.threads)
 
-    def load_site(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Site:
-        return _native.Site(name, matrix, bias, self._rounds and not name.endswith(ROUTER))
+    def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Linear:
+        return _native.Linear(name, matrix, bias, self._rounds and not name.endswith(ROUTER))
 
-    def load_norm(self, name: str, weight: Floats, epsilon: float) -> _native.Norm:
-        return _native.Norm(name, weight, epsilon)
+    def load_norm(self, name: str, weight: Floats, epsilon: float, offset: float) -> _native.Norm:
+        return _native.Norm(name, weight, epsilon, offset)
+
+    def load_filter(self, name: str, weight: Floats, bias: Floats | None) -> _native.Filter:
+        return _native.Filter(name, weight, bias)
 
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> _native.Variant:
         variant = _native.Variant()
-        for site, patch in patches.items():
+        for param, patch in patches.items():
             terms = [
                 (
                     t.start,
@@ -53,7 +56,7 @@ class NativeOps(_native.Device):
                 for t in patch.terms
             ]
             scale, bias = (file.array(ref) if ref else None for ref in (patch.scale, patch.bias))
-            variant.add(site, terms, scale, bias)
+            variant.add(param, terms, scale, bias)
         return variant
 
     def kv_cache(self, architecture: Architecture, blocks: int) -> MappedKvCache:
@@ -75,7 +78,7 @@ class NativeOps(_native.Device):
             arguments.append(
                 (logits, how.temperature, how.top_k, how.top_p, how.min_p, draw.uniform)
             )
-        return [None if token < 0 else token for token in self.draw(arguments)]
+        return [None if token < 0 else token for token in self.sample_rows(arguments)]
 
     def score(self, logits: Floats, token: int, top: int) -> Logprobs:
         return Logprobs(*self.rank(logits, token, top))

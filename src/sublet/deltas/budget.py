@@ -70,8 +70,8 @@ def measure_harms(
     """The KL divergence, for each weight, that noise in proportion to the delta causes."""
     groups = defaultdict(list)
     for piece in pieces:
-        layer, _, kind = piece.site.rpartition(".")
-        groups[kind, piece.start, int(layer or 0) * DEPTHS // pair.shape.layers].append(piece)
+        layer, _, kind = piece.param.rpartition(".")
+        groups[kind, piece.start, int(layer or 0) * DEPTHS // len(pair.shape.layers)].append(piece)
     probes = [
         Sample(tokens[: prompt + PROBE_ANSWER_TOKENS], prompt)
         for tokens, prompt in samples[:PROBE_SAMPLES]
@@ -96,7 +96,7 @@ def _noise(pair: Pair, pieces: list[Piece], scratch: Artifacts) -> PackedFile:
             delta = np.subtract(*pair.read(piece))
             signs = generator.integers(0, 2, delta.shape, np.uint8)
             matrix = pack_codes("dense1", signs, levels, np.sqrt(np.square(delta).mean(axis=1)))
-            patches[piece.site] = Patch((Term(piece.start, writer.matrix(matrix)),))
+            patches[piece.param] = Patch((Term(piece.start, writer.matrix(matrix)),))
         if pair.tied and EMBED in patches:
             patches[HEAD] = patches[EMBED]
         stored = writer.finish(Variant("", pair.shape.vocab_size, patches))

@@ -19,9 +19,9 @@ FIRST_BAND_ROWS, MAX_BAND_ROWS, LAST_BAND_ROWS = 1024, 16_384, 512
 
 
 class Piece(NamedTuple):
-    """Rows of a site that become one term."""
+    """Rows of a param that become one term."""
 
-    site: str
+    param: str
     start: int
     rows: int
     columns: int
@@ -42,53 +42,57 @@ class Pair:
 
     def read(self, piece: Piece) -> tuple[Floats, Floats]:
         """The backbone's weights, and the fine-tune's."""
-        module, span = Module(piece.site, piece.start, piece[2:]), slice(0, piece.rows)
-        backbone = self.backbone.matrix(self._backbone.matrices[piece.site])
-        tuned = self.tuned.matrix(self._tuned.matrices[piece.site])
+        module, span = Module(piece.param, piece.start, piece[2:]), slice(0, piece.rows)
+        backbone = self.backbone.matrix(self._backbone.matrices[piece.param])
+        tuned = self.tuned.matrix(self._tuned.matrices[piece.param])
         return Rows(module, backbone, None, {}).read(span), Rows(module, tuned, None, {}).read(span)
 
-    def changed_norms(self) -> dict[str, Floats]:
-        norms = {site: self.tuned.array(ref) for site, ref in self._tuned.norms.items()}
+    def changed_vectors(self) -> dict[str, Floats]:
+        """The norms and filters whose weights or biases differ, with the fine-tune's weights."""
+        vectors = {param: self.tuned.array(ref) for param, ref in self._tuned.vectors.items()}
         return {
-            site: weight
-            for site, weight in norms.items()
-            if not np.array_equal(weight, self.backbone.array(self._backbone.norms[site]))
+            param: weight
+            for param, weight in vectors.items()
+            if not np.array_equal(weight, self.backbone.array(self._backbone.vectors[param]))
+            or self.bias_change(param) is not None
         }
 
-    def bias_change(self, site: str) -> Floats | None:
-        if site not in self._tuned.biases:
+    def bias_change(self, param: str) -> Floats | None:
+        if param not in self._tuned.biases:
             return None
-        tuned: Floats = self.tuned.array(self._tuned.biases[site])
-        change = tuned - self.backbone.array(self._backbone.biases[site])
+        tuned: Floats = self.tuned.array(self._tuned.biases[param])
+        change = tuned - self.backbone.array(self._backbone.biases[param])
         return change if change.any() else None
 
     def changed_rows(self, checkpoint: Checkpoint) -> tuple[list[Piece], list[Piece]]:
         """Those to code, and those to keep. A tied head is left out, as it is the embedding."""
         coded, exact = [], []
         for name, module in self.shape.modules().items():
-            site, (count, *columns) = module.site, module.shape
-            if not columns or (site == HEAD and self.tied):
+            param, (count, *columns) = module.param, module.shape
+            if not module.is_matrix or (param == HEAD and self.tied):
                 continue
             tensor = f"{name}.weight"
             if tensor not in checkpoint.shapes:  # only one of a tied pair is saved
-                tensor = EMBED_TENSOR if site == HEAD else HEAD_TENSOR
-            backbone = self.backbone.matrix(self._backbone.matrices[site])
+                tensor = EMBED_TENSOR if param == HEAD else HEAD_TENSOR
+            backbone = self.backbone.matrix(self._backbone.matrices[param])
             runs = Rows(module, backbone, checkpoint.read(tensor), {}).changed_runs()
             shared = min(count, backbone.rows)  # the rest are added tokens
             if sum(len(range(shared)[run]) for run in runs) > EXACT_SHARE * shared:
                 coded += _pieces(module, shared)
                 runs = [slice(shared, count)] if count > shared else []
-            exact += [Piece(site, module.start + r.start, r.stop - r.start, *columns) for r in runs]
+            exact += [
+                Piece(param, module.start + r.start, r.stop - r.start, *columns) for r in runs
+            ]
         return coded, exact
 
 
 def _pieces(module: Module, rows: int) -> list[Piece]:
     edges = [0]
-    if module.site in (EMBED, HEAD) and rows > 2 * FIRST_BAND_ROWS:
+    if module.param in (EMBED, HEAD) and rows > 2 * FIRST_BAND_ROWS:
         last = rows - LAST_BAND_ROWS
         while edges[-1] < last:
             edges.append(min(edges[-1] + min(edges[-1] or FIRST_BAND_ROWS, MAX_BAND_ROWS), last))
     return [
-        Piece(module.site, module.start + start, stop - start, module.shape[1])
+        Piece(module.param, module.start + start, stop - start, module.shape[1])
         for start, stop in zip(edges, [*edges[1:], rows], strict=True)
     ]

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sublet.allocator.cache.blocks import blocks_for
 from sublet.deltas.samples import SAMPLE_TOKENS, Sample, slices
+from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
 from sublet.engine.runner import Engine, LoadedVariant, finish
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
+from sublet.loader.weights import Model
 
 
 class Divergence(NamedTuple):
@@ -24,9 +25,13 @@ def answer_logprobs(
 ) -> Iterator[Floats]:
     """For each sample, [position, token] wherever a token of its answer is predicted."""
     name = "variant" if variant else None
-    engine = Engine(ops, model, blocks_for(SAMPLE_TOKENS), {"variant": variant} if variant else {})
+    layout = cache_layout(model.index(Model).architecture)
+    variants = {"variant": variant} if variant else {}
+    engine = Engine(ops, model, layout.blocks_for(SAMPLE_TOKENS), variants)
     for sample in samples:
-        logits = finish(engine.logits(slices([sample], name)))[0][sample.prompt_tokens - 1 : -1]
+        logits = finish(engine.logits(slices([sample], layout, name)))[0][
+            sample.prompt_tokens - 1 : -1
+        ]
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
         yield logits

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from sublet import limits
-from sublet.allocator.cache.blocks import blocks_for
 from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps
 from sublet.deltas import samples
@@ -21,6 +20,7 @@ from sublet.deltas.presets import GENTLER, KL_LIMITS, CompressionReport, Preset
 from sublet.deltas.rows import Rows
 from sublet.deltas.samples import Sample, Sampler
 from sublet.deltas.sweep import Sweep
+from sublet.engine.cache import cache_layout
 from sublet.engine.runner import LoadedVariant
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import Checkpoint
@@ -28,18 +28,16 @@ from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Variant
+from sublet.models.differences import differences
 from sublet.models.spec import HEAD, Architecture
 from sublet.store.artifacts import Artifacts, FolderArtifacts, Stored
 from sublet.text.config import TextConfig
 
 StageProgress = Callable[[str, float], None]  # a stage's name, and from 0 to 1 within it
 
-# A fine-tune may differ in these: the first two are patched, and the others change no product.
-FREE_FIELDS = ("vocab_size", "tied_head", "max_positions", "family")
 # Of the weights, in units of the backbone's size. Models trained apart are about 1.4 apart.
 MAX_DISTANCE = 0.7
 COMPARED_MATRICES, COMPARED_ROWS = 5, 64
-DIFFERENCES_SHOWN = 4
 FIXED_MEMORY_BYTES = 384 * limits.MIB  # Python, the tokenizer's process and the calibration file
 
 
@@ -49,13 +47,8 @@ def misfits(folder: Path, backbone_digest: str, artifacts: Artifacts) -> list[st
     ours, theirs = backbone.index(Model).architecture, read_architecture(folder)
     if ours.experts and theirs.experts:
         return ["a mixture of experts cannot be compressed yet, so use --compression none"]
-    differences = [
-        _difference(field, getattr(theirs, field), getattr(ours, field))
-        for field in Architecture.__struct_fields__
-        if field not in FREE_FIELDS and getattr(theirs, field) != getattr(ours, field)
-    ]
-    if differences:
-        return differences[:DIFFERENCES_SHOWN]
+    if causes := differences(theirs, ours):
+        return causes
     distance = _distance(Checkpoint.of_model(folder), backbone)
     if distance > MAX_DISTANCE:
         return [
@@ -69,16 +62,17 @@ def needed_memory_bytes(folder: Path) -> int:
     """The job's own peak. The two models are mapped files, whose pages the system can take back."""
     shape = read_architecture(folder)
     hidden, widest = shape.hidden_size, samples.widest_input(shape)
-    attention = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+    mixers = (layer.mixer.modules(hidden, shape.names).values() for layer in shape.layers)
+    mixed = max(module.start + module.shape[0] for modules in mixers for module in modules)
     tokens = samples.calibration_tokens(shape) + samples.SAMPLE_TOKENS
     piece = hidden * max(widest, min(shape.vocab_size, MAX_BAND_ROWS))
-    sample_kv = blocks_for(samples.SAMPLE_TOKENS) * block_bytes(shape)
+    sample_kv = cache_layout(shape).blocks_for(samples.SAMPLE_TOKENS) * block_bytes(shape)
     stages = (
         4 * 3 * hidden * max(shape.vocab_size, 2 * widest),  # copies of the largest tensor
         samples.BATCH_SAMPLES * sample_kv,
         4 * 6 * samples.SAMPLE_TOKENS * shape.vocab_size + 2 * sample_kv,  # logits, compared
         # Activations, the moments with their factor in float64, and copies of a piece.
-        4 * (tokens * (3 * widest + 2 * attention + 5 * hidden) + 10 * widest**2 + 6 * piece),
+        4 * (tokens * (3 * widest + 2 * mixed + 5 * hidden) + 10 * widest**2 + 6 * piece),
     )
     return FIXED_MEMORY_BYTES + max(stages)
 
@@ -180,15 +174,8 @@ class Compression:
 
 
 def bfloat16_bytes(shape: Architecture) -> int:
-    modules = [m for m in shape.modules().values() if not (m.site == HEAD and shape.tied_head)]
+    modules = [m for m in shape.modules().values() if not (m.param == HEAD and shape.tied_head)]
     return 2 * sum(math.prod(m.shape) + m.has_bias * m.shape[0] for m in modules)
-
-
-def _difference(field: str, theirs: object, ours: object) -> str:
-    name = field.replace("_", " ")
-    if not isinstance(theirs, int | float):
-        return f"it has other {name}"
-    return f"it has {name} {theirs}, not {ours}"
 
 
 def _distance(checkpoint: Checkpoint, backbone: PackedFile) -> float:
@@ -197,12 +184,12 @@ def _distance(checkpoint: Checkpoint, backbone: PackedFile) -> float:
     modules = [
         (f"{name}.weight", module)
         for name, module in model.architecture.modules().items()
-        if module.site.endswith(".out") and checkpoint.shapes.get(f"{name}.weight") == module.shape
+        if module.param.endswith(".out") and checkpoint.shapes.get(f"{name}.weight") == module.shape
     ]
     distances = []
     for name, module in modules[:: 1 + len(modules) // (COMPARED_MATRICES + 1)]:
         span = slice(0, min(COMPARED_ROWS, module.shape[0]))
-        ours = Rows(module, backbone.matrix(model.matrices[module.site]), None, {}).read(span)
+        ours = Rows(module, backbone.matrix(model.matrices[module.param]), None, {}).read(span)
         change = checkpoint.read(name)[span].astype(np.float64) - ours
         distances.append(np.linalg.norm(change) / (np.linalg.norm(ours) or 1.0))
     return float(np.median(distances or [0.0]))

@@ -1,4 +1,4 @@
-"""Plain LoRA for a checkpoint that only vLLM runs. Each module is a site of its own."""
+"""Plain LoRA for a checkpoint that only vLLM runs. Each module is a param of its own."""
 
 from collections import defaultdict
 from pathlib import Path

@@ -42,20 +42,20 @@ def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> tu
         raise InvalidInput(f"The adapter does not fit this backbone: {causes}.")
     if any(change.needs_backbone for change in plan.changes.values()):
         backbone.verify()  # or its damage would outlive its repair, in this variant
-    sites = defaultdict(list)
+    params = defaultdict(list)
     for change in plan.changes.values():
-        sites[change.module.site].append(change)
+        params[change.module.param].append(change)
     # Whatever overflows is refused when it is written.
     with PackedWriter(artifacts) as writer, np.errstate(over="ignore", invalid="ignore"):
         patcher = PatchWriter(writer, adapter, backbone)
-        patches = {site: patcher.write(site, changes) for site, changes in sites.items()}
-        patches = {site: patch for site, patch in patches.items() if patch != Patch()}
+        patches = {param: patcher.write(param, changes) for param, changes in params.items()}
+        patches = {param: patch for param, patch in patches.items() if patch != Patch()}
         return writer.finish(Variant(backbone_digest, plan.vocab_size, patches)), plan.vocab_size
 
 
 def _open(folder: Path, architecture: Architecture) -> tuple[Checkpoint, Plan]:
     adapter, config = open_adapter(folder), read_config(folder)
-    return adapter, plan_changes(config, adapter.shapes, architecture)
+    return adapter, plan_changes(config, adapter.shapes, architecture, adapter.prefix)
 
 
 def _first_misfits(plan: Plan) -> list[str]:

@@ -144,11 +144,15 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def find_targets(config: Config, architecture: Architecture) -> Targets:
+def find_targets(config: Config, architecture: Architecture, prefix: str) -> Targets:
+    """The config's patterns are for names in which `prefix` stands for `model.`."""
     modules = architecture.modules(routed=False)
-    matrices = [name for name, module in modules.items() if len(module.shape) == 2]
+    spelled = {name: re.sub(r"^model\.", prefix, name) for name in modules}
+    matrices = {spelled[name]: name for name, module in modules.items() if module.is_matrix}
     saved = set(config.modules_to_save)
-    whole = {name for name in modules if any(_tails(part) & saved for part in _lineage(name))}
+    whole = {
+        name for name in modules if any(_tails(part) & saved for part in _lineage(spelled[name]))
+    }
     adapted = _named(config.target_modules, "target_modules", matrices)
     adapted -= _other_layers(config, adapted)
     adapted -= _named(config.exclude_modules, "exclude_modules", matrices)
@@ -159,7 +163,8 @@ def find_targets(config: Config, architecture: Architecture) -> Targets:
     elif keeps_tied and _mentions_table(config.target_modules):
         adapted.update(TABLES)
     adapted -= whole
-    low_rank = rank_modules(config, [name for name in matrices if name in adapted])
+    ranked = rank_modules(config, [own for own, name in matrices.items() if name in adapted])
+    low_rank = {matrices[own]: rank for own, rank in ranked.items()}
     return Targets(low_rank, whole, _tokens(config), tied_whole)
 
 
@@ -235,14 +240,14 @@ def _check_init(init: str) -> None:
     raise InvalidInput(f"{setting}, which Sublet does not implement.")
 
 
-def _named(selector: str | list[str], key: str, names: list[str]) -> set[str]:
+def _named(selector: str | list[str], key: str, names: dict[str, str]) -> set[str]:
     """A list names modules by the ends of their paths; a string is a regular expression."""
     if isinstance(selector, list):
         listed = set(selector)
-        return {name for name in names if _tails(name) & listed}
+        return {name for own, name in names.items() if _tails(own) & listed}
     if selector.lower() == "all-linear":
-        return set(names).difference(TABLES)
-    return set(first_matches(key, [selector], names, method="fullmatch"))
+        return set(names.values()).difference(TABLES)
+    return {names[own] for own in first_matches(key, [selector], names, method="fullmatch")}
 
 
 def _other_layers(config: Config, names: set[str]) -> set[str]:

@@ -27,10 +27,10 @@ class PatchWriter:
         self._model = backbone.index(Model)
         self._written: dict[tuple[Any, ...], MatrixRef] = {}
 
-    def write(self, site: str, changes: list[Change]) -> Patch:
-        if site in self._model.norms:
-            return Patch(scale=self._array(site, self._read(changes[0])[Role.WEIGHT]))
-        backbone = self._backbone.matrix(self._model.matrices[site])
+    def write(self, param: str, changes: list[Change]) -> Patch:
+        if param in self._model.vectors:
+            return self._vector_patch(param, self._read(changes[0]))
+        backbone = self._backbone.matrix(self._model.matrices[param])
         width = max(backbone.rows, changes[0].module.shape[0])
         scale, bias = np.ones(width, np.float32), np.zeros(width, np.float32)
         terms = []
@@ -40,22 +40,30 @@ class PatchWriter:
             tokens = dict(zip(change.tokens, values.get(Role.TOKEN_ROWS, ()), strict=True))
             rows = Rows(module, backbone, values.get(Role.WEIGHT), tokens)
             terms += self._terms(change, rows, values)
-            if Role.MAGNITUDE in values and site != EMBED:
+            if Role.MAGNITUDE in values and param != EMBED:
                 scale[span] = _dora_scale(rows, values, change.factor)
             if Role.BIAS in values:
-                original = self._backbone.array(self._model.biases[site])[span]
+                original = self._backbone.array(self._model.biases[param])[span]
                 bias[span] = values[Role.BIAS].astype(np.float32) - original
             if Role.B_BIAS in values:
                 bias[span] += values[Role.B_BIAS].astype(np.float32) * change.factor * scale[span]
         return Patch(
             tuple(terms),
-            scale=self._array(site, scale) if (scale != 1).any() else None,
-            bias=self._array(site, bias) if bias.any() else None,
+            scale=self._array(param, scale) if (scale != 1).any() else None,
+            bias=self._array(param, bias) if bias.any() else None,
         )
+
+    def _vector_patch(self, param: str, values: Values) -> Patch:
+        scale = self._array(param, values[Role.WEIGHT]) if Role.WEIGHT in values else None
+        if Role.BIAS not in values:
+            return Patch(scale=scale)
+        original = self._backbone.array(self._model.biases[param])
+        change = values[Role.BIAS].astype(np.float32) - original
+        return Patch(scale=scale, bias=self._array(param, change))
 
     def _terms(self, change: Change, rows: Rows, values: Values) -> list[Term]:
         start = change.module.start
-        if Role.MAGNITUDE in values and change.module.site == EMBED:
+        if Role.MAGNITUDE in values and change.module.param == EMBED:
             merged = _finite(EMBED, _dora_embedding(rows, values, change.factor))
             return [Term(start, self._matrix(merged), replaces=True)]
         terms = [
@@ -87,8 +95,8 @@ class PatchWriter:
             self._written[key] = self._writer.matrix(matrix)
         return self._written[key]
 
-    def _array(self, site: str, values: NDArray[Any]) -> ArrayRef:
-        return self._writer.array(_finite(site, values.astype(np.float32)))
+    def _array(self, param: str, values: NDArray[Any]) -> ArrayRef:
+        return self._writer.array(_finite(param, values.astype(np.float32)))
 
 
 def _low_rank(values: Values) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -123,7 +131,7 @@ def _rescaling(lengths: NDArray[Any], norms: Floats) -> Floats:
     return (lengths.astype(np.float32) / np.where(norms == 0, 1, norms)).astype(np.float32)
 
 
-def _finite(site: str, values: Floats) -> Floats:
+def _finite(param: str, values: Floats) -> Floats:
     if not np.isfinite(values).all():
-        raise InvalidInput(f"The adapter's weights at {site} are so large that they overflow.")
+        raise InvalidInput(f"The adapter's weights at {param} are so large that they overflow.")
     return values

@@ -67,10 +67,12 @@ class Plan:
     misfits: list[str]
 
 
-def plan_changes(config: Config, shapes: dict[str, Shape], architecture: Architecture) -> Plan:
+def plan_changes(
+    config: Config, shapes: dict[str, Shape], architecture: Architecture, prefix: str = "model."
+) -> Plan:
     if routed := sorted(filter(ROUTED.search, shapes)):
         raise InvalidInput(f"The adapter has {examples(routed)}. {NO_EXPERTS}")
-    targets = find_targets(config, architecture)
+    targets = find_targets(config, architecture, prefix)
     changes = {name: Change(module) for name, module in architecture.modules(routed=False).items()}
     for name, low_rank in targets.low_rank.items():
         changes[name].factor = low_rank.factor
@@ -172,14 +174,14 @@ def _expected_shapes(
     if name not in targets.low_rank:
         return expected
     rank, (rows, columns) = targets.low_rank[name].rank, module.shape
-    if module.site == EMBED:
+    if module.param == EMBED:
         expected |= {Role.EMBEDDING_A: (rank, rows), Role.EMBEDDING_B: (columns, rank)}
     else:
         expected |= {Role.A: (rank, columns), Role.B: (rows, rank)}
         if config.lora_bias:
             expected[Role.B_BIAS] = (rows,)
     if config.use_dora:
-        expected[Role.MAGNITUDE] = (columns if module.site == EMBED else rows,)
+        expected[Role.MAGNITUDE] = (columns if module.param == EMBED else rows,)
     return expected
 
 

@@ -18,7 +18,7 @@ MAX_RUNS = 256  # each run costs the kernels a term at every step
 @dataclass
 class Rows:
     module: Module
-    backbone: Matrix  # the whole site
+    backbone: Matrix  # the whole param
     saved: NDArray[Any] | None  # takes the place of the backbone's rows
     tokens: dict[int, NDArray[Any]]  # single rows, which take the place of either
 
@@ -56,15 +56,15 @@ class Rows:
 
     def _original(self, span: slice) -> Floats:
         """The backbone's rows, unpacking no more panels than hold them; zeros past its end."""
-        site = self.backbone
-        values = np.zeros((span.stop - span.start, site.columns), np.float32)
+        matrix = self.backbone
+        values = np.zeros((span.stop - span.start, matrix.columns), np.float32)
         start = self.module.start + span.start
-        stop = min(self.module.start + span.stop, site.rows)
+        stop = min(self.module.start + span.stop, matrix.rows)
         if start < stop:
-            panels = site.data.reshape(-(-site.rows // PANEL_ROWS), -1)
+            panels = matrix.data.reshape(-(-matrix.rows // PANEL_ROWS), -1)
             first, skipped = divmod(start, PANEL_ROWS)
             data = panels[first : -(-stop // PANEL_ROWS)].reshape(-1)
-            part = site._replace(rows=skipped + stop - start, data=data)
+            part = matrix._replace(rows=skipped + stop - start, data=data)
             values[: stop - start] = unpack(part)[skipped:]
         return values
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sublet import limits
-from sublet.allocator.cache.blocks import blocks_for
+from sublet.allocator.cache.layout import CacheLayout
 from sublet.deltas import prompts
 from sublet.deltas.conversations import Conversation, refusal
+from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
 from sublet.engine.runner import Engine, Slice, finish
 from sublet.engine.sampler import sampling_metadata
@@ -51,11 +52,13 @@ def widest_input(shape: Architecture) -> int:
     return max(module.shape[-1] for module in shape.modules().values())
 
 
-def slices(samples: Iterable[Sample], variant: str | None = None) -> list[Slice]:
+def slices(
+    samples: Iterable[Sample], layout: CacheLayout, variant: str | None = None
+) -> list[Slice]:
     """One batch that asks for the logits at every position."""
     used, batch = 0, []
     for tokens, _ in samples:
-        blocks = list(range(used, used := used + blocks_for(len(tokens))))
+        blocks = list(range(used, used := used + layout.blocks_for(len(tokens))))
         batch.append(Slice(tokens, 0, blocks, variant, scored=tokens))
     return batch
 
@@ -133,7 +136,8 @@ class Sampler:
 
     def _answered(self, samples: list[Sample]) -> list[Sample]:
         samples = [Sample(list(tokens), prompt) for tokens, prompt in samples]
-        each = blocks_for(self._room)
+        layout = cache_layout(self._shape)
+        each = layout.blocks_for(self._room) + 2 * layout.state_blocks
         engine = Engine(self._ops, self._model, max(each * len(samples), 1), {})
         running = [
             (sample, list(range(at * each, (at + 1) * each)), next(self._seeds))
@@ -141,7 +145,9 @@ class Sampler:
             if len(sample.tokens) == sample.prompt_tokens
         ]
         while running:
-            results = finish(engine.run([_next_slice(*one) for one in running]))
+            results = finish(
+                engine.run([_next_slice(*one, layout.state_blocks) for one in running])
+            )
             for (sample, _, _), result in zip(running, results, strict=True):
                 if not result.finite:
                     raise InvalidInput("The fine-tune's weights are so large that they overflow.")
@@ -169,7 +175,12 @@ def _take(samples: Iterator[Sample], tokens: int) -> list[Sample]:
     return batch
 
 
-def _next_slice(sample: Sample, blocks: list[int], seed: int) -> Slice:
+def _next_slice(sample: Sample, blocks: list[int], seed: int, state_blocks: int) -> Slice:
+    """The first of the blocks are two states, which the steps write in turn."""
     tokens, prompt_tokens = sample
     start = 0 if len(tokens) == prompt_tokens else len(tokens) - 1
-    return Slice(tokens[start:], start, blocks, draw=sampling_metadata(SAMPLING, seed, tokens, []))
+    states = {
+        at: blocks[at % 2 * state_blocks :][:state_blocks] for at in (start, len(tokens)) if at
+    }
+    draw = sampling_metadata(SAMPLING, seed, tokens, [])
+    return Slice(tokens[start:], start, blocks[2 * state_blocks :], draw=draw, states=states)

@@ -1,7 +1,7 @@
-"""Codes a fine-tune's changes site by site, while the engine runs the calibration text.
+"""Codes a fine-tune's changes param by param, while the engine runs the calibration text.
 
-It is one pass of the backbone over all the text. Before each product the site's delta is coded and
-patched in, so every site is calibrated on the inputs that it will really get: those of the
+It is one pass of the backbone over all the text. Before each product the param's delta is coded and
+patched in, so every param is calibrated on the inputs that it will really get: those of the
 compressed layers before it.
 """
 
@@ -17,11 +17,12 @@ from sublet.deltas.changes import Pair, Piece
 from sublet.deltas.quantize import Feedback, quantize
 from sublet.deltas.rows import narrowed
 from sublet.deltas.samples import Sample, slices
+from sublet.engine.cache import cache_layout
 from sublet.engine.runner import Engine, LoadedVariant, Pass, finish
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_exact
 from sublet.loader.packed import PackedFile, PackedWriter
-from sublet.loader.weights import Patch, Term
+from sublet.loader.weights import Model, Patch, Term
 from sublet.models.spec import EMBED, HEAD, Architecture
 from sublet.store.artifacts import Progress
 
@@ -31,36 +32,37 @@ TABLE_SAMPLE_STEP = 3  # the head has few inputs, so a third of the text shows t
 ROUNDING = 1e-4  # more than float32 sums are wrong by, so the moments stay positive definite
 CHUNK_TOKENS = 1024
 
-Watch = Callable[[str, Floats], _native.Variant | None]  # given a site's inputs, it may patch it
+Watch = Callable[[str, Floats], _native.Variant | None]  # given a param's inputs, it may patch it
 
 
 class WatchedOps(NativeOps):
-    """Shows each site's inputs before its product. It holds one layer's KV, and gives no logits."""
+    """Shows each matrix's inputs before its product. It gives no logits, and layers of one kind
+    take turns in one layer's cache."""
 
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
-        self._names: dict[_native.Site, str] = {}
+        self._names: dict[_native.Linear, str] = {}
 
-    def load_site(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Site:
-        site = super().load_site(name, matrix, bias)
-        self._names[site] = name
-        return site
+    def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Linear:
+        layer = super().load_linear(name, matrix, bias)
+        self._names[layer] = name
+        return layer
 
     def kv_cache(self, architecture: Architecture, blocks: int) -> MappedKvCache:
-        return super().kv_cache(msgspec.structs.replace(architecture, layers=1), blocks)
+        return super().kv_cache(_one_of_each(architecture), blocks)
 
     def attend(
-        self, qkv: _native.Rows, layer: int, window: int, paging: _native.Paging, /
+        self, qkv: _native.Rows, layer: int, metadata: _native.AttentionMetadata, /
     ) -> _native.Rows:
-        return super().attend(qkv, 0, window, paging)
+        return super().attend(qkv, 0, metadata)
 
     def linear(
-        self, x: _native.Rows, site: _native.Site, segments: _native.Segments, /
+        self, x: _native.Rows, layer: _native.Linear, segments: _native.Segments, /
     ) -> _native.Rows:
-        name, inputs = self._names[site], x.numpy()
+        name, inputs = self._names[layer], x.numpy()
         patched = self.segments([(len(inputs), self._watch(name, inputs))])
-        return x if name == HEAD else super().linear(x, site, patched)
+        return x if name == HEAD else super().linear(x, layer, patched)
 
 
 class Sweep:
@@ -77,44 +79,45 @@ class Sweep:
         self._patches: dict[str, Patch] = {}
 
     def run(self, samples: list[Sample], progress: Progress) -> dict[str, Patch]:
-        # Only the norms and the embedding are held throughout. Other patches go after one product.
-        variant = _native.Variant()
-        for site, weight in self._pair.changed_norms().items():
-            variant.add(site, [], weight, None)
-            self._patches[site] = Patch(scale=self._writer.array(weight))
+        # Only vectors and the embedding are held throughout. Other patches go after one product.
+        variant, store = _native.Variant(), self._writer.array
+        for param, weight in self._pair.changed_vectors().items():
+            bias = self._pair.bias_change(param)
+            variant.add(param, [], weight, bias)
+            self._patches[param] = Patch((), store(weight), None if bias is None else store(bias))
         self._write(EMBED, self._code(EMBED, lambda: self._table_moments(samples)), variant)
         variants = {"delta": LoadedVariant(variant, self._pair.shape.vocab_size)}
         for block, _ in enumerate(_start(self._patch, self._pair.backbone, samples, variants), 1):
-            progress(block / (2 * self._pair.shape.layers))
+            progress(block / (2 * len(self._pair.shape.layers)))
         if self._pair.tied and EMBED in self._patches:
             self._patches[HEAD] = self._patches[EMBED]
         return self._patches
 
-    def _patch(self, site: str, x: Floats) -> _native.Variant:
+    def _patch(self, param: str, x: Floats) -> _native.Variant:
         variant = _native.Variant()
-        self._write(site, self._code(site, lambda: self._moments(x, DAMPING)), variant)
+        self._write(param, self._code(param, lambda: self._moments(x, DAMPING)), variant)
         return variant
 
-    def _code(self, site: str, moments: Callable[[], Floats]) -> dict[Piece, Matrix]:
+    def _code(self, param: str, moments: Callable[[], Floats]) -> dict[Piece, Matrix]:
         coded = {}
-        if pieces := [piece for piece in self._formats if piece.site == site]:
+        if pieces := [piece for piece in self._formats if piece.param == param]:
             feedback = Feedback.of(moments(), self._sparse)
             for piece in pieces:
                 backbone, tuned = self._pair.read(piece)
                 coded[piece] = quantize(tuned - backbone, self._formats[piece], feedback)
         return coded
 
-    def _write(self, site: str, coded: dict[Piece, Matrix], variant: _native.Variant) -> None:
-        """Store the site's patch, and add it to `variant`."""
+    def _write(self, param: str, coded: dict[Piece, Matrix], variant: _native.Variant) -> None:
+        """Store the param's patch, and add it to `variant`."""
         matrices = [(piece.start, matrix, False) for piece, matrix in coded.items()] + [
             (piece.start, pack_exact(narrowed(self._pair.read(piece)[1])), True)
             for piece in self._exact
-            if piece.site == site
+            if piece.param == param
         ]
-        bias = self._pair.bias_change(site)
+        bias = self._pair.bias_change(param)
         if matrices or bias is not None:
-            variant.add(site, [(at, m, None, 1, exact) for at, m, exact in matrices], None, bias)
-            self._patches[site] = Patch(
+            variant.add(param, [(at, m, None, 1, exact) for at, m, exact in matrices], None, bias)
+            self._patches[param] = Patch(
                 tuple(
                     Term(at, self._writer.matrix(m), replaces=exact) for at, m, exact in matrices
                 ),
@@ -125,8 +128,8 @@ class Sweep:
         """A tied embedding is calibrated as the head, on the fine-tune's own last hidden states."""
         moments = np.eye(self._pair.shape.hidden_size, dtype=np.float32)
 
-        def watch(site: str, x: Floats) -> None:
-            if site == HEAD:
+        def watch(param: str, x: Floats) -> None:
+            if param == HEAD:
                 moments[:] = self._moments(x, TABLE_DAMPING)
 
         if self._pair.tied:
@@ -140,8 +143,8 @@ class Sweep:
         segments = self._ops.segments([(width, None)])
         for start in range(0, tokens, CHUNK_TOKENS):
             columns = np.ascontiguousarray(x[start : start + CHUNK_TOKENS].T)
-            site = self._ops.load_site("", pack_exact(columns), None)
-            moments += self._ops.linear(_native.Rows(columns), site, segments).numpy()
+            layer = self._ops.load_linear("", pack_exact(columns), None)
+            moments += self._ops.linear(_native.Rows(columns), layer, segments).numpy()
             if not np.isfinite(moments).all():
                 raise InvalidInput("The fine-tune's weights are so large that they overflow.")
         strengths = moments.diagonal().copy()
@@ -153,8 +156,14 @@ class Sweep:
         return moments
 
 
+def _one_of_each(architecture: Architecture) -> Architecture:
+    layers = {layer.mixer: layer for layer in architecture.layers}
+    return msgspec.structs.replace(architecture, layers=tuple(layers.values()))
+
+
 def _start(
     watch: Watch, model: PackedFile, samples: list[Sample], variants: dict[str, LoadedVariant]
 ) -> Pass[list[Floats]]:
-    batch = slices(samples, next(iter(variants), None))
+    layout = cache_layout(_one_of_each(model.index(Model).architecture))
+    batch = slices(samples, layout, next(iter(variants), None))
     return Engine(WatchedOps(watch), model, batch[-1].blocks[-1] + 1, variants).logits(batch)

@@ -1,102 +1,102 @@
-"""The decoder of every family, dense or with experts, written once for every back end."""
+"""The decoder of every family, built from its layer specs and written once for every back end."""
 
-from collections.abc import Generator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
 
-from sublet.engine.ops import Norm, Ops, Paging, Rows, Segments, Site
+from sublet.engine.ops import Metadata, Ops, Rows, Segments
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from sublet.models.spec import EMBED, FINAL_NORM, HEAD, Experts
+from sublet.models.spec import EMBED, FINAL_NORM, HEAD, ROUTER, Attention, Experts, Layer
 
 
 class ForwardBatch(NamedTuple):
     tokens: list[int]
     segments: Segments
-    paging: Paging
+    metadata: Sequence[Metadata]  # for each cache group
     wanted_rows: list[int]  # those that need logits
     wanted_segments: Segments
 
 
-class Layer(NamedTuple):
-    attention_norm: Norm
-    qkv: Site
-    q_norm: Norm | None
-    k_norm: Norm | None
-    out: Site
-    mlp_norm: Norm
-    gate_up: Site | None
-    down: Site | None
-    router: Site | None  # with experts, in place of the two before
+class LoadedLayer(NamedTuple):
+    spec: Layer
+    params: dict[str, Any]  # by their names within the layer
+    group: int  # its cache group, and its place among that group's layers
+    place: int
 
 
 class Decoder:
     def __init__(self, ops: Ops, file: PackedFile) -> None:
         model = file.index(Model)
         model.check()
-        self.architecture = model.architecture
+        shape = self.architecture = model.architecture
         self._ops = ops
-        sites = {
-            name: ops.load_norm(name, file.array(weight), model.architecture.norm_epsilon)
-            for name, weight in model.norms.items()
-        }
-        for name, matrix in model.matrices.items():
-            bias = file.array(model.biases[name]) if name in model.biases else None
-            sites[name] = ops.load_site(name, file.matrix(matrix), bias)
-        self._embedding, self._final_norm, self._head = sites[EMBED], sites[FINAL_NORM], sites[HEAD]
-        self._layers = [
-            Layer(*(sites.get(f"{index}.{name}") for name in Layer._fields))
-            for index in range(model.architecture.layers)
-        ]
-        experts = model.architecture.experts
-        self._experts = {
-            (index, expert): (sites[f"{index}.{expert}.gate_up"], sites[f"{index}.{expert}.down"])
-            for index in (experts.layers if experts else ())
-            for expert in range(experts.count if experts else 0)
-        }
+        params = _load_params(ops, file, model)
+        self._embedding, self._final_norm = params[""][EMBED], params[""][FINAL_NORM]
+        self._head = params[""][HEAD]
+        self._layers: list[LoadedLayer] = []
+        seen = Counter[object]()
+        for index, spec in enumerate(shape.layers):
+            seen[spec.mixer] += 1
+            group, place = list(seen).index(spec.mixer), seen[spec.mixer] - 1
+            self._layers.append(LoadedLayer(spec, params[str(index)], group, place))
 
     def forward(self, batch: ForwardBatch) -> Generator[None, None, Rows]:
         """Give the wanted rows' logits. A pass can be parked or dropped wherever it yields."""
-        ops, segments = self._ops, batch.segments
-        experts, multipliers = self.architecture.experts, self.architecture.multipliers
+        ops, segments, multipliers = self._ops, batch.segments, self.architecture.multipliers
         hidden = ops.embed(batch.tokens, self._embedding, segments)
         hidden, update = self._scaled(hidden, multipliers.embedding), None
-        for index, layer in enumerate(self._layers):
-            x = ops.norm(hidden, update, layer.attention_norm, segments)
-            x = self._attend(x, index, batch)
+        for layer in self._layers:
+            params, mlp = layer.params, layer.spec.mlp
+            x = self._mix(
+                ops.norm(hidden, update, params["attention_norm"], segments), layer, batch
+            )
             if layer is self._layers[-1]:
                 # The other rows have stored their last KV, and nothing else reads them.
                 hidden, x = ops.select(hidden, batch.wanted_rows), ops.select(x, batch.wanted_rows)
                 segments = batch.wanted_segments
-            update = self._scaled(ops.linear(x, layer.out, segments), multipliers.residual)
+            update = self._update(x, params["out"], params.get("mixer_output_norm"), segments)
             yield
-            x = ops.norm(hidden, update, layer.mlp_norm, segments)
-            if experts and layer.router:
+            x = ops.norm(hidden, update, params["mlp_norm"], segments)
+            if isinstance(mlp, Experts):
                 update = None
-                yield from self._add_experts(hidden, x, index, experts, segments)
+                yield from self._add_experts(hidden, x, params, mlp, segments)
             else:
-                x = ops.gate(ops.linear(x, layer.gate_up, segments))
-                update = self._scaled(ops.linear(x, layer.down, segments), multipliers.residual)
+                x = ops.gate(ops.linear(x, params["gate_up"], segments), mlp.activation)
+                update = self._update(x, params["down"], params.get("mlp_output_norm"), segments)
                 yield
         x = ops.norm(hidden, update, self._final_norm, segments)
         return self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
 
-    def _attend(self, x: Rows, index: int, batch: ForwardBatch) -> Rows:
-        ops, shape, layer = self._ops, self.architecture, self._layers[index]
-        qkv = ops.linear(x, layer.qkv, batch.segments)
-        if shape.qk_norm:
-            ops.norm_heads(qkv, 0, shape.heads, layer.q_norm, batch.segments)
-            ops.norm_heads(qkv, shape.heads, shape.kv_heads, layer.k_norm, batch.segments)
-        qkv = self._scaled(qkv, shape.multipliers.query, shape.heads * shape.head_size)
-        return ops.attend(qkv, index, shape.windows[index], batch.paging)
+    def _mix(self, x: Rows, layer: LoadedLayer, batch: ForwardBatch) -> Rows:
+        """The mixer, up to its output projection."""
+        ops, mixer, params, segments = self._ops, layer.spec.mixer, layer.params, batch.segments
+        metadata = batch.metadata[layer.group]
+        if not isinstance(mixer, Attention):
+            gated = ops.linear(x, params["conv_in"], segments)
+            return ops.convolve(gated, params["conv"], layer.place, metadata, segments)
+        qkv = ops.linear(x, params["qkv"], segments)
+        if mixer.qk_norm:
+            ops.norm_heads(qkv, 0, mixer.heads, params["q_norm"], segments)
+            ops.norm_heads(qkv, mixer.heads, mixer.kv_heads, params["k_norm"], segments)
+        qkv = self._scaled(qkv, mixer.query_factor, mixer.heads * mixer.head_size)
+        return ops.attend(qkv, layer.place, metadata)
+
+    def _update(self, x: Rows, projection: Any, norm: Any, segments: Segments) -> Rows:
+        """What a block adds to the hidden state."""
+        update = self._ops.linear(x, projection, segments)
+        if norm is not None:
+            update = self._ops.norm(update, None, norm, segments)
+        return self._scaled(update, self.architecture.multipliers.residual)
 
     def _add_experts(
-        self, hidden: Rows, x: Rows, index: int, experts: Experts, segments: Segments
+        self, hidden: Rows, x: Rows, params: dict[str, Any], experts: Experts, segments: Segments
     ) -> Generator[None, None, None]:
         """Each row gets its experts' outputs in the order of their numbers, whatever its batch."""
         ops, factor = self._ops, self.architecture.multipliers.residual
-        scores = ops.linear(x, self._layers[index].router, segments)
+        scores = ops.linear(x, params[ROUTER], segments)
         for expert, queue in ops.route(scores, experts.per_token, experts.normalised, factor):
-            gate_up, down = self._experts[index, expert]
+            gate_up, down = params[f"{expert}.gate_up"], params[f"{expert}.down"]
             ops.add_expert(hidden, x, queue, gate_up, down, segments)
             yield
 
@@ -104,3 +104,20 @@ class Decoder:
         if factor != 1:
             self._ops.scale(x, factor, columns)
         return x
+
+
+def _load_params(ops: Ops, file: PackedFile, model: Model) -> dict[str, dict[str, Any]]:
+    """By the layer's number, or "" outside the layers, and then by the rest of the name."""
+    shape, loaded = model.architecture, dict[str, dict[str, Any]]()
+    for name, module in {one.param: one for one in shape.modules().values()}.items():
+        bias = file.array(model.biases[name]) if name in model.biases else None
+        if module.is_matrix:
+            param = ops.load_linear(name, file.matrix(model.matrices[name]), bias)
+        elif len(module.shape) == 1:
+            weight = file.array(model.vectors[name])
+            param = ops.load_norm(name, weight, shape.norm_epsilon, shape.norm_offset)
+        else:
+            param = ops.load_filter(name, file.array(model.vectors[name]), bias)
+        layer, rest = name.split(".", 1) if "." in name else ("", name)
+        loaded.setdefault(layer, {})[rest] = param
+    return loaded

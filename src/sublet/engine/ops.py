@@ -1,36 +1,31 @@
 """What a back end gives the model definition. Its weights and activations are its own affair."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from sublet.allocator.cache.swap import Run
+from sublet.engine.cache import Span
 from sublet.engine.sampler import SamplingMetadata
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Patch
-from sublet.models.spec import Architecture
+from sublet.models.spec import Activation, Architecture
 from sublet.protocol.sampling import Logprobs
 
 # Handles that only the back end that made them can use.
 Rows = Any  # activations, a row for each token of the batch
-Site = Any
+Linear = Any
 Norm = Any
+Filter = Any
 Patches = Any
 Segments = Any
-Paging = Any
+Metadata = Any  # a step's AttentionMetadata or StateMetadata, for one cache group
 Queue = Any  # the rows that go to one expert, and its weight in each
 
 
-class Span(NamedTuple):
-    """Neighbouring rows of a batch that continue one sequence."""
-
-    start: int
-    rows: int
-    blocks: list[int]
-
-
 class KvCache(Protocol):
-    def paging(self, spans: Iterable[Span]) -> Paging: ...
+    def metadata(self, spans: Sequence[Span]) -> Sequence[Metadata]:
+        """For each of the model's cache groups."""
 
     def release(self, blocks: Iterable[int]) -> None:
         """Give these blocks' memory back. It is taken again when they are next written."""
@@ -63,9 +58,12 @@ class Sampler(Protocol):
 
 
 class Ops(Sampler, Protocol):
-    def load_site(self, name: str, matrix: Matrix, bias: Floats | None) -> Site: ...
+    def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> Linear: ...
 
-    def load_norm(self, name: str, weight: Floats, epsilon: float) -> Norm: ...
+    def load_norm(self, name: str, weight: Floats, epsilon: float, offset: float) -> Norm:
+        """`offset` is added to its weights, and to those of every patch."""
+
+    def load_filter(self, name: str, weight: Floats, bias: Floats | None) -> Filter: ...
 
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> Patches: ...
 
@@ -74,9 +72,9 @@ class Ops(Sampler, Protocol):
     def segments(self, runs: Iterable[tuple[int, Patches | None]]) -> Segments:
         """A batch's rows, as counts with the patches that each run of rows uses."""
 
-    def embed(self, tokens: list[int], site: Site, segments: Segments, /) -> Rows: ...
+    def embed(self, tokens: list[int], layer: Linear, segments: Segments, /) -> Rows: ...
 
-    def linear(self, x: Rows, site: Site, segments: Segments, /) -> Rows:
+    def linear(self, x: Rows, layer: Linear, segments: Segments, /) -> Rows:
         """The model's product once for all rows, then each segment's patch."""
 
     def norm(self, hidden: Rows, update: Rows | None, norm: Norm, segments: Segments, /) -> Rows:
@@ -87,11 +85,19 @@ class Ops(Sampler, Protocol):
     ) -> None:
         """Normalise some of each row's heads in place."""
 
-    def attend(self, qkv: Rows, layer: int, window: int, paging: Paging, /) -> Rows:
-        """Apply RoPE, store the keys and values, and attend causally. `qkv` is used up."""
+    def attend(self, qkv: Rows, layer: int, metadata: Metadata, /) -> Rows:
+        """Apply RoPE, store the keys and values, and attend causally. `qkv` is used up.
 
-    def gate(self, gate_up: Rows, /) -> Rows:
-        """SiLU of each row's first half, times its second."""
+        Here and below, `layer` counts the layers of the metadata's cache group.
+        """
+
+    def convolve(
+        self, gated: Rows, filter: Filter, layer: int, metadata: Metadata, segments: Segments, /
+    ) -> Rows:
+        """A `ShortConv` of each row's thirds, which are used up. It writes the step's states."""
+
+    def gate(self, gate_up: Rows, activation: Activation, /) -> Rows:
+        """The activation of each row's first half, times its second."""
 
     def select(self, x: Rows, rows: list[int], /) -> Rows: ...
 
@@ -108,7 +114,14 @@ class Ops(Sampler, Protocol):
         """
 
     def add_expert(
-        self, hidden: Rows, x: Rows, queue: Queue, gate_up: Site, down: Site, segments: Segments, /
+        self,
+        hidden: Rows,
+        x: Rows,
+        queue: Queue,
+        gate_up: Linear,
+        down: Linear,
+        segments: Segments,
+        /,
     ) -> None:
         """Run an MLP once on the queued rows of `x`, and add them, weighted, to `hidden`."""
 

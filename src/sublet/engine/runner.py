@@ -1,4 +1,4 @@
-"""A runner turns a step's slices into results. It remembers nothing but the KV in its blocks."""
+"""A runner turns a step's slices into results. It remembers nothing but what is in its blocks."""
 
 import math
 from collections.abc import Generator, Iterable, Mapping
@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 
+from sublet.engine.cache import Span
 from sublet.engine.decoder import Decoder, ForwardBatch
-from sublet.engine.ops import Ops, Patches, Span
+from sublet.engine.ops import Ops, Patches
 from sublet.engine.sampler import SamplingMetadata, adjusted
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
@@ -32,6 +33,7 @@ class Slice(msgspec.Struct, array_like=True):
     )
     top_logprobs: int | None = None
     scored: list[int] = []  # known tokens to score: the first follows `tokens[0]`, and so on
+    states: dict[int, list[int]] = {}  # as in `Span`
 
 
 class Result(msgspec.Struct, array_like=True):
@@ -113,10 +115,11 @@ class Engine:
         def segments(counts: Iterable[int]) -> object:
             return ops.segments((n, v.patches) for n, v in zip(counts, variants, strict=True) if n)
 
+        spans = [Span(one.start, len(one.tokens), one.blocks, one.states) for one in slices]
         batch = ForwardBatch(
             tokens=tokens,
             segments=segments(len(one.tokens) for one in slices),
-            paging=self.cache.paging(Span(s.start, len(s.tokens), s.blocks) for s in slices),
+            metadata=self.cache.metadata(spans),
             wanted_rows=[row for rows in wanted for row in rows],
             wanted_segments=segments(map(len, wanted)),
         )

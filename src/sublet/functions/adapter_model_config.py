@@ -12,6 +12,7 @@ from typing import Any
 from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.config import QUANTISATION_KEYS, read_architecture
+from sublet.models.differences import differences
 from sublet.models.spec import Architecture
 
 # These say how the trainer loaded the model, as QLoRA's quantisation does.
@@ -21,8 +22,6 @@ ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta")
 
 
 def misfits(folder: Path, backbone: Architecture, scratch: Path) -> list[str]:
-    from sublet.deltas import finetune  # here, so that the idle job process does without it
-
     config = _read(folder)
     if not config:
         return []
@@ -32,8 +31,8 @@ def misfits(folder: Path, backbone: Architecture, scratch: Path) -> list[str]:
             trained = read_architecture(Path(plain))
         except InvalidInput as error:
             return [_cause(error.message.rstrip("."))]
-    fields = [field for field in backbone.__struct_fields__ if field not in finetune.FREE_FIELDS]
-    return _differences([f for f in fields if getattr(trained, f) != getattr(backbone, f)])
+    found = differences(trained, backbone)
+    return [_cause("; ".join(found))] if found else []
 
 
 def foreign_misfits(folder: Path, backbone_config: str) -> list[str]:

@@ -16,8 +16,9 @@ from sublet.functions.pipeline import Build, Publish
 from sublet.functions.specs import BackboneSpec
 from sublet.loader import passthrough
 from sublet.loader.checkpoint import weight_paths
-from sublet.loader.config import BeyondEngine, read_architecture
+from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
+from sublet.models.family import BeyondEngine
 from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
 from sublet.store.artifacts import Stored

@@ -1,7 +1,7 @@
 """The base models that the operator added. Each stays pinned to its digest."""
 
 import time
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 from sqlalchemy import Connection, Row, distinct, func, select
@@ -10,11 +10,15 @@ from sublet.billing import prices
 from sublet.billing.money import Prices
 from sublet.errors import Conflict, NotFound
 from sublet.models.spec import Architecture, Foreign
+from sublet.models.version1 import decode_architecture
 from sublet.store.database import upsert
 from sublet.store.tables.functions import backbones, versions
 from sublet.text.config import TextConfig
 
-PARSED: dict[str, Any] = {"architecture": Architecture | Foreign, "text": TextConfig}
+PARSED: dict[str, Callable[[str], object]] = {
+    "architecture": decode_architecture,
+    "text": msgspec.json.Decoder(TextConfig).decode,
+}
 
 
 class Backbone(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +90,7 @@ def remove(connection: Connection, name: str) -> str:
 def _from_row(row: Row[*tuple[object, ...]]) -> Backbone:
     fields = row._asdict()
     fields["prices"] = Prices(*(fields.pop(name) for name in Prices.__struct_fields__))
-    fields |= {name: msgspec.json.decode(fields[name], type=PARSED[name]) for name in PARSED}
+    fields |= {name: decode(fields[name]) for name, decode in PARSED.items()}
     return Backbone(**fields)
 
 

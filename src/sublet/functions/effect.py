@@ -17,31 +17,31 @@ def why_none(variant: PackedFile, backbone: PackedFile) -> str | None:
     factors = [term.factor for patch in patches.values() for term in patch.terms if term.down]
     if factors and not any(factors):  # whatever else it saved was trained beside the LoRA
         return "its lora_alpha is 0. Set the value that it was trained with in adapter_config.json"
-    if any(_changes(site, patch, variant, backbone) for site, patch in patches.items()):
+    if any(_changes(param, patch, variant, backbone) for param, patch in patches.items()):
         return None
     if factors:
         return "each lora_B times its lora_A is zero, as before training. Deploy a later checkpoint"
     return "its weights are the backbone's. Deploy those that were saved after training"
 
 
-def _changes(site: str, patch: Patch, variant: PackedFile, backbone: PackedFile) -> bool:
+def _changes(param: str, patch: Patch, variant: PackedFile, backbone: PackedFile) -> bool:
     if patch.scale:
-        norm = backbone.index(Model).norms.get(site)
+        norm = backbone.index(Model).vectors.get(param)
         if not np.allclose(
             variant.array(patch.scale), backbone.array(norm) if norm else 1, ROUNDING
         ):
             return True
-    return bool(patch.bias) or any(_adds(site, term, variant, backbone) for term in patch.terms)
+    return bool(patch.bias) or any(_adds(param, term, variant, backbone) for term in patch.terms)
 
 
-def _adds(site: str, term: Term, variant: PackedFile, backbone: PackedFile) -> bool:
+def _adds(param: str, term: Term, variant: PackedFile, backbone: PackedFile) -> bool:
     if term.down:
         up, down = (unpack(variant.matrix(m)).astype(np.float64) for m in (term.matrix, term.down))
         squares = term.factor**2 * np.sum((up.T @ up) * (down @ down.T))  # without the product
         return bool(squares > LEAST_CHANGE**2 * len(up) * down.shape[1])
     if not term.replaces:
         return True
-    shape, whole = (term.matrix.rows, term.matrix.columns), backbone.index(Model).matrices[site]
-    new = Rows(Module(site, 0, shape), variant.matrix(term.matrix), None, {})
-    old = Rows(Module(site, term.start, shape), backbone.matrix(whole), None, {})
+    shape, whole = (term.matrix.rows, term.matrix.columns), backbone.index(Model).matrices[param]
+    new = Rows(Module(param, 0, shape), variant.matrix(term.matrix), None, {})
+    old = Rows(Module(param, term.start, shape), backbone.matrix(whole), None, {})
     return not all(np.allclose(new.read(span), old.read(span), ROUNDING) for span in new.chunks())

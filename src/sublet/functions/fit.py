@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 from sqlalchemy import Connection, select
 
-from sublet.allocator.cache.blocks import blocks_for
 from sublet.allocator.placement.router import POOLS
 from sublet.cpu_backend.kv import block_bytes
+from sublet.engine.cache import cache_layout
 from sublet.errors import Forbidden, InvalidInput, Unavailable
 from sublet.functions.backbones import Backbone
 from sublet.models.spec import Architecture, Foreign
@@ -130,7 +130,7 @@ def _serving_bytes(backbone: Backbone, tokens: int) -> int:
 def _kv_bytes(architecture: Architecture | Foreign, tokens: int) -> int:
     if isinstance(architecture, Foreign):
         return 0  # only vLLM knows
-    return blocks_for(tokens) * block_bytes(architecture)
+    return cache_layout(architecture).peak_blocks(tokens) * block_bytes(architecture)
 
 
 def _check_cap(what: str, needed_bytes: int, caps: Caps) -> None:

@@ -11,7 +11,8 @@ from sublet import limits
 from sublet.billing.money import Prices
 from sublet.errors import NotFound
 from sublet.functions.names import NAME
-from sublet.models.spec import Architecture, Foreign
+from sublet.models.spec import Foreign
+from sublet.models.version1 import decode_architecture
 from sublet.protocol.messages import Target
 from sublet.protocol.slo import Slo
 from sublet.store.prepared import Prepared
@@ -172,4 +173,4 @@ def _decode_text(stored: str) -> TextConfig:
 
 @functools.lru_cache(maxsize=256)
 def _is_foreign(stored: str) -> bool:
-    return isinstance(msgspec.json.decode(stored, type=Architecture | Foreign), Foreign)
+    return isinstance(decode_architecture(stored), Foreign)

@@ -13,17 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.engine.cache import used_bytes
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.weights import require
 from sublet.models.spec import Architecture
 
 SLAB_BYTES = 32 << 20
+ALIGNMENT_BYTES = 16  # that the kernels count on
 
 
 def block_bytes(shape: Architecture) -> int:
-    """A block's keys and values for every layer, in float16."""
-    return shape.layers * shape.kv_heads * 2 * BLOCK_TOKENS * shape.head_size * 2
+    used = used_bytes(shape)
+    return used + -used % ALIGNMENT_BYTES
 
 
 def slab_blocks(block_bytes: int) -> int:

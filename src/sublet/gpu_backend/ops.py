@@ -1,7 +1,7 @@
 """`Ops` on torch and the Triton kernels. Rows are float32 tensors."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +11,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from sublet.engine.ops import Sampler, SwapSpace
+from sublet.gpu_backend.attention import AttentionMetadata
 from sublet.gpu_backend.blocks import Blocks, block_bytes
-from sublet.gpu_backend.kv import PagedKvCache, Paging
+from sublet.gpu_backend.kv import PagedKvCache
 from sublet.gpu_backend.products import Products
+from sublet.gpu_backend.recurrent import StateMetadata
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.segments import Segments
-from sublet.gpu_backend.weights import Norm, Packed, Patches, Site, require
+from sublet.gpu_backend.weights import Filter, Linear, Norm, Packed, Patches, require
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Patch
-from sublet.models.spec import EMBED, HEAD, Architecture
+from sublet.models.spec import EMBED, HEAD, Activation, Architecture
 
 KEPT_BATCHES = 8  # while streams decode, batch after batch has the same segments
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 class Queue(NamedTuple):
@@ -40,17 +46,20 @@ class TorchOps:
         self._plans = functools.lru_cache(KEPT_BATCHES)(lambda _: dict[str, Any]())
         self._embedding: tuple[Matrix, Tensor] | None = None  # until the head is loaded
 
-    def load_site(self, name: str, matrix: Matrix, bias: Floats | None) -> Site:
+    def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> Linear:
         earlier = self._embedding if name == HEAD else None
         is_tied = earlier and np.may_share_memory(earlier[0].data, matrix.data)
         data = earlier[1] if earlier and is_tied else self._runtime.upload(matrix.data)
         if name in (EMBED, HEAD):
             self._embedding = (matrix, data) if name == EMBED else None
         packed = Packed.of(matrix.format, matrix.rows, matrix.columns, data)
-        return self._products.site(name, packed, None if bias is None else self._vector(bias))
+        return self._products.load(name, packed, None if bias is None else self._vector(bias))
 
-    def load_norm(self, name: str, weight: Floats, epsilon: float) -> Norm:
-        return Norm(name, self._vector(weight), epsilon)
+    def load_norm(self, name: str, weight: Floats, epsilon: float, offset: float) -> Norm:
+        return Norm(name, self._vector(weight), epsilon, offset)
+
+    def load_filter(self, name: str, weight: Floats, bias: Floats | None) -> Filter:
+        return Filter(name, self._vector(weight), None if bias is None else self._vector(bias))
 
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> Patches:
         loaded = Patches.load(self._runtime, file, patches)
@@ -61,7 +70,7 @@ class TorchOps:
 
     def kv_cache(self, architecture: Architecture, blocks: int) -> PagedKvCache:
         memory = Blocks(self._runtime, block_bytes(architecture), blocks)
-        return PagedKvCache(self._runtime, architecture, memory, self._swap, self._rounds)
+        return PagedKvCache(architecture, memory, self._swap, self._rounds)
 
     def segments(self, runs: Iterable[tuple[int, Patches | None]]) -> Segments:
         self._runtime.check()  # every pass starts here
@@ -69,11 +78,11 @@ class TorchOps:
         segments.plans = self._plans(segments.key)
         return segments
 
-    def embed(self, tokens: list[int], site: Site, segments: Segments, /) -> Tensor:
-        return self._products.embed(tokens, site, segments)
+    def embed(self, tokens: list[int], layer: Linear, segments: Segments, /) -> Tensor:
+        return self._products.embed(tokens, layer, segments)
 
-    def linear(self, x: Tensor, site: Site, segments: Segments, /) -> Tensor:
-        return self._products.linear(x, site, segments)
+    def linear(self, x: Tensor, layer: Linear, segments: Segments, /) -> Tensor:
+        return self._products.linear(x, layer, segments)
 
     def norm(
         self, hidden: Tensor, update: Tensor | None, norm: Norm, segments: Segments, /
@@ -89,12 +98,32 @@ class TorchOps:
         heads = qkv.unflatten(1, (-1, len(norm.weight)))[:, first : first + count]  # type: ignore[no-untyped-call]
         heads.copy_(_normalised(heads, norm, segments))
 
-    def attend(self, qkv: Tensor, layer: int, window: int, paging: Paging, /) -> Tensor:
-        return paging.cache.attend(qkv, layer, window, paging)
+    def attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata, /) -> Tensor:
+        return metadata.group.attend(qkv, layer, metadata)
 
-    def gate(self, gate_up: Tensor, /) -> Tensor:
+    def convolve(
+        self,
+        gated: Tensor,
+        filter: Filter,
+        layer: int,
+        metadata: StateMetadata,
+        segments: Segments,
+        /,
+    ) -> Tensor:
+        require(len(gated) == segments.rows, "the segments do not cover the rows")
+        width = gated.shape[1] // 3
+        weight = _by_row(filter.weight, filter.name, segments).unflatten(1, (width, -1))  # type: ignore[no-untyped-call]
+        bias = gated.new_zeros(len(gated), width)
+        if filter.bias is not None:
+            bias += filter.bias
+        for first, end, patch in segments.patched(filter.name):
+            if patch.bias is not None:
+                bias[first:end] += patch.bias
+        return metadata.group.convolve(gated, weight, bias, layer, metadata)
+
+    def gate(self, gate_up: Tensor, activation: Activation, /) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return ACTIVATIONS[activation](gate) * up
 
     def select(self, x: Tensor, rows: list[int], /) -> Tensor:
         require(all(0 <= row < len(x) for row in rows), "no such row")
@@ -123,11 +152,19 @@ class TorchOps:
         ]
 
     def add_expert(
-        self, hidden: Tensor, x: Tensor, queue: Queue, gate_up: Site, down: Site, batch: Segments, /
+        self,
+        hidden: Tensor,
+        x: Tensor,
+        queue: Queue,
+        gate_up: Linear,
+        down: Linear,
+        batch: Segments,
+        /,
     ) -> None:
         self._runtime.keep_pace()
         segments, inputs = batch.of(queue.rows), x.index_select(0, queue.indices)
-        outputs = self.linear(self.gate(self.linear(inputs, gate_up, segments)), down, segments)
+        gated = self.gate(self.linear(inputs, gate_up, segments), "silu")
+        outputs = self.linear(gated, down, segments)
         hidden.index_add_(0, queue.indices, outputs.mul_(queue.weights))
 
     def to_host(self, x: Tensor) -> Floats:
@@ -138,11 +175,20 @@ class TorchOps:
 
 
 def _normalised(x: Tensor, norm: Norm, segments: Segments) -> Tensor:
-    """`x` is [row, head, column]. Each row has its variant's weight, or else the model's."""
+    """`x` is [row, head, column]."""
     require(len(x) == segments.rows, "the segments do not cover the rows")
-    patches = [one.patch(norm.name) for one in segments.all]
+    size, weights = [len(norm.weight)], _by_row(norm.weight, norm.name, segments)
+    if norm.offset:
+        weights = weights + norm.offset
+    if len(weights) == 1:
+        return functional.rms_norm(x, size, weights[0], norm.epsilon)
+    return functional.rms_norm(x, size, None, norm.epsilon).mul_(weights[:, None])
+
+
+def _by_row(weight: Tensor, param: str, segments: Segments) -> Tensor:
+    """Each row has its variant's weight, or else the model's. One row stands for all the same."""
+    patches = [one.patch(param) for one in segments.all]
     if not any(patches):
-        return functional.rms_norm(x, [len(norm.weight)], norm.weight, norm.epsilon)
-    weights = [norm.weight if not one or one.scale is None else one.scale for one in patches]
-    by_row = torch.stack(weights).index_select(0, segments.owners)
-    return functional.rms_norm(x, [len(norm.weight)], None, norm.epsilon).mul_(by_row[:, None])
+        return weight[None]
+    weights = [weight if not one or one.scale is None else one.scale for one in patches]
+    return torch.stack(weights).index_select(0, segments.owners)

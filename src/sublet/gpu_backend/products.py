@@ -1,4 +1,4 @@
-"""A site's product for a whole batch: the model's matrix once, then every segment's patch.
+"""A linear layer's product for a whole batch: the model's matrix once, then every segment's patch.
 
 One kernel does them all from tables of jobs. So the LoRAs of a batch take one launch to shrink and
 one to expand, whatever their ranks, and its deltas one, whatever their bits.
@@ -16,7 +16,7 @@ from torch import Tensor
 from sublet.gpu_backend.kernels import products as kernels
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.segments import Segments
-from sublet.gpu_backend.weights import Packed, Site, require
+from sublet.gpu_backend.weights import Linear, Packed, require
 from sublet.models.spec import EMBED, ROUTER
 
 ALIGNMENT = 16  # of the columns that a job reads, so that they are loaded as vectors
@@ -60,7 +60,7 @@ class Launch(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A batch's patches at one site, in rounds within which no two jobs write the same output."""
+    """A batch's patches at one layer, in rounds within which no two jobs write the same output."""
 
     outputs: int
     ranks: int  # the columns between shrinking and expanding
@@ -85,9 +85,9 @@ class Products:
         self._runtime = runtime
         self._rounds = rounds
 
-    def site(self, name: str, matrix: Packed, bias: Tensor | None) -> Site:
+    def load(self, name: str, matrix: Packed, bias: Tensor | None) -> Linear:
         self.compile(matrix.layout, self._rounds_at(name), looks_up=name == EMBED)
-        return Site(name, matrix, bias, self._runtime.send([_job(matrix, (0, ALL_ROWS))]))
+        return Linear(name, matrix, bias, self._runtime.send([_job(matrix, (0, ALL_ROWS))]))
 
     def compile(self, layout: str, rounds: bool, looks_up: bool) -> None:
         def multiply() -> None:
@@ -101,12 +101,14 @@ class Products:
             nothing = Packed(0, 0, 0, 0, layout, runtime.empty(0))
             runtime.compile(layout, lambda: self._look_up(nothing, []))
 
-    def linear(self, x: Tensor, site: Site, segments: Segments) -> Tensor:
-        matrix, count, rounds = site.matrix, segments.rows, self._rounds_at(site.name)
-        require(x.shape == (count, matrix.columns), "the rows do not fit the site and the segments")
-        if site.name not in segments.plans:
-            segments.plans[site.name] = self._plan(site, segments, rounds)
-        plan: Plan = segments.plans[site.name]
+    def linear(self, x: Tensor, layer: Linear, segments: Segments) -> Tensor:
+        matrix, count, rounds = layer.matrix, segments.rows, self._rounds_at(layer.name)
+        require(
+            x.shape == (count, matrix.columns), "the rows do not fit the layer and the segments"
+        )
+        if layer.name not in segments.plans:
+            segments.plans[layer.name] = self._plan(layer, segments, rounds)
+        plan: Plan = segments.plans[layer.name]
         out = self._runtime.empty(count, max(matrix.rows, plan.outputs))
         if plan.outputs > matrix.rows:
             out[:, matrix.rows :] = 0
@@ -114,7 +116,7 @@ class Products:
             x = torch.nn.functional.pad(x, (0, spare))
         x, tile = x.contiguous(), _tile(matrix.layout, rounds, count)
         tiles = -(-count // tile.height)
-        _launch(Launch(site.job, matrix.layout, tile, matrix.rows), x, out, rounds, tiles)
+        _launch(Launch(layer.job, matrix.layout, tile, matrix.rows), x, out, rounds, tiles)
         for launch in plan.dense:
             _launch(launch, x, out, rounds)
         if plan.ranks:
@@ -123,24 +125,24 @@ class Products:
                 _launch(launch, x, shrunk, rounds)
             for launch in plan.expands:
                 _launch(launch, shrunk, out, rounds)
-        for first, end, patch in segments.patched(site.name):
+        for first, end, patch in segments.patched(layer.name):
             if patch.scale is not None:
                 out[first:end, : len(patch.scale)].mul_(patch.scale)
             if patch.bias is not None:
                 out[first:end, : len(patch.bias)].add_(patch.bias)
-        if site.bias is not None:
-            out[:, : len(site.bias)].add_(site.bias)
+        if layer.bias is not None:
+            out[:, : len(layer.bias)].add_(layer.bias)
         return out
 
-    def embed(self, tokens: list[int], site: Site, segments: Segments) -> Tensor:
+    def embed(self, tokens: list[int], layer: Linear, segments: Segments) -> Tensor:
         require(len(tokens) == segments.rows, "the segments do not cover the tokens")
-        ids, limits = np.array(tokens, np.int64), np.full(len(tokens), site.matrix.rows)
-        patched = list(segments.patched(site.name))
+        ids, limits = np.array(tokens, np.int64), np.full(len(tokens), layer.matrix.rows)
+        patched = list(segments.patched(layer.name))
         for first, end, patch in patched:
-            patch.check(site)
-            limits[first:end] = max([site.matrix.rows, *(term.end for term in patch.terms)])
+            patch.check(layer)
+            limits[first:end] = max([layer.matrix.rows, *(term.end for term in patch.terms)])
         require(((ids >= 0) & (ids < limits)).all(), "a token lies outside the vocabulary")
-        out, send = self._look_up(site.matrix, tokens), self._runtime.send
+        out, send = self._look_up(layer.matrix, tokens), self._runtime.send
         for first, end, patch in patched:
             own, rows = ids[first:end], out[first:end]
             for term in patch.terms:
@@ -163,11 +165,11 @@ class Products:
         kernels.look_up[grid](indices, out, len(out), *matrix[:4], matrix.layout, *LOOK_UP_TILE)
         return out
 
-    def _plan(self, site: Site, segments: Segments, rounds: bool) -> Plan:
+    def _plan(self, layer: Linear, segments: Segments, rounds: bool) -> Plan:
         dense, shrinks, expands = (defaultdict[str, list[Job]](list) for _ in range(3))
         outputs = ranks = 0
-        for first, end, patch in segments.patched(site.name):
-            patch.check(site)
+        for first, end, patch in segments.patched(layer.name):
+            patch.check(layer)
             rows, column = (first, end), 0
             for start, matrix, down, factor, replaces in patch.terms:
                 job = _job(matrix, rows, (column, start), factor, not replaces)
@@ -189,9 +191,9 @@ class Products:
         launches = ([launch(*item) for item in one.items()] for one in (dense, shrinks, expands))
         return Plan(outputs, ranks, *launches)
 
-    def _rounds_at(self, site: str) -> bool:
+    def _rounds_at(self, param: str) -> bool:
         # A router's rounding would send tokens to other experts.
-        return self._rounds and not site.endswith(ROUTER)
+        return self._rounds and not param.endswith(ROUTER)
 
 
 def dot(layout: str, rounds: bool) -> str:

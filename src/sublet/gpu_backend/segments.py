@@ -17,15 +17,15 @@ class Segment(NamedTuple):
     end: int
     variant: Patches | None
 
-    def patch(self, site: str) -> Patch | None:
-        return self.variant.by_site.get(site) if self.variant else None
+    def patch(self, param: str) -> Patch | None:
+        return self.variant.by_param.get(param) if self.variant else None
 
 
 class Segments:
     def __init__(self, runtime: Runtime, runs: Iterable[tuple[int, Patches | None]]) -> None:
         self.all: list[Segment] = []
         self.rows = 0
-        self.plans: dict[str, Any] = {}  # by site
+        self.plans: dict[str, Any] = {}  # by param
         self._runtime = runtime
         for rows, variant in runs:
             continues = self.all and self.all[-1].variant is variant
@@ -44,8 +44,8 @@ class Segments:
         counts = [one.end - one.first for one in self.all]
         return self._runtime.send(np.repeat(np.arange(len(counts)), counts))
 
-    def patched(self, site: str) -> Iterator[tuple[int, int, Patch]]:
-        return ((one.first, one.end, patch) for one in self.all if (patch := one.patch(site)))
+    def patched(self, param: str) -> Iterator[tuple[int, int, Patch]]:
+        return ((one.first, one.end, patch) for one in self.all if (patch := one.patch(param)))
 
     def of(self, rows: NDArray[np.intp]) -> "Segments":
         """The segments of some of the rows, which come in rising order."""

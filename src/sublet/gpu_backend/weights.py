@@ -1,4 +1,4 @@
-"""Sites and patches on the GPU, checked as they are loaded: a kernel's stray read is fatal."""
+"""Params and patches on the GPU, checked as they are loaded: a kernel's stray read is fatal."""
 
 import itertools
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ class Packed(NamedTuple):
         return cls(data.data_ptr(), rows, columns, bits, layout, data)
 
 
-class Site(NamedTuple):
+class Linear(NamedTuple):
     name: str
     matrix: Packed
     bias: Tensor | None
@@ -64,6 +64,13 @@ class Norm(NamedTuple):
     name: str
     weight: Tensor
     epsilon: float
+    offset: float
+
+
+class Filter(NamedTuple):
+    name: str
+    weight: Tensor
+    bias: Tensor | None
 
 
 class Term(NamedTuple):
@@ -83,14 +90,14 @@ class Patch(NamedTuple):
     scale: Tensor | None
     bias: Tensor | None
 
-    def check(self, site: Site) -> None:
-        fits = all((t.down or t.matrix).columns == site.matrix.columns for t in self.terms)
-        require(fits, "a patch does not fit its site")
+    def check(self, layer: Linear) -> None:
+        fits = all((t.down or t.matrix).columns == layer.matrix.columns for t in self.terms)
+        require(fits, "a patch does not fit its layer")
 
 
 @dataclass(eq=False)
 class Patches:
-    by_site: dict[str, Patch]
+    by_param: dict[str, Patch]
     # Unlike an id, it is never another variant's, so it can key tables of addresses.
     serial: int = field(default_factory=itertools.count().__next__)
 
@@ -115,17 +122,17 @@ class Patches:
         def load(patch: weights.Patch) -> Patch:
             return Patch(_ordered(map(term, patch.terms)), vector(patch.scale), vector(patch.bias))
 
-        return cls({site: load(patch) for site, patch in patches.items()})
+        return cls({param: load(patch) for param, patch in patches.items()})
 
     def layouts(self) -> set[str]:
-        terms = (term for patch in self.by_site.values() for term in patch.terms)
+        terms = (term for patch in self.by_param.values() for term in patch.terms)
         return {matrix.layout for term in terms for matrix in (term.matrix, term.down) if matrix}
 
 
 def _ordered(terms: Iterable[Term]) -> list[Term]:
     terms = sorted(terms, key=lambda term: (bool(term.down), term.start))
     for term in terms:
-        require(term.start >= 0, "a term starts outside its site")
+        require(term.start >= 0, "a term starts outside its layer")
         halves_match = not term.down or (
             term.down.rows == term.matrix.columns and not term.replaces
         )

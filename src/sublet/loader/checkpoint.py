@@ -16,7 +16,7 @@ from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.files import examples, quoted
 from sublet.loader.selection import shard_names
-from sublet.models.expert_names import ExpertTensor, parts
+from sublet.models.tensor_names import ExpertTensor, parts, text_prefix
 
 DTYPES = ("BF16", "F16", "F32")
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
@@ -45,14 +45,16 @@ def unwrapped(tensor: str) -> str:
 
 
 class Checkpoint:
-    """Routers and experts go by the names of expert_names.py, however they were saved."""
+    """Tensors go by the names of tensor_names.py, however they were saved."""
 
     def __init__(self, paths: list[Path], rename: Callable[[str], str] = unwrapped) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.prefix = "model."  # what its decoder's modules began with
         self._sources: dict[str, tuple[Any, str, ExpertTensor]] = {}
         for path in paths:
             file = open_weights(path)
             for tensor in file.keys():  # noqa: SIM118  (it is not a dict)
+                self.prefix = text_prefix(rename(tensor)) or self.prefix
                 for part in parts(rename(tensor), tuple(file.get_slice(tensor).get_shape())):
                     self._add(file, tensor, part)
 

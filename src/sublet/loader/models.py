@@ -1,4 +1,4 @@
-"""Packs a checkpoint's folder into a model artifact, one site at a time."""
+"""Packs a checkpoint's folder into a model artifact, one param at a time."""
 
 import math
 from collections import defaultdict
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.checkpoint import Checkpoint
-from sublet.loader.config import read_architecture
+from sublet.loader.config import read_config
 from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8
-from sublet.loader.packed import PackedWriter
+from sublet.loader.packed import FORMAT_VERSION, PackedWriter
 from sublet.loader.weights import Model, Precision
 from sublet.models.spec import EMBED, HEAD, ROUTER, Architecture
 from sublet.store.artifacts import Artifacts, Progress, Stored
@@ -32,42 +32,42 @@ def pack_model(
     files.check_listing(path.name for path in folder.iterdir())
     if (folder / files.ADAPTER_WEIGHTS).exists() and not (folder / files.MODEL_CONFIG).exists():
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
-    architecture = read_architecture(folder)
+    architecture, settings = read_config(folder)
     checkpoint = Checkpoint.of_model(folder)
     _check_tensors(checkpoint, architecture)
     architecture = _settle_tying(checkpoint, architecture)
-    model = Model(architecture, precision, matrices={}, biases={}, norms={})
-    sites = _sites(architecture)
+    model = Model(architecture, precision, matrices={}, biases={}, vectors={}, config=settings)
+    params = _params(architecture)
     total, done = sum(math.prod(shape) for shape in checkpoint.shapes.values()), 0
-    with PackedWriter(artifacts) as writer:
-        for site, modules in sites.items():
-            if site == HEAD and architecture.tied_head:
+    with PackedWriter(artifacts, FORMAT_VERSION) as writer:
+        for param, modules in params.items():
+            if param == HEAD and architecture.tied_head:
                 model.matrices[HEAD] = model.matrices[EMBED]
             else:
-                done += _write_site(writer, model, site, modules, checkpoint)
+                done += _write_param(writer, model, param, modules, checkpoint)
                 progress(done / total)
         stored = writer.finish(model)
     progress(1.0)
     return stored, architecture
 
 
-def _write_site(
-    writer: PackedWriter, model: Model, site: str, modules: list[str], checkpoint: Checkpoint
+def _write_param(
+    writer: PackedWriter, model: Model, param: str, modules: list[str], checkpoint: Checkpoint
 ) -> int:
     """Returns the number of weights written."""
     names = [f"{module}.weight" for module in modules]
-    if site == EMBED and EMBED_TENSOR not in checkpoint.shapes:
+    if param == EMBED and EMBED_TENSOR not in checkpoint.shapes:
         names = [HEAD_TENSOR]
     weights = _stack(checkpoint, names)
-    if weights.ndim == 1:
-        model.norms[site] = writer.array(weights.astype(np.float32))
+    if weights.ndim != 2:
+        model.vectors[param] = writer.array(weights.astype(np.float32))
     else:
         # A router is small, and its rounding would send tokens to other experts.
-        pack = PACKERS["exact" if site.endswith(ROUTER) else model.precision]
-        model.matrices[site] = writer.matrix(pack(weights))
+        pack = PACKERS["exact" if param.endswith(ROUTER) else model.precision]
+        model.matrices[param] = writer.matrix(pack(weights))
     biases = [f"{module}.bias" for module in modules]
     if biases[0] in checkpoint.shapes:
-        model.biases[site] = writer.array(_stack(checkpoint, biases).astype(np.float32))
+        model.biases[param] = writer.array(_stack(checkpoint, biases).astype(np.float32))
     return weights.size
 
 
@@ -78,12 +78,12 @@ def _stack(checkpoint: Checkpoint, names: list[str]) -> NDArray[Any]:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _sites(architecture: Architecture) -> dict[str, list[str]]:
-    """Each site's modules. A forward pass reads the sites in this order."""
-    sites = defaultdict(list)
+def _params(architecture: Architecture) -> dict[str, list[str]]:
+    """Each param's modules. A forward pass reads the params in this order."""
+    params = defaultdict(list)
     for name, module in architecture.modules().items():
-        sites[module.site].append(name)
-    return sites
+        params[module.param].append(name)
+    return params
 
 
 def _check_tensors(checkpoint: Checkpoint, architecture: Architecture) -> None:
@@ -106,7 +106,7 @@ def _check_tensors(checkpoint: Checkpoint, architecture: Architecture) -> None:
             if found.get(name, shape) != shape
         ],
     }
-    if causes := [f"{fault}: {files.quoted(names)}." for fault, names in faults.items() if names]:
+    if causes := [f"{fault}: {files.examples(names)}." for fault, names in faults.items() if names]:
         raise InvalidInput(f"The tensors do not match {files.MODEL_CONFIG}. {' '.join(causes)}")
 
 

@@ -27,7 +27,7 @@ from sublet.errors import DamagedArtifact
 from sublet.loader.matrix import Format, Matrix, size_bytes
 from sublet.store.artifacts import Artifacts, Stored, damaged, stamp_of, unseal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a model's architecture became a list of layers
 MAGIC = b"SUBLET\0\0"
 HEADER = struct.Struct("<8sI")
 TRAILER = struct.Struct("<QQ")
@@ -56,14 +56,15 @@ class MatrixRef(msgspec.Struct, frozen=True, array_like=True):
 class PackedWriter:
     """Streams tensors to a scratch file, which is removed unless `finish` stores it."""
 
-    def __init__(self, artifacts: Artifacts) -> None:
+    def __init__(self, artifacts: Artifacts, version: int = 1) -> None:
+        """`version` is that in which this kind of file last changed, so its digests last."""
         self._artifacts = artifacts
         descriptor, name = tempfile.mkstemp(dir=artifacts.scratch)
         self._path = Path(name)
         self._file = os.fdopen(descriptor, "wb")
         self._digest = hashlib.sha256()
         self._checksum = xxhash.xxh3_64()
-        self._write(HEADER.pack(MAGIC, FORMAT_VERSION))
+        self._write(HEADER.pack(MAGIC, version))
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +111,7 @@ class PackedFile:
             raise self._damaged("is cut short") from None
         if magic != MAGIC:
             raise self._damaged("is not a packed file")
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise DamagedArtifact(f"A stored file has format {version}: it needs a newer Sublet.")
 
     @classmethod

@@ -17,10 +17,10 @@ from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.checkpoint import open_weights, weight_paths
-from sublet.loader.config import Positions, quantisation_of
+from sublet.loader.config import quantisation_of
 from sublet.loader.files import MODEL_CONFIG, parse, quoted
 from sublet.loader.packed import PackedFile, PackedWriter
-from sublet.models.spec import Foreign
+from sublet.models.spec import Foreign, Positions
 from sublet.store.artifacts import Artifacts, Progress, Stored
 
 QUANTISATIONS = ("awq", "gptq", "fp8", "compressed-tensors")

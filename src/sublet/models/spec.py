@@ -1,37 +1,201 @@
-"""The shape of a decoder, and where each of a checkpoint's modules goes in the engine.
+"""A model as a list of layer specs, and where each of a checkpoint's modules goes in the engine.
 
-The engine's unit of weight is a site: one matrix or one norm. Modules that read the same input
-share a site, so that `3.qkv` holds the rows of layer 3's q_proj, k_proj and v_proj. A layer
+The engine's unit of weight is a param: one matrix, norm or filter. Modules that read the same input
+share a param, so that `3.qkv` holds the rows of layer 3's q_proj, k_proj and v_proj. A layer
 with experts has `3.router`, and for its expert 5 `3.5.gate_up` and `3.5.down`.
+
+Specs are stored without the fields that have their defaults, so a default must never change.
 """
 
 import math
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
+from msgspec import Meta
+
+from sublet import limits
+from sublet.models.rope import Rope
 
 EMBED, FINAL_NORM, HEAD = "embed", "norm", "head"
 ROUTER = "router"
 
+Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
+Positions = Annotated[int, Meta(ge=1, le=limits.MAX_POSITIONS)]
+VocabSize = Annotated[int, Meta(ge=1, le=limits.MAX_VOCAB_SIZE)]
+Taps = Annotated[int, Meta(ge=2, le=64)]
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
 
 class Module(NamedTuple):
-    site: str
-    start: int  # its first row in the site's matrix
-    shape: tuple[int, ...]  # (outputs, inputs), or (width,) for a norm
+    param: str
+    start: int  # its first row in the param's matrix
+    shape: tuple[int, ...]  # (outputs, inputs), a norm's (width,) or a filter's (width, 1, taps)
     has_bias: bool = False
 
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2
 
-class Experts(msgspec.Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # those that have experts in place of one MLP
-    count: int  # in each of them
-    per_token: int
-    mlp_size: int
+
+class Names(Spec, frozen=True, kw_only=True):
+    """What a family's checkpoints call their modules. The defaults are Llama's."""
+
+    final_norm: str = "model.norm"
+    mixer_norm: str = "input_layernorm"
+    q: str = "self_attn.q_proj"
+    k: str = "self_attn.k_proj"
+    v: str = "self_attn.v_proj"
+    q_norm: str = "self_attn.q_norm"
+    k_norm: str = "self_attn.k_norm"
+    out: str = "self_attn.o_proj"
+    conv_in: str = "conv.in_proj"
+    conv: str = "conv.conv"
+    conv_out: str = "conv.out_proj"
+    mixer_output_norm: str = "post_attention_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    gate: str = "mlp.gate_proj"
+    up: str = "mlp.up_proj"
+    down: str = "mlp.down_proj"
+    mlp_output_norm: str = "post_feedforward_layernorm"
+
+
+class Paged(NamedTuple):
+    """A cache of every token's keys and values, each this wide."""
+
+    width: int
+
+
+class Windowed(NamedTuple):
+    """A cache of the keys and values of the last `window` tokens."""
+
+    width: int
+    window: int
+
+
+class Recurrent(NamedTuple):
+    """A state of float32 for each sequence, whatever its length."""
+
+    width: int
+    rows: int
+
+
+class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
+    heads: Width
+    kv_heads: Width
+    head_size: Annotated[int, Meta(ge=2, le=limits.MAX_HEAD_SIZE, multiple_of=2)]
+    rope: Rope
+    window: Positions | None = None  # the tokens that a query sees, its own included
+    query_factor: float = 1.0  # besides the usual division by the root of the head size
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+
+    @property
+    def cache(self) -> Paged | Windowed:
+        width = self.kv_heads * self.head_size
+        return Windowed(width, self.window) if self.window else Paged(width)
+
+    def modules(self, hidden: int, names: Names) -> dict[str, Module]:
+        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        head_norms = {
+            names.q_norm: Module("q_norm", 0, (self.head_size,)),
+            names.k_norm: Module("k_norm", 0, (self.head_size,)),
+        }
+        return {
+            names.q: Module("qkv", 0, (q, hidden), self.qkv_bias),
+            names.k: Module("qkv", q, (kv, hidden), self.qkv_bias),
+            names.v: Module("qkv", q + kv, (kv, hidden), self.qkv_bias),
+            **(head_norms if self.qk_norm else {}),
+            names.out: Module("out", 0, (hidden, q), self.out_bias),
+        }
+
+
+class ShortConv(Spec, frozen=True, kw_only=True, tag="short_conv"):
+    """Of the projections B, C and x, it gives C times a causal depthwise convolution of B x."""
+
+    width: Width
+    taps: Taps
+    bias: bool = False
+
+    @property
+    def cache(self) -> Recurrent:
+        return Recurrent(self.width, self.taps - 1)
+
+    def modules(self, hidden: int, names: Names) -> dict[str, Module]:
+        return {
+            names.conv_in: Module("conv_in", 0, (3 * self.width, hidden), self.bias),
+            names.conv: Module("conv", 0, (self.width, 1, self.taps), self.bias),
+            names.conv_out: Module("out", 0, (hidden, self.width), self.bias),
+        }
+
+
+class Mlp(Spec, frozen=True, kw_only=True, tag="mlp"):
+    size: Width
+    activation: Activation = "silu"  # of the gate
+    bias: bool = False
+
+    def modules(self, hidden: int, names: Names) -> dict[str, Module]:
+        return {
+            names.gate: Module("gate_up", 0, (self.size, hidden), self.bias),
+            names.up: Module("gate_up", self.size, (self.size, hidden), self.bias),
+            names.down: Module("down", 0, (hidden, self.size), self.bias),
+        }
+
+
+class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
+    count: Width
+    per_token: Width
+    size: Width  # of each one's MLP
     normalised: bool  # the weights of a token's experts are made to add up to 1
 
+    def modules(self, hidden: int, names: Names) -> dict[str, Module]:
+        """By the names of tensor_names.py, whatever the family."""
+        one = Mlp(size=self.size).modules(hidden, Names())
+        return {"mlp.gate": Module(ROUTER, 0, (self.count, hidden))} | {
+            name.replace("mlp.", f"mlp.experts.{expert}."): _within(expert, module)
+            for expert in range(self.count)
+            for name, module in one.items()
+        }
 
-class Multipliers(msgspec.Struct, frozen=True, kw_only=True):
+
+Mixer = Attention | ShortConv
+
+
+class Layer(Spec, frozen=True):
+    """Two blocks, each of which adds to the hidden state what it makes of that state's norm."""
+
+    mixer: Mixer
+    mlp: Mlp | Experts
+    output_norms: bool = False  # what each block adds is normalised too
+
+    def modules(self, hidden: int, names: Names, routed: bool = True) -> dict[str, Module]:
+        def norm(name: str, param: str, exists: bool = True) -> dict[str, Module]:
+            return {name: Module(param, 0, (hidden,))} if exists else {}
+
+        return (
+            norm(names.mixer_norm, "attention_norm")
+            | self.mixer.modules(hidden, names)
+            | norm(names.mixer_output_norm, "mixer_output_norm", self.output_norms)
+            | norm(names.mlp_norm, "mlp_norm")
+            | (self.mlp.modules(hidden, names) if routed or isinstance(self.mlp, Mlp) else {})
+            | norm(names.mlp_output_norm, "mlp_output_norm", self.output_norms)
+        )
+
+    def active_parameters(self, hidden: int) -> int:
+        """The matrix weights that one token is multiplied by."""
+        modules = self.modules(hidden, Names(), routed=False).values()
+        total = sum(math.prod(module.shape) for module in modules if module.is_matrix)
+        if isinstance(self.mlp, Experts):
+            total += (self.mlp.count + self.mlp.per_token * 3 * self.mlp.size) * hidden
+        return total
+
+
+class Multipliers(Spec, frozen=True, kw_only=True):
     embedding: float = 1.0
-    query: float = 1.0  # besides the usual division by the root of the head size
     residual: float = 1.0  # of what each block adds to the hidden state
     logits: float = 1.0
 
@@ -45,27 +209,22 @@ class Foreign(msgspec.Struct, frozen=True, tag="foreign"):
     quantisation: str | None
 
 
-class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="decoder"):
+class Architecture(Spec, frozen=True, kw_only=True, tag="layers"):
     family: str  # the checkpoint's model_type
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm_epsilon: float
-    max_positions: int
-    rope_frequencies: tuple[float, ...]  # radians a position for each pair, scaling applied
-    rope_settings: tuple[tuple[str, str | float], ...] = ()  # what gives those, in config.json
-    windows: tuple[int, ...]  # the tokens that each layer attends to; 0 for all
+    vocab_size: VocabSize
+    hidden_size: Width
+    max_positions: Positions
     tied_head: bool
-    qkv_bias: bool
-    out_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    experts: Experts | None = None
+    layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=limits.MAX_LAYERS)]
+    norm_epsilon: float
+    norm_offset: float = 0.0  # added to every norm's weights
     multipliers: Multipliers = Multipliers()
+    names: Names = Names()
+
+    @property
+    def experts(self) -> list[Experts]:
+        """Those of each layer that has some."""
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
 
     def parameters(self) -> int:
         """All the model's weights, biases aside. A tied head counts once."""
@@ -74,15 +233,12 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="decoder"):
 
     def active_parameters(self) -> int:
         """The matrix weights that one token is multiplied by, without the head."""
-        attention = [module.shape for module in self._attention_modules().values()]
-        total = self.layers * sum(math.prod(shape) for shape in attention if len(shape) == 2)
-        for layer in range(self.layers):
-            if self.experts and layer in self.experts.layers:
-                total += self.experts.count * self.hidden_size
-                total += self.experts.per_token * 3 * self.experts.mlp_size * self.hidden_size
-            else:
-                total += 3 * self.mlp_size * self.hidden_size
-        return total
+        return sum(layer.active_parameters(self.hidden_size) for layer in self.layers)
+
+    def attention_multiplies(self) -> int:
+        """For one pair of a query and a key, in all layers."""
+        mixers = (layer.mixer for layer in self.layers)
+        return sum(2 * one.heads * one.head_size for one in mixers if isinstance(one, Attention))
 
     def modules(self, routed: bool = True) -> dict[str, Module]:
         """Every module by its name in a Checkpoint, in order. A tied head is listed too.
@@ -91,46 +247,13 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="decoder"):
         """
         table = (self.vocab_size, self.hidden_size)
         modules = {"model.embed_tokens": Module(EMBED, 0, table)}
-        for layer in range(self.layers):
-            parts = self._attention_modules()
-            if not self.experts or layer not in self.experts.layers:
-                parts |= self._mlp_modules("mlp.", "", self.mlp_size)
-            elif routed:
-                parts |= self._routed_modules(self.experts)
-            for name, module in parts.items():
-                site = f"{layer}.{module.site}"
-                modules[f"model.layers.{layer}.{name}"] = module._replace(site=site)
-        modules["model.norm"] = Module(FINAL_NORM, 0, (self.hidden_size,))
+        for index, layer in enumerate(self.layers):
+            for name, module in layer.modules(self.hidden_size, self.names, routed).items():
+                modules[f"model.layers.{index}.{name}"] = _within(index, module)
+        modules[self.names.final_norm] = Module(FINAL_NORM, 0, (self.hidden_size,))
         modules["lm_head"] = Module(HEAD, 0, table)
         return modules
 
-    def _attention_modules(self) -> dict[str, Module]:
-        hidden = self.hidden_size
-        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
-        head_norms = {
-            "self_attn.q_norm": Module("q_norm", 0, (self.head_size,)),
-            "self_attn.k_norm": Module("k_norm", 0, (self.head_size,)),
-        }
-        return {
-            "input_layernorm": Module("attention_norm", 0, (hidden,)),
-            "self_attn.q_proj": Module("qkv", 0, (q, hidden), self.qkv_bias),
-            "self_attn.k_proj": Module("qkv", q, (kv, hidden), self.qkv_bias),
-            "self_attn.v_proj": Module("qkv", q + kv, (kv, hidden), self.qkv_bias),
-            **(head_norms if self.qk_norm else {}),
-            "self_attn.o_proj": Module("out", 0, (hidden, q), self.out_bias),
-            "post_attention_layernorm": Module("mlp_norm", 0, (hidden,)),
-        }
 
-    def _mlp_modules(self, name: str, site: str, size: int) -> dict[str, Module]:
-        hidden = self.hidden_size
-        return {
-            f"{name}gate_proj": Module(f"{site}gate_up", 0, (size, hidden), self.mlp_bias),
-            f"{name}up_proj": Module(f"{site}gate_up", size, (size, hidden), self.mlp_bias),
-            f"{name}down_proj": Module(f"{site}down", 0, (hidden, size), self.mlp_bias),
-        }
-
-    def _routed_modules(self, experts: Experts) -> dict[str, Module]:
-        modules = {"mlp.gate": Module(ROUTER, 0, (experts.count, self.hidden_size))}
-        for expert in range(experts.count):
-            modules |= self._mlp_modules(f"mlp.experts.{expert}.", f"{expert}.", experts.mlp_size)
-        return modules
+def _within(index: int, module: Module) -> Module:
+    return module._replace(param=f"{index}.{module.param}")

@@ -22,6 +22,7 @@ from sublet.text.detokenizer import TokenizerIndex
 from sublet.vllm_backend.merge import Merger, product, save, shard_name
 
 PLAIN_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# For a checkpoint that we do not read, beside the names that it has itself.
 LORA_MODULES = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
 ROUTERS = {"gate", "router"}
 
@@ -50,12 +51,11 @@ class Exports:
     def lora_modules(self, model: str) -> list[str]:
         """Left to itself, vLLM 0.32 prepares the head too, and then crashes at prompt scores."""
         index = _index(self._open(model))
-        own = (
-            {name.rpartition(".")[2] for name in index.linears}
-            if isinstance(index, PassthroughCheckpoint)
-            else ()
-        )
-        return sorted(LORA_MODULES.union(own) - ROUTERS)
+        if isinstance(index, PassthroughCheckpoint):
+            names = LORA_MODULES.union(index.linears)
+        else:
+            names = set(_low_rank_modules(index).values())
+        return sorted({name.rpartition(".")[2] for name in names} - ROUTERS)
 
     def write_model(self, model: str, merged: str | None, tokenizer: str, folder: Path) -> str:
         """Gives the type of the weights."""
@@ -98,17 +98,13 @@ class Exports:
         index, patches = _index(self._open(model)), variant.index(Variant).patches
         if isinstance(index, PassthroughCheckpoint):
             return {module: patch.terms[0] for module, patch in patches.items()}
-        names = {
-            (module.site, module.start, module.shape[0]): name
-            for name, module in index.architecture.modules(routed=False).items()
-            if module.site not in (EMBED, HEAD)
-        }
+        names = _low_rank_modules(index)
         terms = {}
-        for site, patch in patches.items():
+        for param, patch in patches.items():
             if patch.scale or patch.bias:
                 return {}
             for term in patch.terms:
-                if not term.down or not (name := names.get((site, term.start, term.matrix.rows))):
+                if not term.down or not (name := names.get((param, term.start, term.matrix.rows))):
                     return {}
                 terms[name] = term
         return terms if variant.index(Variant).vocab_size == index.architecture.vocab_size else {}
@@ -161,6 +157,15 @@ class Exports:
 
 def _index(file: PackedFile) -> Model | PassthroughCheckpoint:
     return file.index(Model | PassthroughCheckpoint)  # type: ignore[arg-type]
+
+
+def _low_rank_modules(model: Model) -> dict[tuple[str, int, int], str]:
+    """The names of those that vLLM has LoRA for, by their param, first row and rows."""
+    return {
+        (module.param, module.start, module.shape[0]): name
+        for name, module in model.architecture.modules(routed=False).items()
+        if module.is_matrix and module.param not in (EMBED, HEAD)
+    }
 
 
 def _check_disk(folder: Path, coming_bytes: int) -> None:

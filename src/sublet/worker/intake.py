@@ -2,7 +2,6 @@
 
 import math
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
 from sublet.allocator.residency.instances import Instance
 from sublet.allocator.residency.memory import Caps, Memory
 from sublet.engine.request_state import Arrival
@@ -31,7 +30,7 @@ def fit(arrival: Arrival, instance: Instance, memory: Memory) -> int:
     # One without a limit makes do with what jobs have left, rather than wait for them.
     for memory_bytes in (memory.unreserved_bytes, memory.capacity_bytes):
         blocks = (memory_bytes - instance.size_bytes) // instance.runner.kv.block_bytes
-        room_tokens = max(0, blocks * BLOCK_TOKENS)
+        room_tokens = instance.runner.kv.layout.room_tokens(blocks)
         spare_tokens = room_tokens - len(arrival.prompt.tokens)
         if wanted <= spare_tokens or (is_open and spare_tokens > len(arrival.offer.generated)):
             return min(wanted, spare_tokens)

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from sublet.allocator.cache.blocks import BLOCK_TOKENS, BlockPool
 from sublet.allocator.residency.instances import Instance
 from sublet.allocator.residency.memory import Item, Kind, Memory
+from sublet.engine.cache import cache_layout
 from sublet.engine.device import Device
 from sublet.engine.runner import Engine, LoadedVariant, Runner
 from sublet.errors import DamagedArtifact, SubletError
@@ -80,7 +81,12 @@ class ModelRegistry:
         runner = model
         if target.isolated:
             requires = (self.template, model, *variant)
-            pool = BlockPool(model.kv.block_bytes, self._memory.capacity_bytes, swaps=False)
+            pool = BlockPool(
+                model.kv.block_bytes,
+                self._memory.capacity_bytes,
+                swaps=False,
+                layout=model.kv.layout,
+            )
             runner = Item(
                 "process", target.id, PROCESS_BYTES, tenant, requires, pool, model.latency
             )
@@ -150,10 +156,11 @@ class ModelRegistry:
         if kind == "model":
             architecture = file.index(Model).architecture
             item.pool = BlockPool(
-                self._device.block_bytes(architecture), self._memory.capacity_bytes
+                self._device.block_bytes(architecture),
+                self._memory.capacity_bytes,
+                layout=cache_layout(architecture),
             )
-            token_bytes = item.pool.block_bytes // BLOCK_TOKENS
-            item.latency = self._profiles.latency(item, architecture, token_bytes)
+            item.latency = self._profiles.latency(item, architecture)
         elif kind == "variant":
             item.multiplies = _multiplies(file.index(Variant))
         self._items[kind, digest, owner] = item
@@ -232,7 +239,7 @@ def _digests(item: Item) -> list[str]:
 
 def _multiplies(variant: Variant) -> int:
     """For one row of a prompt, which needs no logits."""
-    patches = (patch for site, patch in variant.patches.items() if site not in (EMBED, HEAD))
+    patches = (patch for param, patch in variant.patches.items() if param not in (EMBED, HEAD))
     matrices = (
         m for patch in patches for term in patch.terms for m in (term.matrix, term.down) if m
     )

@@ -1,6 +1,7 @@
 """Each model's latency on this device: a first guess, then a profile that is kept on disk."""
 
 import contextlib
+import itertools
 import os
 import random
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from sublet.allocator.cache.layout import ABSENT, BLOCK_TOKENS
 from sublet.allocator.cache.manager import KVCacheManager
 from sublet.allocator.prediction.latency import Costs, Latency, RequestWork, Shape
 from sublet.allocator.request import Prompt, Request
@@ -41,18 +43,16 @@ class Profiles:
         self._folder = folder
         self._device = device
 
-    def latency(self, model: Item, architecture: Architecture, kv_bytes: int) -> Latency:
-        experts = architecture.experts
+    def latency(self, model: Item, architecture: Architecture) -> Latency:
         shape = Shape(
             size_bytes=model.size_bytes,
             multiplies=architecture.active_parameters(),
             head_multiplies=architecture.vocab_size * architecture.hidden_size,
-            attention_multiplies=2
-            * architecture.layers
-            * architecture.heads
-            * architecture.head_size,
-            kv_bytes=kv_bytes,
-            expert_share=experts.per_token / experts.count if experts else 0.0,
+            attention_multiplies=architecture.attention_multiplies(),
+            kv_bytes=model.kv.layout.blocks_for(1) * model.kv.block_bytes // BLOCK_TOKENS,
+            expert_share=max(
+                (one.per_token / one.count for one in architecture.experts), default=0
+            ),
         )
         return self._latency(model, shape)
 
@@ -127,12 +127,8 @@ class Profiler:
             return True
         if not self._holder.is_ready:
             return False
-        parts, blocks = job.steps[len(job.samples)], self._holder.blocks
-        engine = engine_of(model)
-        words = range(engine.vocab_size)  # tokens must differ, as experts are chosen by them
-        slices = [
-            Slice(random.choices(words, k=p.rows), p.start, blocks, draw=GREEDY) for p in parts
-        ]
+        parts, engine = job.steps[len(job.samples)], engine_of(model)
+        slices = [_slice(part, self._holder, engine.vocab_size) for part in parts]
         started_s = time.monotonic()
         for _ in engine.run(slices):
             listen()
@@ -172,6 +168,16 @@ class Profiler:
         self._instances.enter(instance, now_s)
         if self._admission.start(self._holder, now_s):
             self.give_up(model)
+
+
+def _slice(part: RequestWork, holder: Request, vocab_size: int) -> Slice:
+    """Only its time counts, so it uses the holder's blocks wherever it needs some."""
+    held = itertools.cycle(block for block in holder.blocks if block != ABSENT)
+    blocks = [next(held) if block == ABSENT else block for block in holder.blocks]
+    ends = (part.start, part.start + part.rows) if holder.next_state else ()
+    tokens = random.choices(range(vocab_size), k=part.rows)  # experts are chosen by them
+    states = dict.fromkeys(ends, holder.next_state)
+    return Slice(tokens, part.start, blocks, draw=GREEDY, states=states)
 
 
 def _steps(latency: Latency) -> Iterator[list[RequestWork]]:

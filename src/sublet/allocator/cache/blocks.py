@@ -4,16 +4,15 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-BLOCK_TOKENS = 16
+from sublet.allocator.cache.layout import BLOCK_TOKENS as BLOCK_TOKENS
+from sublet.allocator.cache.layout import PAGED, CacheLayout
+from sublet.allocator.cache.layout import blocks_for as blocks_for
+
 # A request's blocks come in runs of this many, so that swapping them takes few copies. The unused
 # end of a run costs only addresses, and others take it when those run out.
 GROUP_BLOCKS = 64
 SCOPE_BYTES = 16
 FREE, USED, PROMISED = b"\0", b"\1", b"\2"
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
 
 
 def scope_of(tenant: str, target: str) -> bytes:
@@ -31,10 +30,16 @@ class BlockPool:
     """A block is held by requests or copies, or idle with a key, or free."""
 
     def __init__(
-        self, block_bytes: int, memory_bytes: int, swaps: bool = True, has_kv: bool = True
+        self,
+        block_bytes: int,
+        memory_bytes: int,
+        swaps: bool = True,
+        has_kv: bool = True,
+        layout: CacheLayout = PAGED,
     ) -> None:
         """With no KV, blocks only count a request's memory: it runs whole, and leaves nothing."""
         self.has_kv = has_kv
+        self.layout = layout
         self.block_bytes = block_bytes
         self.size = max(1, 2 * memory_bytes // block_bytes)  # addresses to spare, for the groups
         self.swaps = swaps
@@ -100,6 +105,12 @@ class BlockPool:
                 self._withdraw_promise(block + 1)
                 if block not in self._keys:
                     self._release(block)
+
+    def withdraw(self, blocks: list[int]) -> None:
+        """These are about to be dropped, and are not worth caching unless another holds them."""
+        for block in blocks:
+            if self.holders[block] == 1:
+                self._unpublish(block)
 
     def trim_one(self) -> None:
         self._release(next(iter(self.idle)))

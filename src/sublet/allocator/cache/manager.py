@@ -7,7 +7,8 @@ resumes from whatever the prefix cache and its lower tier still have.
 from collections import Counter
 from typing import Literal
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS, blocks_for
+from sublet.allocator.cache.layout import BLOCK_TOKENS
+from sublet.allocator.cache.sequence import Prefix, SequenceCache, Take, find_prefix
 from sublet.allocator.cache.swap import Swap, Transfer
 from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item, Memory
@@ -25,7 +26,7 @@ class KVCacheManager:
     max_running = MAX_RUNNING
 
     def __init__(self, memory: Memory, swap: Swap) -> None:
-        self.running: dict[Request, None] = {}  # in the order that they started
+        self.running: dict[Request, SequenceCache] = {}  # in the order that they started
         self.lack_bytes = 0  # what the last request to be refused for memory lacked
         self._memory = memory
         self._swap = swap
@@ -38,12 +39,12 @@ class KVCacheManager:
     def start(self, request: Request, now_s: float) -> Obstacle | None:
         """Take all that the request needs for its known tokens, or nothing."""
         memory, instance, pool = self._memory, request.instance, request.instance.runner.kv
-        found = self._find_prefix(request)
-        if self._is_coming(request, len(found)) or not self.fits_alone(request):
+        prefix = self._find_prefix(request)
+        if self._is_coming(request, prefix) or not self.fits_alone(request):
             return "own"
-        cached = [block for block in found if block is not None]
+        cached = prefix.in_memory
         absent = [item for item in instance.items if item.state == "absent"]
-        blocks = blocks_for(request.total_tokens)
+        blocks = pool.layout.peak_blocks(request.total_tokens)
         unheld_bytes = (blocks - sum(block not in pool.idle for block in cached)) * pool.block_bytes
         load_bytes = sum(item.size_bytes for item in absent)
         self._pin(request, 1)
@@ -56,27 +57,35 @@ class KVCacheManager:
             memory.load(item)
         loading = [item for item in instance.items if item.state != "ready"]
         request.ready_s = now_s + sum(item.load_s for item in loading)
-        self._fill(request, found + [None] * (blocks - len(found)), len(found), now_s)
-        self.running[request] = None
+        self.running[request] = self._begin(request, prefix, now_s)
         look_ahead(request, now_s)
         self._expect(request, request.expected_blocks)
         return None
 
     def grow(self, request: Request, now_s: float) -> bool:
-        """Make sure that the request has a block for its newest token."""
-        if request.total_tokens > len(request.blocks) * BLOCK_TOKENS:
+        """Make sure that the request has the blocks that its next step writes."""
+        cache = self.running[request]
+        if blocks := cache.lack_blocks:
             pool = request.instance.runner.kv
-            self.lack_bytes = self._memory.lack_bytes(pool.block_bytes)
+            self.lack_bytes = self._memory.lack_bytes(blocks * pool.block_bytes)
             if self.lack_bytes:
                 return False
-            request.blocks.append(self._memory.take_block(pool, request.blocks[-1], now_s))
+            cache.fill(self._taker(request, now_s))
             self._expect(request, request.expected_blocks)
         return True
 
+    def commit(self, request: Request) -> None:
+        """Offer what it has computed to later requests, and take back what it has left behind."""
+        kept, spent = self.running[request].commit()
+        if kept or spent:
+            pool = request.instance.runner.kv
+            pool.withdraw(spent)
+            self._memory.drop_blocks(pool, kept + spent)
+
     def stop(self, request: Request, now_s: float) -> None:
-        del self.running[request]
         self._expect(request, 0)
-        self._memory.drop_blocks(request.instance.runner.kv, request.blocks)
+        self._memory.drop_blocks(request.instance.runner.kv, self.running.pop(request).held)
+        request.states, request.next_state = {}, []
         request.blocks, request.computed, request.restoring = [], 0, None
         self._pin(request, -1)
         look_ahead(request, now_s)
@@ -118,13 +127,13 @@ class KVCacheManager:
         if self._swap.is_saving:
             return 0
         pins = Counter(item for victim in victims for item in victim.instance.items)
-        holds = Counter((v.instance.runner.kv, block) for v in victims for block in v.blocks)
+        holds = Counter((v.instance.runner.kv, b) for v in victims for b in self.running[v].held)
         # What it shares with them is not counted in what it lacks.
         for item in request.instance.items:
             del pins[item]
-        for block in request.blocks or self._find_prefix(request):
-            if block is not None:
-                del holds[request.instance.runner.kv, block]
+        own = self.running.get(request)
+        for block in own.held if own else self._find_prefix(request).in_memory:
+            del holds[request.instance.runner.kv, block]
         kv_bytes = sum(
             pool.block_bytes for (pool, b), count in holds.items() if pool.holders[b] == count
         )
@@ -134,7 +143,7 @@ class KVCacheManager:
         """What a running request would cost to bring back if its KV left memory."""
         runner = request.instance.runner
         if self._swap.pays_for(runner):
-            return 2 * self._swap.copy_s(len(request.blocks) * runner.kv.block_bytes)
+            return 2 * self._swap.copy_s(len(self.running[request].held) * runner.kv.block_bytes)
         return request.part_s(0, request.computed)
 
     def _clear_way(
@@ -143,26 +152,23 @@ class KVCacheManager:
         memory, instance = self._memory, request.instance
         is_ordinary = request.tier != "priority"
         if self.running and is_ordinary:
-            reserve_bytes = blocks_for(RESERVE_TOKENS) * instance.runner.kv.block_bytes
+            pool = instance.runner.kv
+            reserve_bytes = pool.layout.peak_blocks(RESERVE_TOKENS) * pool.block_bytes
             need_bytes += min(reserve_bytes, int(memory.capacity_bytes * MOST_RESERVE_SHARE))
         self.lack_bytes = memory.lack_bytes(need_bytes)
         if self.lack_bytes or (is_ordinary and len(self.running) >= MAX_RUNNING):
             return "memory"
         return None if memory.enforce_caps(instance.tenant, instance.caps, absent, now_s) else "cap"
 
-    def _find_prefix(self, request: Request) -> list[int | None]:
-        """For each reusable block: where it is in memory, or None if in the lower tier."""
-        runner, found = request.instance.runner, list[int | None]()
-        restores = runner.state == "ready" and self._swap.pays_for(runner)
-        for key in request.reusable_keys():
-            block = runner.kv.find(key)
-            if block is None and not (restores and self._swap.has(key)):
-                break
-            found.append(block)
-        return found
+    def _find_prefix(self, request: Request) -> Prefix:
+        runner, swap = request.instance.runner, self._swap
+        restores = runner.state == "ready" and swap.pays_for(runner)
+        keys = request.reusable_keys()
+        return find_prefix(keys, runner.kv, lambda key: restores and swap.has(key))
 
-    def _is_coming(self, request: Request, index: int) -> bool:
+    def _is_coming(self, request: Request, prefix: Prefix) -> bool:
         """Whether a running request is about to compute the next block that this one needs."""
+        index = max(prefix.tokens, prefix.shared_tokens) // BLOCK_TOKENS
         if request.instance.requests == 1 or index >= len(keys := request.reusable_keys()):
             return False
         return any(
@@ -174,18 +180,17 @@ class KVCacheManager:
             for other in self.running
         )
 
-    def _fill(self, request: Request, places: list[int | None], found: int, now_s: float) -> None:
-        runner, blocks = request.instance.runner, request.blocks
-        for block in places:
-            after = blocks[-1] if blocks else None
-            blocks.append(
-                self._memory.take_block(runner.kv, after, now_s) if block is None else block
-            )
-        request.computed = found * BLOCK_TOKENS
-        keys = request.keys(request.computed)
-        if swapped := {blocks[at]: key for at, key in enumerate(keys) if places[at] is None}:
-            transfer = request.restoring = self._swap.restore(runner, swapped)
+    def _begin(self, request: Request, prefix: Prefix, now_s: float) -> SequenceCache:
+        cache, take = SequenceCache(request, prefix), self._taker(request, now_s)
+        request.computed = prefix.tokens
+        if swapped := cache.adopt(prefix, take):
+            transfer = request.restoring = self._swap.restore(request.instance.runner, swapped)
             request.ready_s += self._swap.copy_s(transfer.size_bytes, len(transfer.runs))
+        cache.fill(take)
+        return cache
+
+    def _taker(self, request: Request, now_s: float) -> Take:
+        return lambda after: self._memory.take_block(request.instance.runner.kv, after, now_s)
 
     def _expect(self, request: Request, blocks: int) -> None:
         self._memory.expect(request.instance.runner.kv, blocks - request.planned_blocks)
@@ -197,5 +202,6 @@ class KVCacheManager:
 
 
 def _most_bytes(request: Request) -> int:
-    blocks = blocks_for(request.prompt_tokens + request.max_tokens)
-    return request.instance.size_bytes + blocks * request.instance.runner.kv.block_bytes
+    pool = request.instance.runner.kv
+    blocks = pool.layout.peak_blocks(request.prompt_tokens + request.max_tokens)
+    return request.instance.size_bytes + blocks * pool.block_bytes

@@ -20,7 +20,7 @@ template <class T, int Dimensions = 1> using Array =
 using MatrixArguments = std::tuple<std::string, Size, Size, Array<const uint8_t>>;
 using OptionalVector = std::optional<Array<const float>>;
 using TermArguments = std::tuple<Size, MatrixArguments, std::optional<MatrixArguments>, float, bool>;
-using DrawArguments = std::tuple<Array<const float>, float, Size, float, float, double>;
+using SamplingArguments = std::tuple<Array<const float>, float, Size, float, float, double>;
 
 // A plain struct, with the arrays that it points into kept alive beside it.
 template <class Plain> struct Owning : Plain {
@@ -40,21 +40,21 @@ template <class Plain> struct Owning : Plain {
 };
 
 void bind_weights(nb::module_& module) {
-  nb::class_<Site>(module, "_Site");
-  nb::class_<Owning<Site>, Site>(module, "Site")
+  nb::class_<Linear>(module, "_Linear");
+  nb::class_<Owning<Linear>, Linear>(module, "Linear")
       .def(
           "__init__",
-          [](Owning<Site>* self, std::string name, const MatrixArguments& matrix, const OptionalVector& bias,
+          [](Owning<Linear>* self, std::string name, const MatrixArguments& matrix, const OptionalVector& bias,
              bool rounds) {
-            Owning<Site> site;
-            site.number = number_of(name), site.matrix = site.keep(matrix), site.bias = site.keep(bias),
-            site.rounds = rounds;
-            new (self) Owning<Site>(std::move(site));
+            Owning<Linear> layer;
+            layer.number = number_of(name), layer.matrix = layer.keep(matrix), layer.bias = layer.keep(bias),
+            layer.rounds = rounds;
+            new (self) Owning<Linear>(std::move(layer));
           },
           "name"_a, "matrix"_a, "bias"_a.none(), "rounds"_a = false)
       .def(
           "delegate",
-          [](Owning<Site>& self, const Array<uint8_t, 2>& staging, bool rounds, nb::callable run, bool lends) {
+          [](Owning<Linear>& self, const Array<uint8_t, 2>& staging, bool rounds, nb::callable run, bool lends) {
             const Size columns = staging.shape(1) / (rounds ? sizeof(uint16_t) : sizeof(float));
             const auto call = [run](Size rows) {
               const nb::gil_scoped_acquire locked;
@@ -68,27 +68,43 @@ void bind_weights(nb::module_& module) {
 
   nb::class_<Norm>(module, "_Norm");
   nb::class_<Owning<Norm>, Norm>(module, "Norm")
-      .def("__init__", [](Owning<Norm>* self, std::string name, const Array<const float>& weight, float epsilon) {
-        new (self) Owning<Norm>();
-        self->number = number_of(name), self->weight = self->keep(weight), self->epsilon = epsilon;
-      });
+      .def("__init__",
+           [](Owning<Norm>* self, std::string name, const Array<const float>& weight, float epsilon, float offset) {
+             new (self) Owning<Norm>();
+             self->number = number_of(name), self->weight = self->keep(weight);
+             self->epsilon = epsilon, self->offset = offset;
+           });
+
+  nb::class_<Filter>(module, "_Filter");
+  nb::class_<Owning<Filter>, Filter>(module, "Filter")
+      .def(
+          "__init__",
+          [](Owning<Filter>* self, std::string name, const Array<const float>& weight, const OptionalVector& bias) {
+            new (self) Owning<Filter>();
+            self->number = number_of(name), self->weight = self->keep(weight), self->bias = self->keep(bias);
+          },
+          "name"_a, "weight"_a, "bias"_a.none());
 
   nb::class_<Owning<Variant>>(module, "Variant")
       .def(nb::init<>())
       .def(
           "add",
-          [](Owning<Variant>& self, std::string site, const std::vector<TermArguments>& arguments,
+          [](Owning<Variant>& self, std::string param, const std::vector<TermArguments>& arguments,
              const OptionalVector& scale, const OptionalVector& bias) {
             std::vector<Term> terms;
             for (const auto& [start, matrix, down, factor, replaces] : arguments)
               terms.push_back(
                   {start, self.keep(matrix), down ? std::optional(self.keep(*down)) : std::nullopt, factor, replaces});
-            const size_t number = number_of(site);
+            const size_t number = number_of(param);
             if (self.patches.size() <= number) self.patches.resize(number + 1);
-            require(!self.patches[number], "a site has two patches");
+            require(!self.patches[number], "a param has two patches");
             self.patches[number] = std::make_unique<Patch>(std::move(terms), self.keep(scale), self.keep(bias));
           },
-          "site"_a, "terms"_a, "scale"_a.none(), "bias"_a.none());
+          "param"_a, "terms"_a, "scale"_a.none(), "bias"_a.none());
+}
+
+Cache cache_of(const Array<uint16_t, 2>& blocks) {
+  return {blocks.data(), Size(blocks.shape(0)), Size(blocks.shape(1))};
 }
 
 void bind_batches(nb::module_& module) {
@@ -112,16 +128,26 @@ void bind_batches(nb::module_& module) {
 
   nb::class_<Queue>(module, "Queue");
 
-  nb::class_<Paging>(module, "Paging")
+  nb::class_<AttentionMetadata>(module, "AttentionMetadata")
       .def(
           "__init__",
-          [](Paging* self, const Array<uint16_t, 2>& cache, Size layers, Size heads, Size kv_heads,
-             std::vector<float> frequencies) {
+          [](AttentionMetadata* self, const Array<uint16_t, 2>& cache, Size layers_per_block, Size heads, Size kv_heads,
+             Size window, std::vector<float> frequencies) {
             new (self)
-                Paging(cache.data(), cache.shape(0), cache.shape(1), layers, heads, kv_heads, std::move(frequencies));
+                AttentionMetadata(cache_of(cache), layers_per_block, heads, kv_heads, window, std::move(frequencies));
           },
-          "cache"_a.noconvert(), "layers"_a, "heads"_a, "kv_heads"_a, "frequencies"_a, nb::keep_alive<1, 2>())
-      .def("append", &Paging::append);
+          "cache"_a.noconvert(), "layers_per_block"_a, "heads"_a, "kv_heads"_a, "window"_a, "frequencies"_a,
+          nb::keep_alive<1, 2>())
+      .def("append", &AttentionMetadata::append);
+
+  nb::class_<StateMetadata>(module, "StateMetadata")
+      .def(
+          "__init__",
+          [](StateMetadata* self, const Array<uint16_t, 2>& cache, Size rows_per_block, Size width) {
+            new (self) StateMetadata(cache_of(cache), rows_per_block, width);
+          },
+          "cache"_a.noconvert(), "rows_per_block"_a, "width"_a, nb::keep_alive<1, 2>())
+      .def("append", &StateMetadata::append);
 }
 
 void bind_device(nb::module_& module) {
@@ -146,17 +172,18 @@ void bind_device(nb::module_& module) {
       .def("norm", &Device::norm, "hidden"_a, "update"_a.none(), "norm"_a, "segments"_a)
       .def("norm_heads", &Device::norm_heads)
       .def("attend", &Device::attend, unlocked)
+      .def("convolve", &Device::convolve)
       .def("gate", &Device::gate)
       .def("select", &Device::select)
       .def("scale", &Device::scale, "x"_a, "factor"_a, "columns"_a = nb::none())
       .def("route", &Device::route)
       .def("add_expert", &Device::add_expert, unlocked)
-      .def("draw",
-           [](Device& self, const std::vector<DrawArguments>& arguments) {
-             std::vector<Draw> draws;
+      .def("sample_rows",
+           [](Device& self, const std::vector<SamplingArguments>& arguments) {
+             std::vector<SamplingMetadata> rows;
              for (const auto& [logits, temperature, top_k, top_p, min_p, uniform] : arguments)
-               draws.push_back({logits.data(), Size(logits.size()), temperature, top_k, top_p, min_p, uniform});
-             return self.sample(draws);
+               rows.push_back({logits.data(), Size(logits.size()), temperature, top_k, top_p, min_p, uniform});
+             return self.sample(rows);
            })
       .def("rank", [](Device& self, const Array<const float>& logits, Size token,
                       Size top) { return self.score({logits.data(), logits.size()}, token, top); })

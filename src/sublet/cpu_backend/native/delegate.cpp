@@ -1,4 +1,4 @@
-// A site's own product, computed by another library between two of our loops.
+// A layer's own product, computed by another library between two of our loops.
 #include <bit>
 #include <cmath>
 
@@ -25,9 +25,9 @@ void round_to_bfloat16(const float* values, Size count, uint16_t* out) {
 
 }  // namespace
 
-Rows Device::delegate(const Rows& x, const Site& site, Size width) {
-  const Delegate& other = *site.delegate;
-  const Size columns = other.columns, outputs = site.matrix.rows;
+Rows Device::delegate(const Rows& x, const Linear& layer, Size width) {
+  const Delegate& other = *layer.delegate;
+  const Size columns = other.columns, outputs = layer.matrix.rows;
   require(other.rows > 0 && columns >= x.width && columns <= x.stride - 16, "the staging area does not fit the rows");
 
   const auto product = [&](Size first, Size count) {
@@ -44,7 +44,7 @@ Rows Device::delegate(const Rows& x, const Site& site, Size width) {
     }
     // Between turns: it waits for Python's lock, whose holder may be waiting for a turn.
     const std::span<float> values = other.run(count);
-    require(Size(values.size()) >= count * outputs, "the delegate's product does not fit the site");
+    require(Size(values.size()) >= count * outputs, "the delegate's product does not fit the layer");
     Rows borrowed(count, outputs, values.data());
     for (Size row = 0; row < count; row++)
       if (!finite[row]) std::fill_n(borrowed[row], outputs, NAN);

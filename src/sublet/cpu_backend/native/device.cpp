@@ -51,7 +51,7 @@ Rows Device::norm(Rows& hidden, const Rows* update, const Norm& norm, const Segm
   Rows out(hidden.count, hidden.width);
   for_rows(hidden.count, [&](Size row, int) {
     if (update) kernels_.add(hidden[row], (*update)[row], 1, hidden.width);
-    kernels_.normalize(hidden[row], weights[row], hidden.width, norm.epsilon, out[row]);
+    kernels_.normalize(hidden[row], weights[row], norm.offset, hidden.width, norm.epsilon, out[row]);
   });
   return out;
 }
@@ -62,17 +62,18 @@ void Device::norm_heads(Rows& qkv, Size first, Size count, const Norm& norm, con
   const auto weights = norm_weights(norm, segments, qkv.count);
   const Turn turn(*this);
   for_rows(qkv.count, [&](Size row, int) {
-    for (Size head = first; head < first + count; head++)
-      kernels_.normalize(qkv[row] + head * size, weights[row], size, norm.epsilon, qkv[row] + head * size);
+    for (float* head = qkv[row] + first * size; head < qkv[row] + (first + count) * size; head += size)
+      kernels_.normalize(head, weights[row], norm.offset, size, norm.epsilon, head);
   });
 }
 
-Rows Device::gate(const Rows& gate_up) {
+Rows Device::gate(const Rows& gate_up, const std::string& activation) {
+  require(activation == "silu" || activation == "gelu_tanh", "no such activation");
+  const auto gate = activation == "silu" ? kernels_.gate_silu : kernels_.gate_gelu;
   require(gate_up.width % 2 == 0, "the gate needs two equal halves");
   const Turn turn(*this);
   Rows out(gate_up.count, gate_up.width / 2);
-  for_rows(out.count,
-           [&](Size row, int) { kernels_.gate(gate_up[row], gate_up[row] + out.width, out.width, out[row]); });
+  for_rows(out.count, [&](Size row, int) { gate(gate_up[row], gate_up[row] + out.width, out.width, out[row]); });
   return out;
 }
 
@@ -92,16 +93,16 @@ void Device::scale(Rows& x, float factor, std::optional<Size> columns) {
   for_rows(x.count, [&](Size row, int) { std::for_each_n(x[row], count, [=](float& value) { value *= factor; }); });
 }
 
-std::vector<Size> Device::sample(const std::vector<Draw>& draws) {
+std::vector<Size> Device::sample(const std::vector<SamplingMetadata>& rows) {
   Size longest = 0;
-  for (const Draw& draw : draws) {
-    require(draw.count > 0 && draw.temperature >= 0 && draw.uniform >= 0 && draw.uniform < 1, "an impossible draw");
-    longest = std::max(longest, draw.count);
+  for (const SamplingMetadata& row : rows) {
+    require(row.count > 0 && row.temperature >= 0 && row.uniform >= 0 && row.uniform < 1, "impossible sampling");
+    longest = std::max(longest, row.count);
   }
   const Turn turn(*this, padded(longest));
-  std::vector<Size> tokens(draws.size());
-  pool_.run(draws.size(),
-            [&](Size index, int thread) { tokens[index] = kernels_.sample(draws[index], scratch(thread)); });
+  std::vector<Size> tokens(rows.size());
+  pool_.run(rows.size(),
+            [&](Size index, int thread) { tokens[index] = kernels_.sample(rows[index], scratch(thread)); });
   return tokens;
 }
 

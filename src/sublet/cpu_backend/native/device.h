@@ -1,7 +1,7 @@
 // The operations of a pass: each checks its arguments, then spreads a kernel over the threads.
 #pragma once
 
-#include "paging.h"
+#include "metadata.h"
 #include "pool.h"
 
 namespace sublet {
@@ -15,7 +15,7 @@ struct Queue {
   std::vector<float> weights;
 };
 
-using Patches = std::vector<const Patch*>;  // at one site, and null where there is none
+using Patches = std::vector<const Patch*>;  // of one param, and null where there is none
 
 class Device {
  public:
@@ -23,24 +23,27 @@ class Device {
 
   Device(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads), scratch_(threads) {}
 
-  Rows embed(const std::vector<Size>& tokens, const Site&, const Segments&);
-  Rows linear(const Rows& x, const Site&, const Segments&);
+  Rows embed(const std::vector<Size>& tokens, const Linear&, const Segments&);
+  Rows linear(const Rows& x, const Linear&, const Segments&);
   // Adds `update`, if any, to `hidden`, and gives the normalised sum.
   Rows norm(Rows& hidden, const Rows* update, const Norm&, const Segments&);
   // Normalises `count` heads of each row in place, from head `first` on.
   void norm_heads(Rows& qkv, Size first, Size count, const Norm&, const Segments&);
   // Rotates `qkv` in place, stores its keys and values, and attends.
-  Rows attend(Rows& qkv, Size layer, Size window, const Paging&);
-  Rows gate(const Rows& gate_up);
+  Rows attend(Rows& qkv, Size layer, const AttentionMetadata&);
+  // LFM2's mixer: of each row's thirds B, C and x, gives C times the causal convolution of B x. Uses `gated` up.
+  Rows convolve(Rows& gated, const Filter&, Size layer, const StateMetadata&, const Segments&);
+  Rows gate(const Rows& gate_up, const std::string& activation);
   Rows select(const Rows& x, const std::vector<Size>& rows);
   void scale(Rows& x, float factor, std::optional<Size> columns);
 
   // The experts that any row chose, in rising order, with their queues.
   std::vector<std::pair<Size, Queue>> route(const Rows& scores, Size per_row, bool normalises, float factor);
   // Adds the expert's weighted output for each queued row of `x` to that row of `hidden`.
-  void add_expert(Rows& hidden, const Rows& x, const Queue&, const Site& gate_up, const Site& down, const Segments&);
+  void add_expert(Rows& hidden, const Rows& x, const Queue&, const Linear& gate_up, const Linear& down,
+                  const Segments&);
 
-  std::vector<Size> sample(const std::vector<Draw>&);
+  std::vector<Size> sample(const std::vector<SamplingMetadata>&);
   // The log-probability of `token`, and the `top` likeliest tokens with theirs.
   std::pair<float, Ranking> score(Vector logits, Size token, Size top);
 
@@ -57,9 +60,9 @@ class Device {
   float* scratch(int thread) const { return (*scratch_[thread])[0]; }
   // Meanwhile, the `wanted` bytes are fetched.
   void multiply(const std::vector<Product>&, const std::vector<Bytes>& wanted = {});
-  void scale_and_shift(Rows& out, const Site&, const Segments&, const Patches&);
-  // The site's own product, in rows that may be wider than it.
-  Rows delegate(const Rows& x, const Site&, Size width);
+  void scale_and_shift(Rows& out, const Linear&, const Segments&, const Patches&);
+  // The layer's own product, in rows that may be wider than it.
+  Rows delegate(const Rows& x, const Linear&, Size width);
 
   template <class Body> void for_rows(Size count, Body body) {
     constexpr Size kRows = 8;  // fewer are not worth another core's attention

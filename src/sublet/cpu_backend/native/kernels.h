@@ -72,7 +72,7 @@ struct Query {
   Size first, last;  // the positions that it attends to, both included
 };
 
-struct Draw {
+struct SamplingMetadata {
   const float* logits;
   Size count;
   float temperature;
@@ -95,14 +95,18 @@ struct Kernels {
   void (*round)(const float* x, Size count, uint16_t* out);
   Size group_bytes;  // that `quantize` writes for each group
   void (*add)(float* x, const float* update, float factor, Size count);
-  void (*normalize)(const float* x, const float* weight, Size count, float epsilon, float* out);
-  void (*gate)(const float* gate, const float* up, Size count, float* out);
+  void (*normalize)(const float* x, const float* weight, float offset, Size count, float epsilon, float* out);
+  void (*gate_silu)(const float* gate, const float* up, Size count, float* out);
+  void (*gate_gelu)(const float* gate, const float* up, Size count, float* out);
+  void (*modulate)(float* x, const float* factors, Size count);
+  // The filter has a row for each of the inputs, then the bias.
+  void (*convolve)(const float* const* inputs, const float* filter, Size stride, Size taps, Size count, float* out);
   void (*rotate)(float* head, const float* cosines, const float* sines, Size pairs);
   void (*store)(const KvHead&, Size position, const float* key, const float* value);
   // Up to kTileQueries. Scratch: kTileQueries * (padded(width) + padded(the last position)).
   void (*attend)(const KvHead&, const Query*, Size count, float* scratch);
   // Gives -1 if the logits are not finite. Scratch: padded(count).
-  Size (*sample)(const Draw&, float* scratch);
+  Size (*sample)(const SamplingMetadata&, float* scratch);
   float (*log_sum_exp)(const float* logits, Size count, float* scratch);
   // The machine's limits: the operations of a run of multiply-adds, and a read of memory.
   double (*burn)(Size rounds);

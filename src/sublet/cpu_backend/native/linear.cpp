@@ -1,4 +1,4 @@
-// A site's product for a whole batch: the model's matrix once, then each segment's patch.
+// A linear layer's product for a whole batch: the model's matrix once, then each segment's patch.
 #include <deque>
 
 #include "device.h"
@@ -13,10 +13,10 @@ constexpr Size kPieceRows = 32;
 
 // Each segment's patch. The weights have pushed them out of the cache since the last pass, so they
 // are fetched side by side before any is read.
-Patches checked_patches(const Site& site, const Segments& segments) {
+Patches checked_patches(const Linear& layer, const Segments& segments) {
   Patches patches;
   patches.reserve(segments.list.size());
-  for (const Segment& segment : segments.list) patches.push_back(segment.patch(site.number));
+  for (const Segment& segment : segments.list) patches.push_back(segment.patch(layer.number));
   const auto fetch = [](const void* from, size_t bytes) {
     for (size_t at = 0; at < bytes + kLineBytes; at += kLineBytes)
       __builtin_prefetch(static_cast<const char*>(from) + at);
@@ -26,13 +26,14 @@ Patches checked_patches(const Site& site, const Segments& segments) {
   for (const Patch* patch : patches)
     if (patch && !patch->terms.empty()) fetch(patch->terms.data(), patch->terms.size() * sizeof(Term));
   for (const Patch* patch : patches)
-    require(!patch || patch->terms.empty() || patch->inputs == site.matrix.columns, "a patch does not fit its site");
+    require(!patch || patch->terms.empty() || patch->inputs == layer.matrix.columns,
+            "a patch does not fit its layer");
   return patches;
 }
 
 // Scratch for decoding the widest matrix involved.
-Size scratch_floats(const Site& site, const Patches& patches) {
-  Size columns = site.matrix.columns;
+Size scratch_floats(const Linear& layer, const Patches& patches) {
+  Size columns = layer.matrix.columns;
   for (const Patch* patch : patches)
     if (patch)
       for (const Term& term : patch->terms) columns = std::max(columns, term.matrix.columns);
@@ -59,7 +60,7 @@ void add_low_rank(const Kernels& kernels, const Patch& patch, const Segment& seg
   }
 }
 
-// A site's products in three rounds, so that no two that run together write the same outputs.
+// A layer's products in three rounds, so that no two that run together write the same outputs.
 struct Rounds {
   std::vector<Product> first, second, third;
   std::deque<Rows> middles;
@@ -97,35 +98,35 @@ struct Rounds {
 
 }  // namespace
 
-Rows Device::linear(const Rows& x, const Site& site, const Segments& segments) {
-  const Matrix& matrix = site.matrix;
-  require(x.width == matrix.columns && x.count == segments.rows, "the rows do not fit the site and the segments");
-  const Patches patches = checked_patches(site, segments);
+Rows Device::linear(const Rows& x, const Linear& layer, const Segments& segments) {
+  const Matrix& matrix = layer.matrix;
+  require(x.width == matrix.columns && x.count == segments.rows, "the rows do not fit the layer and the segments");
+  const Patches patches = checked_patches(layer, segments);
   Size width = matrix.rows;
   for (const Patch* patch : patches)
     if (patch) width = std::max(width, patch->outputs);
   if (x.count == 0) return Rows(0, width);
   require(x.stride > x.width, "borrowed rows cannot be multiplied");
-  Rows out = site.delegate ? delegate(x, site, width) : Rows(x.count, width);
+  Rows out = layer.delegate ? delegate(x, layer, width) : Rows(x.count, width);
   for (Size row = 0; row < out.count; row++) std::fill(out[row] + matrix.rows, out[row] + width, 0.f);
-  const Size decoding = scratch_floats(site, patches);
+  const Size decoding = scratch_floats(layer, patches);
   const Turn turn(*this, decoding + decoding / kUnitRows * kBusyRows);
 
   std::unique_ptr<uint8_t[]> quantized;
-  if (!site.delegate && matrix.format == Format::int8 && kernels_.quantize) {
+  if (!layer.delegate && matrix.format == Format::int8 && kernels_.quantize) {
     const Size row_bytes = matrix.steps * kernels_.group_bytes;
     quantized.reset(new uint8_t[x.count * row_bytes]);
     for_rows(x.count, [&](Size row, int) { kernels_.quantize(x[row], matrix.steps, &quantized[row * row_bytes]); });
   }
 
   std::unique_ptr<uint16_t[]> rounded;
-  if (!site.delegate && site.rounds && matrix.format == Format::bf16 && kernels_.round) {
+  if (!layer.delegate && layer.rounds && matrix.format == Format::bf16 && kernels_.round) {
     rounded.reset(new uint16_t[x.count * x.stride]);
     for_rows(x.count, [&](Size row, int) { kernels_.round(x[row], x.width, &rounded[row * x.stride]); });
   }
 
   Rounds rounds;
-  if (!site.delegate)
+  if (!layer.delegate)
     rounds.first.push_back(
         {&matrix, x[0], x.stride, x.count, out[0], out.stride, 1, false, quantized.get(), rounded.get()});
   const bool is_crowded = x.count >= kBusyRows && Size(patches.size()) >= 2 * pool_.threads();
@@ -138,36 +139,36 @@ Rows Device::linear(const Rows& x, const Site& site, const Segments& segments) {
     const auto [patch, segment] = rounds.crowd[task];
     add_low_rank(kernels_, *patch, segment, x, out, scratch(thread), scratch(thread) + decoding);
   });
-  scale_and_shift(out, site, segments, patches);
+  scale_and_shift(out, layer, segments, patches);
   return out;
 }
 
-void Device::scale_and_shift(Rows& out, const Site& site, const Segments& segments, const Patches& patches) {
+void Device::scale_and_shift(Rows& out, const Linear& layer, const Segments& segments, const Patches& patches) {
   for (size_t at = 0; at < patches.size(); at++) {
     const Vector scale = patches[at] ? patches[at]->scale : Vector(), bias = patches[at] ? patches[at]->bias : Vector();
-    require(Size(std::max({scale.size(), bias.size(), site.bias.size()})) <= out.width,
-            "a scale or bias is wider than its site");
-    if (scale.empty() && bias.empty() && site.bias.empty()) continue;
+    require(Size(std::max({scale.size(), bias.size(), layer.bias.size()})) <= out.width,
+            "a scale or bias is wider than its layer");
+    if (scale.empty() && bias.empty() && layer.bias.empty()) continue;
     for_rows(segments.list[at].count, [&](Size offset, int) {
       float* const row = out[segments.list[at].first + offset];
       for (size_t column = 0; column < scale.size(); column++) row[column] *= scale[column];
-      kernels_.add(row, site.bias.data(), 1, site.bias.size());
+      kernels_.add(row, layer.bias.data(), 1, layer.bias.size());
       kernels_.add(row, bias.data(), 1, bias.size());
     });
   }
 }
 
-Rows Device::embed(const std::vector<Size>& tokens, const Site& site, const Segments& segments) {
+Rows Device::embed(const std::vector<Size>& tokens, const Linear& layer, const Segments& segments) {
   require(Size(tokens.size()) == segments.rows, "the segments do not cover the tokens");
   Patches patches;  // for each row
   auto segment = segments.list.begin();
-  for (const Patch* patch : checked_patches(site, segments)) patches.insert(patches.end(), segment++->count, patch);
+  for (const Patch* patch : checked_patches(layer, segments)) patches.insert(patches.end(), segment++->count, patch);
   for (size_t row = 0; row < tokens.size(); row++)
-    require(tokens[row] >= 0 && tokens[row] < std::max(site.matrix.rows, patches[row] ? patches[row]->outputs : 0),
+    require(tokens[row] >= 0 && tokens[row] < std::max(layer.matrix.rows, patches[row] ? patches[row]->outputs : 0),
             "a token lies outside the vocabulary");
-  const Size decoding = scratch_floats(site, patches);
+  const Size decoding = scratch_floats(layer, patches);
   const Turn turn(*this, decoding + decoding / kUnitRows);
-  Rows out(tokens.size(), site.matrix.columns);
+  Rows out(tokens.size(), layer.matrix.columns);
 
   for_rows(out.count, [&](Size row, int thread) {
     const Size token = tokens[row];
@@ -175,7 +176,7 @@ Rows Device::embed(const std::vector<Size>& tokens, const Site& site, const Segm
       kernels_.add_row(matrix, index, factor, to, scratch(thread));
     };
     std::fill_n(out[row], out.width, 0.f);
-    if (token < site.matrix.rows) add_row(site.matrix, token, 1, out[row]);
+    if (token < layer.matrix.rows) add_row(layer.matrix, token, 1, out[row]);
     if (!patches[row]) return;
     for (const Term& term : patches[row]->terms) {
       if (token < term.start || token >= term.end()) continue;

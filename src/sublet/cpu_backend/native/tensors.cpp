@@ -57,7 +57,7 @@ Patch::Patch(std::vector<Term> unordered, Vector scale, Vector bias)
   const Term* previous = nullptr;
   for (const Term& term : terms) {
     const Size columns = term.down ? term.down->columns : term.matrix.columns;
-    require(term.start >= 0 && term.start <= kMostDimension, "a term starts outside its site");
+    require(term.start >= 0 && term.start <= kMostDimension, "a term starts outside its layer");
     require(!term.down || (term.down->rows == term.matrix.columns && !term.replaces),
             "a low-rank term's halves do not match");
     require(!previous || columns == inputs, "a patch's terms read different inputs");

@@ -55,7 +55,7 @@ using Vector = std::span<const float>;
 
 Matrix checked_matrix(const std::string& format, Size rows, Size columns, std::span<const uint8_t> bytes);
 
-// Another library that computes a site's product. It reads dense rows that are staged for it.
+// Another library that computes a linear layer's product. It reads dense rows that are staged for it.
 struct Delegate {
   uint8_t* staging;
   Size rows, columns;                              // that the staging area holds
@@ -64,11 +64,11 @@ struct Delegate {
   std::function<std::span<float>(Size rows)> run;  // gives dense rows, which last until the next call
 };
 
-// A small number for each name of a site or a norm, so that a pass finds patches without hashing.
+// A small number for each param's name, so that a pass finds patches without hashing.
 size_t number_of(const std::string& name);
 
-// Sites, terms and patches mean what loader/weights.py says.
-struct Site {
+// Params, terms and patches mean what loader/weights.py says.
+struct Linear {
   size_t number;
   Matrix matrix;
   Vector bias;
@@ -79,7 +79,13 @@ struct Site {
 struct Norm {
   size_t number;
   Vector weight;
-  float epsilon;
+  float epsilon, offset;  // the offset is added to each weight
+};
+
+// Of a depthwise convolution.
+struct Filter {
+  size_t number;
+  Vector weight, bias;  // the weight is [column][tap]
 };
 
 struct Term {
@@ -104,7 +110,7 @@ struct Variant {
   Variant() = default;
   Variant(const Variant&) = delete;
 
-  std::vector<std::unique_ptr<Patch>> patches;  // by the site's number
+  std::vector<std::unique_ptr<Patch>> patches;  // by the param's number
 };
 
 // Neighbouring rows of a batch that use one variant.
@@ -112,8 +118,8 @@ struct Segment {
   Size first, count;
   const Variant* variant;
 
-  const Patch* patch(size_t site) const {
-    return variant && site < variant->patches.size() ? variant->patches[site].get() : nullptr;
+  const Patch* patch(size_t param) const {
+    return variant && param < variant->patches.size() ? variant->patches[param].get() : nullptr;
   }
 };
 

@@ -61,16 +61,16 @@ class AutoDevice(OpenVinoDevice):
         )
 
     def _speedup(self, matrix: Matrix) -> float:
-        theirs = OpenVinoOps(self.isa, self.threads, {"site": matrix}, True, self._folder)
+        theirs = OpenVinoOps(self.isa, self.threads, {"layer": matrix}, True, self._folder)
         return _request_s(self.ops, matrix) / _request_s(theirs, matrix)
 
 
 def _request_s(ops: NativeOps, matrix: Matrix) -> float:
-    site = ops.load_site("site", matrix, None)
+    layer = ops.load_linear("layer", matrix, None)
 
     def step_s(rows: int) -> float:
         x = _native.Rows(np.ones((rows, matrix.columns), np.float32))
         segments = ops.segments([(rows, None)])
-        return best_s(lambda: ops.linear(x, site, segments), TRIES)
+        return best_s(lambda: ops.linear(x, layer, segments), TRIES)
 
     return sum(count * step_s(rows) for rows, count in PROFILED_STEPS.items())

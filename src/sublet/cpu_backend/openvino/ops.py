@@ -10,14 +10,14 @@ from sublet.cpu_backend.ops import NativeOps
 from sublet.loader.matrix import Floats, Matrix
 
 # A pass is never parked between these products and their use, so it needs no copy of them.
-USED_AT_ONCE = (".qkv", ".gate_up")
+USED_AT_ONCE = (".qkv", ".conv_in", ".gate_up")
 
 
 class OpenVinoOps(NativeOps):
     def __init__(
         self, isa: str, threads: int, matrices: dict[str, Matrix], rounds: bool, folder: Path
     ) -> None:
-        """`matrices` are by site. With `rounds`, their products are in bfloat16."""
+        """`matrices` are by param. With `rounds`, their products are in bfloat16."""
         super().__init__(isa, threads, rounds)
         self._groups: list[Group] = []
         self._places: dict[str, tuple[Group, int]] = {}
@@ -32,13 +32,13 @@ class OpenVinoOps(NativeOps):
                 self._groups.append(group)
                 self._places |= {name: (group, index) for index, name in enumerate(some)}
 
-    def load_site(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Site:
-        site = super().load_site(name, matrix, bias)
+    def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Linear:
+        layer = super().load_linear(name, matrix, bias)
         if name in self._places:
             group, index = self._places[name]
             run = partial(group.run, index)
-            site.delegate(group.staging, self._rounds, run, name.endswith(USED_AT_ONCE))
-        return site
+            layer.delegate(group.staging, self._rounds, run, name.endswith(USED_AT_ONCE))
+        return layer
 
     def kernels(self) -> set[str]:
         return {name for group in self._groups for name in group.kernels}

@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from sublet.allocator.cache import blocks
+from sublet.allocator.cache import layout
 
-BLOCK_TOKENS = tl.constexpr(blocks.BLOCK_TOKENS)
+BLOCK_TOKENS = tl.constexpr(layout.BLOCK_TOKENS)
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def _rotated(head, rotation, d, SIZE: tl.constexpr):
 
 @triton.jit
 def _keys(table, position, present, head, SIZE: tl.constexpr):
-    """Where these positions' keys start. `head` counts the KV heads of all layers."""
+    """Where these positions' keys start. `head` counts the KV heads of a block's layers."""
     block = tl.load(table + position // BLOCK_TOKENS, present, 0)
     block = tl.multiple_of(block.to(tl.pointer_type(tl.float16)), 16)
     return block + (head.to(tl.int64) * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * SIZE
@@ -97,8 +97,9 @@ def attend(
     oldest, end = tl.maximum(start + first // GROUP - window + 1, 0), start + last // GROUP + 1
     for begin in range(oldest // KEYS * KEYS, end, KEYS):
         position = begin + tl.arange(0, KEYS)
-        keys = _keys(table, position, position < end, layer * KV_HEADS + kv_head, SIZE)[:, None] + d
-        written = (position[:, None] < end) & (d < SIZE)  # the rest of a block holds anything
+        present = (position >= oldest) & (position < end)  # the rest is gone, or holds anything
+        keys = _keys(table, position, present, layer * KV_HEADS + kv_head, SIZE)[:, None] + d
+        written = present[:, None] & (d < SIZE)
         scores = tl.dot(q, tl.load(keys, written, 0.0).to(OPERAND).T, input_precision="ieee")
         distance = start + query // GROUP - position[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))

@@ -9,21 +9,39 @@ void add(float* x, const float* update, float factor, Size count) {
   for (Size at = 0; at < count; at++) x[at] += factor * update[at];
 }
 
-void normalize(const float* x, const float* weight, Size count, float epsilon, float* out) {
+void normalize(const float* x, const float* weight, float offset, Size count, float epsilon, float* out) {
   Floats squares = {};
   for (Size at = 0; at < count; at += kLanes) {
     const Floats values = load_some(x + at, count - at);
     squares = fma(values, values, squares);
   }
   const float scale = 1 / __builtin_sqrtf(total(squares) / count + epsilon);
-  for (Size at = 0; at < count; at++) out[at] = x[at] * scale * weight[at];
+  for (Size at = 0; at < count; at++) out[at] = x[at] * scale * (offset + weight[at]);
 }
 
-// SiLU of one half, times the other.
-void gate(const float* gate, const float* up, Size count, float* out) {
+// The inputs of the sigmoid that makes SiLU, and GELU in its tanh form.
+INLINE Floats silu(Floats x) { return x; }
+INLINE Floats gelu(Floats x) { return 1.59576912f * (x + 0.044715f * x * x * x); }
+
+// The activation of one half, times the other.
+template <Floats Logit(Floats)> void gate(const float* gate, const float* up, Size count, float* out) {
   for (Size at = 0; at < count; at += kLanes) {
     const Floats values = load_some(gate + at, count - at);
-    store_some(out + at, count - at, values / (1 + exp(-values)) * load_some(up + at, count - at));
+    store_some(out + at, count - at, values / (1 + exp(-Logit(values))) * load_some(up + at, count - at));
+  }
+}
+
+void modulate(float* x, const float* factors, Size count) {
+  for (Size at = 0; at < count; at++) x[at] *= factors[at];
+}
+
+void convolve(const float* const* inputs, const float* filter, Size stride, Size taps, Size count, float* out) {
+  for (Size at = 0; at < count; at += kLanes) {
+    const Size left = count - at;
+    Floats sum = load_some(filter + taps * stride + at, left);
+    for (Size tap = 0; tap < taps; tap++)
+      sum = fma(load_some(inputs[tap] + at, left), load_some(filter + tap * stride + at, left), sum);
+    store_some(out + at, left, sum);
   }
 }
 

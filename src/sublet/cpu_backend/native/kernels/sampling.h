@@ -64,21 +64,21 @@ INLINE Size pick(const float* weights, Size count, float floor, double uniform) 
   return token;
 }
 
-Size sample(const Draw& draw, float* weights) {
-  const Size count = draw.count;
-  const float peak = peak_of(draw.logits, count);
+Size sample(const SamplingMetadata& row, float* weights) {
+  const Size count = row.count;
+  const float peak = peak_of(row.logits, count);
   if (peak != peak) return -1;
-  if (draw.temperature == 0) {
+  if (row.temperature == 0) {
     Size token = 0;
-    while (draw.logits[token] != peak) token++;
+    while (row.logits[token] != peak) token++;
     return token;
   }
-  weigh(draw.logits, count, peak, draw.temperature, weights);
+  weigh(row.logits, count, peak, row.temperature, weights);
   float floor = 1e-30f;
-  if (draw.top_k > 0) floor = raise_floor(weights, count, floor, draw.top_k, kByCount);
-  if (draw.top_p < 1)
-    floor = raise_floor(weights, count, floor, draw.top_p * measure(weights, count, floor, kByWeight), kByWeight);
-  return pick(weights, count, most(floor, least(draw.min_p, 1.f)), draw.uniform);
+  if (row.top_k > 0) floor = raise_floor(weights, count, floor, row.top_k, kByCount);
+  if (row.top_p < 1)
+    floor = raise_floor(weights, count, floor, row.top_p * measure(weights, count, floor, kByWeight), kByWeight);
+  return pick(weights, count, most(floor, least(row.min_p, 1.f)), row.uniform);
 }
 
 float log_sum_exp(const float* logits, Size count, float* weights) {

@@ -1,13 +1,16 @@
-"""One set of names for routers and experts, which each family and release spells in its own way.
+"""One set of names for the tensors that each release of transformers spells in its own way.
 
-They are those of Qwen3-MoE on the hub: `mlp.gate`, and `mlp.experts.N.` with `gate_proj`, `up_proj`
-and `down_proj`. A tensor that stacks all of a layer's experts is seen as its slices.
+Routers and experts have those of Qwen3-MoE on the hub: `mlp.gate`, and `mlp.experts.N.` with
+`gate_proj`, `up_proj` and `down_proj`. A tensor that stacks experts is seen as its slices.
+The text part of a vision model has the names that it has alone, and the rest is left out.
 """
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+WRAPPED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -26,8 +29,16 @@ class ExpertTensor(NamedTuple):
     place: tuple[int, slice] | None = None  # in the saved tensor, unless it is all of it
 
 
+def text_prefix(tensor: str) -> str | None:
+    """What stands for `model.` in its name, if it is of a vision model's text part."""
+    return match[1] if (match := WRAPPED.match(tensor)) else None
+
+
 def parts(tensor: str, shape: tuple[int, ...]) -> Iterator[ExpertTensor]:
     """What a saved tensor holds. One that is not understood keeps its name."""
+    if UNSERVED.match(tensor):
+        return
+    tensor = WRAPPED.sub("model.", tensor).removeprefix("language_model.")
     block = BLOCK.fullmatch(tensor)
     mlp, rest = (f"{block[1]}.mlp", block[2]) if block else ("", "")
     if rest in ROUTERS:

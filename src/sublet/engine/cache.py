@@ -1,0 +1,82 @@
+"""Where each layer keeps its cache, in blocks of one size. Every back end lays them out so.
+
+Layers with equal mixers form a group. A block of an attention group holds 16 tokens of several of
+its layers, and the group has as many block tables as it takes to hold them all. A recurrent group's
+state is rows of float32, packed layer by layer into some of the blocks of the model's state.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sublet.allocator.cache.layout import BLOCK_TOKENS, CacheLayout
+from sublet.models.spec import Architecture, Attention, Mixer, Recurrent
+
+MOST_PADDING = 1 / 8  # of a group's layers, that its last table may have room for and not use
+KV_BYTES, STATE_BYTES = 2, 4  # of one value
+
+
+class Span(NamedTuple):
+    """Neighbouring rows of a batch that continue one sequence."""
+
+    start: int
+    rows: int
+    blocks: list[int]  # as in allocator/cache/layout.py
+    # By position, the blocks of a recurrent state: that at `start` is read, and later ones written.
+    states: dict[int, list[int]] = {}  # noqa: RUF012  (never changed)
+
+
+class CacheGroup(NamedTuple):
+    mixer: Mixer
+    per_block: int  # layers, or rows of a state
+    own: slice  # of a sequence's block tables, or of a state's blocks
+    tables: int  # that a sequence has in all groups
+
+    def block_tables(self, span: Span) -> list[list[int]]:
+        return [span.blocks[table :: self.tables] for table in range(self.tables)[self.own]]
+
+    def states(self, span: Span) -> list[tuple[int, list[int]]]:
+        return [(position, blocks[self.own]) for position, blocks in span.states.items()]
+
+
+def cache_groups(architecture: Architecture) -> list[CacheGroup]:
+    """In the order of their first layers."""
+    layers = Counter(layer.mixer for layer in architecture.layers)
+    attention = {mixer: count for mixer, count in layers.items() if isinstance(mixer, Attention)}
+    per_block = max(
+        size
+        for size in range(1, min(attention.values(), default=1) + 1)
+        if all(-count % size <= MOST_PADDING * count for count in attention.values())
+    )
+    widest = max((mixer.cache.width for mixer in attention), default=0)
+    room_bytes = per_block * 2 * BLOCK_TOKENS * widest * KV_BYTES
+    tables = sum(-(-count // per_block) for count in attention.values())
+    groups, used = [], {True: 0, False: 0}
+    for mixer, count in layers.items():
+        cache, each = mixer.cache, per_block
+        if isinstance(cache, Recurrent):
+            count, each = count * cache.rows, max(1, room_bytes // (cache.width * STATE_BYTES))
+        first = used[mixer in attention]
+        end = used[mixer in attention] = first + -(-count // each)
+        groups.append(CacheGroup(mixer, each, slice(first, end), tables))
+    return groups
+
+
+def cache_layout(architecture: Architecture) -> CacheLayout:
+    windows, state_blocks = list[int](), 0
+    for mixer, _, own, _ in cache_groups(architecture):
+        if isinstance(mixer, Attention):
+            windows += [mixer.window or 0] * (own.stop - own.start)
+        else:
+            state_blocks = own.stop
+    return CacheLayout(tuple(windows), state_blocks)
+
+
+def used_bytes(architecture: Architecture, stored_size: Callable[[int], int] = int) -> int:
+    """Of the fullest block, on a back end that stores a head of some size in `stored_size`."""
+    return max(
+        per_block * 2 * BLOCK_TOKENS * mixer.kv_heads * stored_size(mixer.head_size) * KV_BYTES
+        if isinstance(mixer, Attention)
+        else per_block * mixer.cache.width * STATE_BYTES
+        for mixer, per_block, *_ in cache_groups(architecture)
+    )
