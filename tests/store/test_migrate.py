@@ -30,7 +30,7 @@ def definitions(path):
             "SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL "
             "AND tbl_name NOT IN ('alembic_version', 'schema_floor')"
         )
-        return {name: {x.strip(" \t,") for x in re.split(r"\n", sql)} for name, sql in rows}
+        return {name: {x.strip(" \t,") for x in re.split(r"\n|, ", sql)} for name, sql in rows}
 
 
 def snapshot(folder):

@@ -16,7 +16,7 @@ from sqlalchemy import ColumnElement, Connection, case, func, select
 from sublet import limits
 from sublet.store.blobs import Blobs
 from sublet.store.database import Database, new_id, upsert
-from sublet.store.tables.batches import parts
+from sublet.store.tables.batches import batches, parts
 
 MAX_BYTES = 4 * limits.MIB  # unless one line has more
 STORING_S = 3600.0  # content that has not arrived by then never will
@@ -64,7 +64,10 @@ def store(
 ) -> None:
     """It will be removed again, unless `confirm` follows."""
     row = msgspec.structs.asdict(part) | {"discard_at": time.time() + STORING_S}
-    with database.writing(serial=False, durable=False) as connection:
+    with database.writing(durable=False) as connection:
+        owner = select(batches.c.id).filter_by(id=part.owner_id, finished_at=None)
+        if not connection.scalar(owner):  # its parts were discarded, and this one would stay
+            raise Unwanted
         connection.execute(upsert(parts).on_conflict_do_update(["id"], set_=row), row)
     with (scratch / part.id).open("wb") as file:
         file.writelines(content)

@@ -54,7 +54,7 @@ def of_the_database(settings: Settings) -> list[Chore]:
         Chore("old results", 4, old_results.sweep),
         Chore("records", storage.MEASURE_EVERY_S, storage.measure_active),
         Chore("large records", 3600, storage.measure_large),
-        Chore("disk", 2, lambda database, now: _tend_disk(settings), is_local=True),
+        Chore("disk", 2, lambda database, now: _tend_disk(settings, now), is_local=True),
         Chore("invoices", 300, invoices.close_months),
         Chore("responses", 600, responses.sweep),
         Chore("batches", 3600, batches.forget_old),
@@ -62,9 +62,10 @@ def of_the_database(settings: Settings) -> list[Chore]:
     ]
 
 
-def _tend_disk(settings: Settings) -> None:
+def _tend_disk(settings: Settings, now: float) -> None:
     if not settings.database_url:
         sqlite_file.shrink(settings.database_path)
+        sqlite_file.expire_snapshot(settings.database_path, now)
         disk.keep_spare(Path(settings.data))
 
 
