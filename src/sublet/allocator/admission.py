@@ -16,7 +16,7 @@ from sublet.allocator.residency.memory import Item
 from sublet.allocator.slo_tracker import promise
 
 RETRY_EVERY_S, RETRIED = 0.05, 4
-# One that is late already may fill only this share of the pace, as it would keep out timely ones.
+# One that is late already may take only this share of the room, as it would keep out timely ones.
 LATE_MARGIN = 0.5
 
 

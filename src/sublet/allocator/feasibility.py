@@ -15,8 +15,8 @@ from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import RANKS
 
 INFLATION = 1.1  # of every predicted time
-# Several models' steps may fill this share of the pace. Each may have to wait for another's prompt.
-SHARED_PACE = 0.5
+# Several models' steps may fill this share of the time between tokens: each may wait for a prefill.
+SHARED_PERIOD = 0.5
 LEAST_PREFILL_SPEED = 0.05
 # To compare the three sorts of harm, each is put in seconds.
 SLOW_TOKENS, NO_MEMORY_S = 16, 2.0
@@ -80,7 +80,7 @@ class FeasibilityCheck:
         if request.tier == "flex":
             return harm_s
         round_s = INFLATION * sum(_round_s(everyone))
-        # A tenant could otherwise close the device to all others, by asking for a tight pace.
+        # A tenant could otherwise close the device to all others, by asking for a tight TBT.
         tenant = request.instance.tenant
         periods_s = (
             r.tbt_s if r.instance.tenant == tenant else max(r.tbt_s, TBT_S)
@@ -90,7 +90,7 @@ class FeasibilityCheck:
         period_s = min(periods_s, default=math.inf)
         period_s = TBT_S if period_s == math.inf else period_s
         if len({r.instance.runner for r in everyone}) > 1:
-            margin *= SHARED_PACE
+            margin *= SHARED_PERIOD
         harm_s += SLOW_TOKENS * max(0.0, round_s - margin * period_s)
         return harm_s + self._prefill_harm_s(request, others, counts_load, period_s)
 

@@ -24,7 +24,7 @@ ARRIVAL, DUE, DENSITY = attrgetter("arrival_s"), attrgetter("due_s"), attrgetter
 class Ranking(NamedTuple):
     order: list[Request]
     promised: set[Request]  # those that can still earn something
-    budget_s: float  # the longest step that keeps their pace
+    budget_s: float  # the longest step that keeps them on time
 
 
 Policy = Callable[[list[Request], float], Ranking]

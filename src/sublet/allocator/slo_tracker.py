@@ -9,15 +9,15 @@ from sublet.allocator.prediction.lengths import Estimate
 from sublet.allocator.prediction.workflows import Stage, Workflows
 from sublet.allocator.request import Request
 
-# The default SLO is LLM-Mesh's: a first token after a time that grows with the prompt, then a pace.
+# The default SLO is LLM-Mesh's: a first token after a time that grows with the prompt, then a TBT.
 TTFT_RANGE_S = (0.5, 8.0)
 TTFT_TOKENS_PER_S = 512
 TBT_S = 0.25
 # However far ahead of its SLO a stream is, its next token is due within this many of its periods.
 MOST_LEAD_PERIODS = 2
 COVERAGE_ANSWERS = 1000
-# A deadline's pace is this many times what its longest likely answer needs: others will come.
-PACE_MARGIN = 5
+# A deadline is served this many times as fast as its longest likely answer needs: others will come.
+RATE_MARGIN = 5
 # A prompt with a tight deadline may use up this share of its slack before it has its first token.
 WAITING_SHARE = 0.3
 
@@ -121,13 +121,13 @@ def look_ahead(request: Request, now_s: float) -> None:
         request.futile_s = request.due_s + left * (period_s - latency.short_step_s)
         request.gain_tokens = left
     if request.deadline_s < math.inf:
-        request.due_s = min(request.due_s, _paced_due_s(request, left, now_s))
+        request.due_s = min(request.due_s, _deadline_due_s(request, left, now_s))
         request.futile_s = request.deadline_s - (left - 1) * latency.pass_s
         request.gain_tokens = request.stake_tokens + request.prompt_tokens + request.length.median
     request.density = request.gain_tokens / request.rest_s
 
 
-def _paced_due_s(request: Request, left: int, now_s: float) -> float:
+def _deadline_due_s(request: Request, left: int, now_s: float) -> float:
     """Just enough service: the longest likely answer, spread evenly up to the deadline."""
     latency = request.instance.latency
     most = max(1, request.length.bound - request.output_tokens)
@@ -138,7 +138,7 @@ def _paced_due_s(request: Request, left: int, now_s: float) -> float:
         # Steps shorter than usual waste the device, so only the likely length may ask for them.
         room_s = end_s - now_s - latency.long_step_s
         return now_s + max(
-            room_s / most / PACE_MARGIN, min(latency.usual_step_s, SAFETY * room_s / left)
+            room_s / most / RATE_MARGIN, min(latency.usual_step_s, SAFETY * room_s / left)
         )
     soonest_s = now_s + request.next_s
     slack_s = end_s - left * (latency.short_step_s + latency.usual_step_s) / 2 - soonest_s

@@ -8,7 +8,7 @@ each stage of a workflow, set for 8B models on A100s. They carry over to SmolLM2
   about 0.3 s of a busy device, so a minute of overload has some 300 calls.
 - The deadline shrinks with the lengths, to 5 s. That is 7.5 times what a mean call takes alone;
   20 s is about 6.5 times that on an A100.
-- The pace and the time to the first token stay. A step and a mean prompt take 9 and 190 ms here,
+- The TBT and the time to the first token stay. A step and a mean prompt take 9 and 190 ms here,
   against 14 and 100 ms there.
 - Lengths are capped so that every call can meet its SLO on an idle device: the longest prompt
   takes about 1.3 s, and the longest answer 3 s more.

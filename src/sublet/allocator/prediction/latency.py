@@ -16,7 +16,7 @@ FIT_ROUNDS = 300
 SHORT_STEP_PASSES, USUAL_STEP_PASSES = 3, 8
 # The default SLO's time between tokens, less a margin. A slow model's steps may be longer.
 LONG_STEP_S = 0.22
-# With no stream to keep pace for, a slow model's steps grow until its weights hardly count.
+# With no stream to keep on time, a slow model's steps grow until its weights hardly count.
 LONE_STEP_PASSES, LONE_STEP_S = 16, 1.0
 # Steps run over their predicted time, so they are planned this much shorter.
 SAFETY = 0.85

@@ -1,6 +1,6 @@
 """One budget for all that a worker keeps in memory, and what goes first when it runs short.
 
-There are two ledgers, as in LLM-Mesh. The planned one changes as soon as something is decided, and
+There are two accounts, as in LLM-Mesh. The planned one changes as soon as something is decided, and
 admission goes by it. The committed one counts growth when it starts and a release only when it has
 ended, so a load is parked, and a step waits, until the memory that it takes is really free.
 """
