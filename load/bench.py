@@ -1,9 +1,9 @@
 """Runs the benchmarks, saves their rows in load/results, and rewrites the figures of
-docs/benchmarks.md and the README from all that is saved there.
+docs/benchmarks.md, its pages and the README from all that is saved there.
 
 A NAME is that of a part, such as yardstick-1b-int8, or its beginning, such as yardstick. Parts run
-in the order given, and without a NAME all do. One that fails keeps its earlier result, and the rest
-go on.
+in the order given, and without a NAME all do. A result replaces the part's earlier one. A part that
+fails keeps that, and the rest go on.
 """
 
 import argparse
@@ -91,7 +91,7 @@ def run(parts: list[Part], options: argparse.Namespace, root: Path) -> dict[str,
 def print_list(parts: list[Part]) -> None:
     saved = results.load(ROOT)
     for part in parts:
-        last = max(saved.get(part.name, []), key=lambda result: result.date, default=None)
+        last = saved.get(part.name)
         when = f"{last.date} {last.commit}" if last else "never run"
         needs = "idle" if part.needs_idle else ""
         print(f"{part.name:26} {part.minutes:4.1f} min {needs:4}  {when:20} load.{part.command}")

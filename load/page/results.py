@@ -1,4 +1,4 @@
-"""What each part of the suite last measured on each kind of machine: a JSON file for each part."""
+"""What each part of the suite last measured: a JSON file for each part."""
 
 import json
 import platform
@@ -31,9 +31,12 @@ class Machine(msgspec.Struct, frozen=True):
     is_virtual: bool
 
     def __str__(self) -> str:
-        cores = f"{self.cores} {'virtual ' * self.is_virtual}cores of {self.cpu}"
+        return f"{self.processor} and {self.memory_gib} GiB"
+
+    @property
+    def processor(self) -> str:
         features = f" ({', '.join(self.features)})" if self.features else ""
-        return f"{cores}{features} and {self.memory_gib} GiB"
+        return f"{self.cores} {'virtual ' * self.is_virtual}cores of {self.cpu}{features}"
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -48,7 +51,7 @@ class Result(msgspec.Struct, kw_only=True):
     rows: list[Row]
 
 
-Saved = dict[str, list[Result]]  # by part
+Saved = dict[str, Result]  # by part
 
 
 def this_machine() -> Machine:
@@ -81,18 +84,16 @@ def commit() -> str:
 
 def load(root: Path) -> Saved:
     paths = sorted((root / FOLDER).glob("*.json"))
-    return {p.stem: msgspec.convert(json.loads(p.read_text()), list[Result]) for p in paths}
+    return {p.stem: msgspec.convert(json.loads(p.read_text()), Result) for p in paths}
 
 
 def save(root: Path, name: str, result: Result) -> None:
-    """In place of the part's result from the same kind of machine, or else after the others."""
-    by_machine = {each.machine: each for each in [*load(root).get(name, []), result]}
-    text = json.dumps(msgspec.to_builtins([*by_machine.values()]), indent=1, ensure_ascii=False)
+    """In place of the part's earlier result, whatever machine that was from."""
+    text = json.dumps(msgspec.to_builtins(result), indent=1, ensure_ascii=False)
     (root / FOLDER).mkdir(parents=True, exist_ok=True)
     (root / FOLDER / f"{name}.json").write_text(text + "\n")
 
 
 def find(saved: Saved, name: str, key: str) -> Row | None:
-    """From the part's first machine."""
-    rows = saved[name][0].rows if name in saved else []
+    rows = saved[name].rows if name in saved else []
     return next((row for row in rows if row.key == key), None)
