@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 from sublet.platform.tenants import shared_counts
 from sublet.platform.tenants.counts import LocalCounts
@@ -25,10 +26,13 @@ async def gateway(redis):
         await asyncio.wait([task])
 
 
-def test_an_allowance_drains_evenly_and_an_overdraft_is_made_up():
+def test_an_allowance_drains_evenly_and_an_overdraft_is_made_up(monkeypatch):
     async def scenario():
         now = 0
-        counts = LocalCounts(lambda: now)
+        monkeypatch.setattr(
+            f"{LocalCounts.__module__}.time", SimpleNamespace(monotonic=lambda: now)
+        )
+        counts = LocalCounts()
         assert await counts.take("a", 60, 60) == (True, 60)
         assert await counts.take("a", 1, 60) == (False, 60)
         assert await counts.take("b", 1, 60) == (True, 1)

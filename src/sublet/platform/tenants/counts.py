@@ -5,7 +5,6 @@ An allowance is a leaky bucket. It holds a minute's worth, and drains evenly.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 
@@ -34,10 +33,9 @@ class Counts(Protocol):
 class LocalCounts:
     """Of this process alone."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self) -> None:
         self.places: dict[str, set[str]] = defaultdict(set)
         self._buckets: dict[str, tuple[float, float]] = {}  # what was used, and when
-        self._clock = clock
 
     async def take(self, name: str, amount: int, per_minute: int) -> Taken:
         used = self._used(name, per_minute)
@@ -47,7 +45,7 @@ class LocalCounts:
         return Taken(True, used + amount)
 
     def add(self, name: str, amount: int, per_minute: int) -> None:
-        self._buckets[name] = self._used(name, per_minute) + amount, self._clock()
+        self._buckets[name] = self._used(name, per_minute) + amount, time.monotonic()
 
     async def enter(self, name: str, id: str, limit: int) -> bool:
         if len(self.places.get(name, ())) >= limit:
@@ -64,5 +62,5 @@ class LocalCounts:
         pass
 
     def _used(self, name: str, per_minute: int) -> float:
-        used, at = self._buckets.get(name, (0.0, self._clock()))
-        return max(0.0, used - (self._clock() - at) * per_minute / 60)
+        used, at = self._buckets.get(name, (0.0, time.monotonic()))
+        return max(0.0, used - (time.monotonic() - at) * per_minute / 60)
