@@ -15,9 +15,9 @@ from load.rig.rows import Row, compare, within
 @pytest.fixture
 def root(tmp_path):
     """The real pages, with no results."""
-    (tmp_path / "docs").mkdir()
-    for page in writer.PAGES:
-        shutil.copyfile(results.ROOT / page, tmp_path / page)
+    shutil.copytree(results.ROOT / writer.FOLDER, tmp_path / writer.FOLDER)
+    for page in writer.pages(results.ROOT):
+        shutil.copyfile(page, tmp_path / page.relative_to(results.ROOT))
     return tmp_path
 
 
@@ -28,7 +28,9 @@ def save(root, name, *rows, cpu="One"):
 
 
 def pages(root):
-    return [(root / page).read_text() for page in writer.PAGES]
+    """The README, and all the benchmarks' pages as one text."""
+    readme, *others = (page.read_text() for page in writer.pages(root))
+    return ["".join(others), readme]
 
 
 def test_a_target_bounds_the_median_of_the_runs_ratios():
@@ -52,31 +54,33 @@ def test_the_pages_and_plots_come_from_the_saved_rows(root):
     page, readme = pages(root)
     assert r"| a <b> \| c (tokens/s) | 400 | 100 | 4 | at least 3.5: met |" in page
     assert "| 80 | 100 | 0.8 | at most 0.7: **missed** |" in page
-    assert "All figures are from 2 cores of One (AVX2) and 8 GiB." in page
-    assert "| 2030-01-02, `abc1234` |" in page
-    assert "| up to 86% lower | **40**: " in page
-    assert all(f"(`{part.name}`)" in page for part in suite.PARTS)
-    assert "| 16 clients on 16 LoRAs (tokens/s) | 400 | 100 |" in readme
-    assert "| nothing loaded, to the first token (ms) | not measured |" in readme
-    plot = ElementTree.parse(root / writer.PLOTS / "yardstick.svg")
+    assert "2030-01-02" not in page and "abc1234" not in page
+    assert "| up to 86% lower | `cold-starts-trace`: " in page
+    assert [part.name for part in suite.PARTS if page.count(f"(`{part.name}`)") != 1] == []
+    assert "| 16 clients on 16 LoRAs (tokens/s) | 400 | 100 | 2 cores of One (AVX2) |" in readme
+    assert "| nothing loaded, 16 tokens in: the first token (ms) | not measured |" in readme
+    plot = ElementTree.parse(root / writer.FOLDER / "yardstick.svg")
     assert {"a <b> | c", "4", "first token", "1.25"} <= {each.text for each in plot.iter()}
+    plot = ElementTree.parse(root / writer.FOLDER / "published.svg")
+    assert {"ServerlessLoRA: TTFT", "40"} <= {each.text for each in plot.iter()}
 
     writer.write(root)
     assert pages(root) == [page, readme]
     assert [writer.BLOCK.sub("", page) for page in pages(root)] == prose
 
 
-def test_a_part_keeps_its_last_result_from_each_kind_of_machine(root):
-    save(root, "moe", Row("replaced", 1))
-    save(root, "moe", Row("elsewhere", 2), cpu="Another")
-    save(root, "moe", Row("latest", 3))
+def test_a_part_keeps_only_its_last_result_and_a_table_has_one_machine(root):
+    save(root, "ledger-overhead", Row("replaced", 1))
+    save(root, "ledger-overhead", Row("latest", 2), cpu="Another")
+    save(root, "ledger-rate", Row("elsewhere", 3))
+    save(root, "ledger-size", Row("beside it", 4), cpu="Another")
     writer.write(root)
 
     page, _ = pages(root)
-    assert "Machine A has 2 cores of One (AVX2) and 8 GiB." in page
-    assert "Machine B has 2 cores of Another (AVX2) and 8 GiB." in page
-    assert "`abc1234`, machine A |\n| latest | 3 |" in page
-    assert "`abc1234`, machine B |\n| elsewhere | 2 |" in page
+    _, first, second = page.split("Run on 2 cores of ")
+    assert first.startswith("Another (AVX2) and 8 GiB:")
+    assert "| latest | 2 |" in first and "| beside it | 4 |" in first
+    assert second.startswith("One (AVX2) and 8 GiB:") and "| elsewhere | 3 |" in second
     assert "| replaced |" not in page
 
 
