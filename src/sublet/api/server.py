@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import resource
 import socket
@@ -20,6 +21,9 @@ from sublet.settings import Settings
 SPARE_FILES = 256  # for the database, workers, uploads and tokenizers
 TICKS_PER_SWEEP = 10  # uvicorn ticks ten times a second
 LAST_REQUEST_S = 2.0  # at a shutdown, for a connection that has sent nothing yet
+# Left to itself, glibc raises both to the size of the largest block that was freed, and then keeps
+# the memory of a large call for ever. By their numbers in malloc.h:
+MALLOC_OPTIONS = {-3: limits.MIB, -1: 4 * limits.MIB}  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
 
 
 class Connection(HttpToolsProtocol):
@@ -163,6 +167,9 @@ def create_server(settings: Settings) -> Server:
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
     server = create_server(settings)
     gc.freeze()  # or each full collection, which a large body brings on, walks every module
     server.run([listener])
