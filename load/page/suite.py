@@ -53,14 +53,20 @@ PARTS = (
     _case("deltas", "single", "One client", 0.4),
     _case("deltas", "formats", "One format for every matrix", 4, needs_idle=False),
     _case("priority", "dense", "`priority` calls in a flood of `flex` ones", 1.4),
-    _case("priority", "experts", "The same on granite-3.1-1b-a400m-instruct", 2),
+    _case(
+        "priority", "experts", "`priority` calls in a flood, on granite-3.1-1b-a400m-instruct", 2
+    ),
     Part("swapping", "Chats with KV memory for a quarter of them", "swapping", 4.5),
     _case("goodput", "server", "Mixed SLOs at 1.5 times capacity", 8),
-    _case("goodput", "simulator", "The same, simulated", 0.3, needs_idle=False),
+    _case(
+        "goodput", "simulator", "Simulated: mixed SLOs at 1.5 times capacity", 0.3, needs_idle=False
+    ),
     Part("fairness", "Two backlogged tenants", "fairness", 1.6),
+    _case("neighbours", "beside", "A tenant at the corners of the limits, beside a quiet one", 2.8),
+    _case("neighbours", "alone", "Each corner alone", 1, needs_idle=False),
     Part("planning", "Planning a step", "planning", 0.2),
     _case("mesh", "real", "One worker with memory for two of three backbones", 4),
-    _case("mesh", "long", "The same with long answers", 3),
+    _case("mesh", "long", "Three backbones, with long answers", 3),
     _case("mesh", "simulated", "Simulated: 128 models, 4 AMX nodes, 4 A100s", 5, needs_idle=False),
     _case("mesh", "placement", "Simulated: 100,000 functions", 0.3),
     Part("openvino", "OpenVINO", "openvino", 1.1),
@@ -76,7 +82,12 @@ PARTS = (
     _case("cluster_faults", "services", "Every other part killed in turn", 1.3, needs_idle=False),
     _case("cluster_faults", "credit", "Credit for one call", 0.7, needs_idle=False),
     _case("cluster_sizing", "scaling", "Scaling", 1.2),
-    Part("cluster-sizing-scaling-96", "The same", "cluster_sizing --case scaling --users 96", 1.4),
+    Part(
+        "cluster-sizing-scaling-96",
+        "Scaling with more users",
+        "cluster_sizing --case scaling --users 96",
+        1.4,
+    ),
     _case("cluster_sizing", "streams", "Open streams", 3.5),
     _case("cluster_sizing", "soak", "A soak", 11, needs_idle=False),
 )
