@@ -16,7 +16,6 @@ from pathlib import Path
 
 from load.programs import Missing
 from load.services import HOST, Minio, Postgres, Redis, Service
-from sublet.cli.backbones import folder_origin
 from sublet.cli.client import Client
 from sublet.cli.credentials import Credentials
 from sublet.worker.rpc.security import CERTIFICATE_NAME
@@ -191,7 +190,7 @@ def serving(work: Path, backbone: Path, **settings) -> Iterator[Cluster]:
         Cluster(folder, SUBLET_THREADS="1", **settings) as cluster,
     ):
         try:
-            cluster.add_backbone(BACKBONE_NAME, backbone, origin=folder_origin(str(backbone)))
+            cluster.add_backbone(BACKBONE_NAME, backbone)
             yield cluster
         finally:
             (work / "cluster.log").write_text(cluster.log)

@@ -22,7 +22,8 @@ from pathlib import Path
 import psutil
 
 from sublet.cli import builds, lock
-from sublet.cli.client import Client
+from sublet.cli.backbones import folder_origin
+from sublet.cli.client import Client, given
 from sublet.cli.credentials import Credentials
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
@@ -166,8 +167,9 @@ class Server:
         return json.loads(done.stdout)
 
     def add_backbone(self, name, source, **fields) -> dict:
-        """`fields` may be precision, context_tokens, price_input, price_cached and price_output."""
-        builds.build(self.admin, "/admin/backbones", str(source), fields | {"name": name}, _unseen)
+        """As the command does. `fields` are those of POST /admin/backbones."""
+        fields = given(name=name, origin=folder_origin(str(source))) | fields
+        builds.build(self.admin, "/admin/backbones", str(source), fields, _unseen)
         return self.admin.get(f"/admin/backbones/{name}")
 
     def tenant(self, name=None, credit="10", **allowance) -> Tenant:

@@ -363,6 +363,7 @@ def test_the_operator_adds_prices_and_removes_a_backbone(page, server, tiny_llam
     page.get_by_label("Name").fill("second")
     press(page, "Add")
     follow(page, "See the backbones")
+    assert server.admin.get("/admin/backbones/second")["origin"] == tiny_llama.name
     press(row(page, "second"), "Prices")
     confirm(page, "Save", {"Output price": "1.000001"})
     expect(row(page, "second")).to_contain_text("$1.000001")

@@ -56,6 +56,8 @@ def test_the_command_keeps_the_options_that_it_does_not_name(server, tenant, ada
     flags = ["--no-isolated", "--no-slo-strict", "--reset", "backbone", "--slo-tbt-ms", 50]
     assert deploy(*flags) == (False, 600, {"ttft_ms": 300, "tbt_ms": 50}, None)
     assert deploy("--reset", "all", "--slo-ttft-ms", 900) == (False, 60, {"ttft_ms": 900}, None)
+    misspelt = server.cli("deploy", adapter, "--name", "pii", "--reset", "keepalive", tenant=tenant)
+    assert misspelt.returncode and "keep-alive" in misspelt.stderr
 
 
 def test_compression_settings_carry_over_and_a_calibration_file_is_asked_for(
@@ -162,7 +164,7 @@ def test_an_adapter_is_served_with_the_mathematics_that_it_was_trained_with(
 
     stretched = shutil.copytree(tiny_llama, tmp_path / "stretched")
     edit_json(stretched / "config.json", rope_parameters=linear)
-    server.add_backbone("added", stretched, precision="exact")
+    server.add_backbone("added", stretched, precision="exact", origin=tiny_llama.name)
     edit_json(adapter / "config.json", use_cache=False, quantization_config={"load_in_8bit": True})
     assert tenant.deploy(adapter, "f")["backbone"] == "added"
     reply = tenant.openai.completions.create(

@@ -126,6 +126,8 @@ def test_a_backbone_that_carried_over_vouches_for_one_base_model(
     plane, acme, hub, tiny_llama, two_adapters, tmp_path
 ):
     adapter = shutil.copytree(two_adapters[0], tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="ops/Tiny")
+    assert "update --origin" in cause(acme.deploy(adapter, "f"))
     plane.admin.ok("DELETE", "backbones/base")
     hub.add("ops/Tiny-Instruct", tiny_llama)
     body = {"name": "tiny", "source": "ops/Tiny-Instruct"}

@@ -25,7 +25,7 @@ VERSION_COLUMNS = (
     "size_bytes",
     "created_at",
 )
-DEPLOY_FIELDS = ("name", "version", "kind", "status", "size_bytes", "carried_over")
+DEPLOY_FIELDS = ("name", "version", "kind", "status", "size_bytes")
 # The REST field of each option that carries over.
 RESETS = {
     "keep-alive": "keep_alive_s",
@@ -104,6 +104,7 @@ def deploy(
         built = builds.build(as_tenant(), PATH, source, fields, on_progress, hf_token, calibration)
     result = {field: built[field] for field in DEPLOY_FIELDS}
     result |= given(report=built["report"], hint=built["hint"])
+    result |= given(carried_over=built["carried_over"] or None)
     output.result(result, as_json, _summary(built))
 
 

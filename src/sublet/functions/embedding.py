@@ -19,6 +19,7 @@ from sublet.loader.matrix import Floats
 from sublet.store.artifacts import Artifacts, Stored
 from sublet.text import tokenizer_build
 from sublet.text.config import TextConfig
+from sublet.text.tokenizer_settings import apply_settings
 from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
 
 SHORT_TOKENS = (12, 7, 3)
@@ -119,6 +120,7 @@ class Trial:
 def _tokenizer(folder: Path, recipe: Recipe) -> Tokenizer:
     definition = files.read_json(folder / "tokenizer.json", limits.MAX_TOKENIZER_BYTES)
     tokenizer = tokenizer_build.parse(definition)
+    apply_settings(tokenizer, folder)
     tokenizer.decoder = decoders.ByteLevel()  # nothing is ever decoded, so any sort will do
     if recipe.lowercases:
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]

@@ -80,7 +80,11 @@ def check_base(
     if is_named or is_vouched:
         cure = f" That model is --backbone {others[0].name}." if others else ""
         return f"{trained}, but runs on {backbone}, as --backbone said.{cure}"
-    cure = f"Use --backbone {others[0].name}" if others else "Ask the operator to add that model"
+    cure = "Ask the operator to add that model"
+    if others:
+        cure = f"Use --backbone {others[0].name}"
+    elif not (model and model_names.is_telling(model, [])):
+        cure = "Ask the operator to say which model that backbone is (`backbone update --origin`)"
     raise _refusal(
         f"{trained}, and would run on {backbone}, where it may answer badly. {cure}, or give "
         f"--backbone {chosen.name} if you mean it to run there."

@@ -24,7 +24,7 @@ _VERSIONS = select(
     functions.c.name,
     *versions.c["id", "number", "kind", "source", "size_bytes", "isolated", "keep_alive_s"],
     *versions.c["context_tokens", "slo", "report", "options", "declared", "hint", "created_at"],
-    *versions.c["digest", "text", "dimensions"],
+    *versions.c["digest", "dimensions"],
     backbones.c.name.label("backbone"),
     (versions.c.number == functions.c.live_version).label("live"),
 ).select_from(functions.join(versions).outerjoin(backbones))
@@ -71,10 +71,10 @@ class Version(msgspec.Struct, frozen=True):
     hint: str | None
     created_at: float
     digest: str
-    text: str  # a TextConfig, as JSON
     dimensions: int | None
     backbone: str | None
     live: bool
+    text: str = ""  # a TextConfig as JSON. It can be long, so only `live_version` reads it
 
     def chosen(self) -> Options:
         """Its options. For a version from before they were stored, what its other columns show."""
@@ -129,7 +129,7 @@ def exists(connection: Connection, tenant_id: str, name: str) -> bool:
 
 
 def live_version(connection: Connection, tenant_id: str, name: str) -> Version | None:
-    query = _VERSIONS.where(
+    query = _VERSIONS.add_columns(versions.c.text).where(
         functions.c.tenant_id == tenant_id,
         functions.c.name == name,
         versions.c.number == functions.c.live_version,
@@ -210,7 +210,7 @@ def check_room(needed_bytes: int, room_bytes: int) -> None:
 
 
 def _versions(connection: Connection, query: Select[*tuple[Any, ...]]) -> list[Version]:
-    return msgspec.convert(list(connection.execute(query)), list[Version], from_attributes=True)
+    return msgspec.convert(list(connection.execute(query).mappings()), list[Version])
 
 
 def _set_live(connection: Connection, function_id: str, number: int | None) -> None:
