@@ -19,7 +19,7 @@ from sublet.platform.calls.embeddings import pack
 from sublet.store.artifacts import FolderArtifacts
 from sublet.worker.embedding.embedder import Embedder
 from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
-from tests.support.hub import MockHub
+from testbed.hub import MockHub
 
 TEXTS = [[2, 9, 3], [2, *range(4, 20), 3], [2, 30, 31, 3]]
 POOLED = "sentence_embedding = Gather<axis=1>(states, first)"

@@ -15,7 +15,7 @@ from sublet.platform.jobs import jobs
 from sublet.platform.tenants import tenants
 from sublet.protocol.messages import InstanceStatus
 from testbed import folders, models
-from tests.support.hub import MockHub
+from testbed.hub import MockHub
 
 
 def test_versions_switch_pin_and_roll_back(plane, acme, two_adapters):

@@ -11,8 +11,8 @@ from sublet.platform.jobs import jobs
 from sublet.store.tables.functions import versions
 from testbed import finetunes, graphs
 from testbed.folders import edit_json
+from testbed.hub import MockHub
 from tests.support.control import open_plane
-from tests.support.hub import MockHub
 
 SLO = {"ttft_ms": 300, "strict": True}
 
