@@ -66,8 +66,8 @@ class Endpoint(NamedTuple):
         if (last_event.get("usage") or {}).get("completion_tokens") != output_tokens:
             raise RequestFailed(f"{model} did not give {output_tokens} tokens: {last_event}")
         first_text = first_text or ended
-        pace_s = (ended - first_text) / max(1, output_tokens - 1)
-        return Timing(1000 * (first_text - sent), 1000 * pace_s)
+        tpot_s = (ended - first_text) / max(1, output_tokens - 1)
+        return Timing(1000 * (first_text - sent), 1000 * tpot_s)
 
     def closed_loop(
         self,

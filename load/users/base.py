@@ -1,4 +1,4 @@
-"""What all users share: sending calls, and the table of TTFT, pace and goodput for each tier."""
+"""What all users share: sending calls, and the table of TTFT, TBT and goodput for each tier."""
 
 import os
 import random
