@@ -21,6 +21,7 @@ from load.rig.rows import Row, compare, median, within
 from sublet.cli import simulate
 from sublet.simulation import simulator, traces, workload
 from sublet.simulation.workload import WorkloadCall
+from testbed.simulations import KnownLengths
 
 POLICIES = ("goodput", "fcfs", "edf", "shortest")
 LENGTHS_TOLERANCE, SIMULATOR_TOLERANCE = 0.1, 0.15
@@ -58,10 +59,8 @@ def run(serve: servers.Serve, mixes: list[list[WorkloadCall]], policy: str, repe
     return Run(workload.goodput(outcomes), status["latency_error"], status["length_coverage"])
 
 
-def simulated(
-    mixes: list[list[WorkloadCall]], device: simulator.Device, **how: object
-) -> list[int]:
-    return [workload.goodput(simulator.simulate(mix, device, **how)) for mix in mixes]
+def simulated(mixes: list[list[WorkloadCall]], device: simulator.Device, policy: str) -> list[int]:
+    return [workload.goodput(simulator.simulate(mix, device, policy)) for mix in mixes]
 
 
 def policy_rows(label: str, goodputs: Goodputs, mixes: list[list[WorkloadCall]]) -> Iterator[Row]:
@@ -103,7 +102,7 @@ def server_rows(options: argparse.Namespace) -> Iterator[Row]:
     for policy in policies:
         yield compare(
             f"simulated goodput against the server's: {policy} (tokens)",
-            simulated(mixes, device, policy=policy),
+            simulated(mixes, device, policy),
             real[policy].goodput,
             **within(SIMULATOR_TOLERANCE),
         )
@@ -120,12 +119,12 @@ def simulator_rows(options: argparse.Namespace) -> Iterator[Row]:
     capacity = workload.calls_per_s(simulator.simulate(backlog(options), device, "fcfs"))
     yield capacity_row("simulated: ", capacity, options)
     mixes = workloads(options, options.load * capacity)
-    goodputs = {policy: simulated(mixes, device, policy=policy) for policy in policies}
+    goodputs = {policy: simulated(mixes, device, policy) for policy in policies}
     yield from policy_rows("simulated: ", goodputs, mixes)
     yield compare(
         "simulated: goodput against the same policy given true lengths (tokens)",
         goodputs["goodput"],
-        simulated(mixes, device, knows_lengths=True),
+        [workload.goodput(KnownLengths(device).replay(mix)) for mix in mixes],
         at_least=1 - LENGTHS_TOLERANCE,
         key="oracle",
     )

@@ -40,10 +40,10 @@ from sublet.platform.tenants import tenants
 from sublet.protocol.events import Outcome
 from sublet.protocol.requests import Add, Generate, Offer, encode_input, pack_tokens
 from sublet.settings import Settings
-from sublet.store import guards
 from sublet.store.database import Database, new_id
 from sublet.store.migrate import migrate
 from sublet.worker.rpc.client import WorkerClient
+from testbed import guards
 from testbed.server import Server, Tenant
 
 PROMPT = list(range(10, 18))

@@ -58,7 +58,7 @@ def timed(method: Callable, times_ms: list[float]) -> Callable:
 
 
 def run(case: Case, seed: int) -> Run:
-    simulation = simulator.Simulation(simulator.Device(), "goodput", False, {})
+    simulation = simulator.Simulation(simulator.Device())
     scheduler, plans_ms, results_ms = simulation.scheduler, [], []
     scheduler.plan = timed(scheduler.plan, plans_ms)
     scheduler.finished = timed(scheduler.finished, results_ms)

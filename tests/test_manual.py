@@ -8,7 +8,7 @@ import typer
 
 from sublet import limits
 from sublet.cli.main import app
-from sublet.settings import INTERNAL, Settings
+from sublet.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -46,7 +46,7 @@ def test_every_limit_has_a_row_with_its_value():
 def test_every_setting_has_a_row_with_its_default():
     text = (DOCS / "settings.md").read_text()
     rows = dict(re.findall(r"^\| `SUBLET_(\w+)` (.+)$", text, re.MULTILINE))
-    fields = set(Settings.__struct_fields__) - set(INTERNAL)
+    fields = set(Settings.__struct_fields__) - {"worker_addresses"}  # internal
     read_elsewhere = {"config", "admin_key", "metrics_key", "url", "api_key", "hf_token"}
     assert set(map(str.lower, rows)) == fields | read_elsewhere
     for name in fields:

@@ -35,7 +35,7 @@ def commands(command, words):
 
 
 def variables():
-    names = {*settings.Settings.__struct_fields__} - {*settings.BASELINES, *settings.INTERNAL}
+    names = {*settings.Settings.__struct_fields__} - {*settings.BASELINES, "worker_addresses"}
     yield from (f"SUBLET_{name.upper()}" for name in names)
     source = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
     yield from (f"SUBLET_{name}" for name in OTHER_VARIABLES if f'"SUBLET_{name}"' in source)

@@ -20,9 +20,8 @@ SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 DeviceName = Literal["auto", "cpu", "openvino", "cuda", "vllm"]
 
-# Every setting keeps working in later releases, but for these.
+# Every setting keeps working in later releases, but for these and `worker_addresses`.
 BASELINES = ("policy", "preemption", "swapping", "sharing")  # what benchmarks compare with
-INTERNAL = ("worker_addresses",)
 # The file may give these too. They are no fields, so that no worker is handed them.
 KEYS = ("admin_key", "metrics_key")
 
@@ -68,7 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     artifact_cache: str = "64GiB"  # on each node, of what S3 holds
     log_format: Literal["text", "json"] = "text"
     public_url: str | None = None  # where clients reach the gateways
-    # BASELINES and INTERNAL, which any release may change or drop.
+    # BASELINES and an internal one, which any release may change or drop.
     policy: str = "goodput"
     preemption: Literal["layers", "passes"] = "layers"
     swapping: Literal["groups", "blocks", "no-reuse"] = "groups"

@@ -6,11 +6,13 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from sublet.allocator.request import Prompt
 from sublet.allocator.residency.memory import Caps
 from sublet.protocol.slo import Slo
 from sublet.simulation import workload
 from sublet.simulation.simulator import Device, Simulation, simulate
 from sublet.simulation.workload import WorkloadCall
+from testbed.simulations import KnownLengths
 
 DEVICE = Device(yields=30)
 
@@ -39,7 +41,13 @@ def longest_gap_s(outcome):
 
 def run_closed_loops(clients, seconds, weights=None, device=DEVICE, extra=()):
     """Each client sends its call again as soon as it has ended."""
-    simulation = Simulation(device, "goodput", False, weights or {})
+    simulation = Simulation(device)
+    add = simulation.scheduler.add
+
+    def add_with_weight(request, weight, *rest):
+        add(request, (weights or {}).get(request.instance.tenant, weight), *rest)
+
+    simulation.scheduler.add = add_with_weight
     for client in clients:
         simulation.send(client, (replace(client, arrival_s=0.0),) * 1000)
     for one in extra:
@@ -121,7 +129,7 @@ def test_a_batch_takes_few_large_deltas_groups_their_requests_and_starves_none()
     device = DEVICE._replace(
         variant_bytes=300_000_000, costs=DEVICE.costs._replace(variant_multiplies=0)
     )
-    simulation = Simulation(device, "goodput", True, {})
+    simulation = KnownLengths(device)
     for index in range(24):
         simulation.send(call(prompt=1, output=40, function=f"f{index % 8}"))
     sizes, finished = [], simulation.scheduler.finished
@@ -176,12 +184,15 @@ def test_a_tenants_cap_does_not_starve_its_other_function():
 
 
 def test_a_strict_request_counts_what_is_cached():
-    simulation, history = Simulation(DEVICE, "goodput", False, {}), list(range(2010))
-    simulation.send(call(prompt=2000), (), history[:2000])
-    turn = call(prompt=2010, slo=Slo(ttft_ms=500, strict=True))
-    simulation.at(5.0, partial(simulation.send, turn, (), history))
-    while simulation.step():
-        pass
+    class OneChat(Simulation):
+        def request_for(self, call):
+            request = super().request_for(call)
+            request.prompt = Prompt(list(range(call.prompt_tokens)))
+            return request
+
+    simulation = OneChat(DEVICE)
+    turn = replace(call(prompt=2010, slo=Slo(ttft_ms=500, strict=True)), arrival_s=5.0)
+    simulation.replay([call(prompt=2000), turn])
     assert simulation.outcomes[-1].complete
 
 

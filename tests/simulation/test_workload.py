@@ -27,12 +27,11 @@ def test_generated_rows_have_the_means_of_the_azure_trace():
 
 
 def test_the_mix_is_even_in_kinds_and_skewed_in_functions():
-    calls = mix(conversations(5000), calls_per_s=10, tenants=3)
+    calls = mix(conversations(5000), calls_per_s=10)
     kinds = Counter(map(workload.kind, calls))
     assert len(kinds) == 3 and max(kinds.values()) - min(kinds.values()) <= 1
     busiest = Counter(call.function for call in calls).most_common(len(workload.FUNCTIONS) // 10)
     assert sum(count for _, count in busiest) / len(calls) == pytest.approx(0.75, abs=0.03)
-    assert len({call.tenant for call in calls}) == 3
     assert calls[-1].arrival_s == pytest.approx(500, rel=0.01)
     workflows = [call for call in calls if call.workflow]
     assert len({call.workflow.id for call in workflows}) == len(workflows)

@@ -17,8 +17,9 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
-from sublet.store import guards, migrate
+from sublet.store import migrate
 from sublet.store.tables import metadata
+from testbed import guards
 
 TEMPLATE = '''"""{summary}"""
 

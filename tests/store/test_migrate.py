@@ -12,12 +12,13 @@ from sqlalchemy.exc import DBAPIError
 from sublet.errors import InvalidInput, Unavailable
 from sublet.platform.data_folder import prepare
 from sublet.settings import Settings
-from sublet.store import guards, sqlite_file
 from sublet.store import migrate as migrations
+from sublet.store import sqlite_file
 from sublet.store.database import Database
 from sublet.store.migrate import check_schema, migrate
 from sublet.store.tables import metadata
 from sublet.store.tables.ledger import gateways
+from testbed import guards
 from testbed.server import SUBLET
 
 GATEWAY = {"id": "a", "seat": "a", "beats": 0}
@@ -59,7 +60,8 @@ def next_release(tmp_path, monkeypatch):
 def test_the_migration_creates_exactly_the_tables_and_guards(sqlite_template, tmp_path):
     with contextlib.closing(Database(tmp_path / "declared.db")) as new, new.writing() as connection:
         metadata.create_all(connection)
-        guards.install(connection)
+        for statement in guards.statements("sqlite"):
+            connection.exec_driver_sql(statement)
     declared = definitions(tmp_path / "declared.db")
     assert declared.keys() >= metadata.tables.keys()
     assert definitions(sqlite_template) == declared

@@ -36,30 +36,12 @@ class Device(NamedTuple):
     yields: int = 60  # in one pass
 
 
-def simulate(
-    calls: Iterable[WorkloadCall],
-    device: Device,
-    policy: str = GOODPUT,
-    knows_lengths: bool = False,
-    weights: dict[str, float] | None = None,
-) -> list[Outcome]:
-    simulation = Simulation(device, policy, knows_lengths, weights)
-    for call in calls:
-        simulation.at(call.arrival_s, partial(simulation.send, call, call.then))
-    while simulation.step():
-        pass
-    return simulation.outcomes
+def simulate(calls: Iterable[WorkloadCall], device: Device, policy: str = GOODPUT) -> list[Outcome]:
+    return Simulation(device, policy).replay(calls)
 
 
 class Simulation:
-    def __init__(
-        self,
-        device: Device,
-        policy: str = GOODPUT,
-        knows_lengths: bool = False,
-        weights: dict[str, float] | None = None,
-        seed: int = 0,
-    ) -> None:
+    def __init__(self, device: Device, policy: str = GOODPUT) -> None:
         self.now_s = 0.0
         self.outcomes: list[Outcome] = []
         self.memory = Memory(device.memory_bytes)
@@ -67,8 +49,7 @@ class Simulation:
         self.instances = Instances(self.memory, self.swap.forget)
         self.scheduler = by_policy(policy)(self.memory, self.instances, self.swap)
         self.live: dict[Request, tuple[Outcome, list[float], tuple[WorkloadCall, ...]]] = {}
-        self._device, self._knows_lengths, self._weights = device, knows_lengths, weights or {}
-        self._random = random.Random(seed)
+        self._device, self._random = device, random.Random(0)
         pool = BlockPool(device.block_bytes, device.memory_bytes)
         self._model = Item(
             "model", "model", device.model_bytes, pool=pool, latency=Latency(device.costs)
@@ -80,37 +61,36 @@ class Simulation:
         self._passes: dict[StepPlan, tuple[float, int]] = {}  # each one's time, and its yields left
         self._review_s = self._copier_free_s = 0.0
 
+    def replay(self, calls: Iterable[WorkloadCall]) -> list[Outcome]:
+        for call in calls:
+            self.at(call.arrival_s, partial(self.send, call, call.then))
+        while self.step():
+            pass
+        return self.outcomes
+
     def at(self, time_s: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time_s, next(self._numbers), event))
 
-    def request_for(
-        self, call: WorkloadCall, prompt: list[int] | None = None, generated: int = 0
-    ) -> Request:
+    def request_for(self, call: WorkloadCall, generated: int = 0) -> Request:
         number = next(self._numbers)
         return Request(
             str(number),
             self._instance(call),
-            Prompt(prompt or [number] * call.prompt_tokens),
+            Prompt([number] * call.prompt_tokens),
             call.max_tokens,
             self.now_s,
             call.tier,
             call.slo,
             call.workflow,
             output=[0] * generated,
-            known_length=call.output_tokens if self._knows_lengths else None,
         )
 
-    def send(
-        self,
-        call: WorkloadCall,
-        later: tuple[WorkloadCall, ...] = (),
-        prompt: list[int] | None = None,
-    ) -> None:
-        request, times_s = self.request_for(call, prompt), list[float]()
+    def send(self, call: WorkloadCall, later: tuple[WorkloadCall, ...] = ()) -> None:
+        request, times_s = self.request_for(call), list[float]()
         outcome = Outcome(call, self.now_s, times_s)
         try:
             decision = self.scheduler.admission.decide(request, self.now_s)
-            self.scheduler.add(request, self._weights.get(call.tenant, 1.0), self.now_s, decision)
+            self.scheduler.add(request, 1.0, self.now_s, decision)
             self.live[request] = outcome, times_s, later
         except Overloaded:
             self.outcomes.append(outcome)

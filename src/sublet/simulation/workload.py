@@ -97,12 +97,12 @@ def conversations(count: int, seed: int = 0) -> list[Row]:
 
 
 def mix(
-    rows: Sequence[tuple[float, int, int]], calls_per_s: float, seed: int = 0, tenants: int = 1
+    rows: Sequence[tuple[float, int, int]], calls_per_s: float, seed: int = 0
 ) -> list[WorkloadCall]:
     """Streaming, deadline and workflow requests, 1:1:1, with one call for each row.
 
     The rows are in order of arrival. A workflow's later stages take their lengths from the rows
-    that follow its first. JITServe knows no tenants, so there is one unless more are asked for.
+    that follow its first. JITServe knows no tenants, so there is one.
     """
     draw = random.Random(f"mix/{seed}")
     calls: list[WorkloadCall] = []
@@ -111,7 +111,7 @@ def mix(
         [index] = draw.choices(range(len(FUNCTIONS)), POPULARITY)
         call = WorkloadCall(
             **row._asdict(),
-            tenant=f"t{index % tenants}",
+            tenant="t0",
             function=FUNCTIONS[index],
             max_tokens=MAX_TOKENS,
         )

@@ -1,12 +1,12 @@
 """What the database itself refuses, whatever the code above it does.
 
+The revisions carry their own copy of these triggers, and a test checks that against this list.
+
 A list that may grow, such as the kinds of entry, belongs here and not in a CHECK: a revision can
 replace a trigger at once, while SQLite changes a CHECK only by copying its whole table.
 """
 
 from typing import NamedTuple
-
-from sqlalchemy import Connection
 
 APPEND_ONLY = ("entries", "usage_records", "invoices")
 KEPT = (*APPEND_ONLY, "holds", "price_rules")
@@ -81,11 +81,6 @@ GUARDS = [
         "NEW.open_day < OLD.open_day",
     ),
 ]
-
-
-def install(connection: Connection) -> None:
-    for statement in statements(connection.dialect.name):
-        connection.exec_driver_sql(statement)
 
 
 def statements(dialect: str) -> list[str]:
