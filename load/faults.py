@@ -1,8 +1,8 @@
 """Random faults under traffic, and then: is each answer charged once, and each charge answered?
 
 `sublet serve` runs on SQLite, MinIO, Redis and a mock hub. Locust's users call a tiny model,
-streamed or not, while batches, uploaded deploys and deploys from the hub follow one another. Two of
-the four calling tenants live on a few calls' credit at a time. The faults overlap:
+streamed or not, while files, batches, uploaded deploys and deploys from the hub follow one another.
+Two of the four calling tenants live on a few calls' credit at a time. The faults overlap:
 
 kills   SIGKILL for the gateway, the worker, the job process, or one build's or batch's process
 hangs   S3, Redis or the hub answers nothing, for a moment or for longer than its deadlines
@@ -44,6 +44,7 @@ class Background:
     def __init__(self, tenant: Tenant) -> None:
         self.deploys: Counter[str] = Counter()
         self.endings: Counter[str] = Counter()  # of its batches
+        self.files: Counter[bool] = Counter()  # by whether they came back as they were sent
         self._tenant = tenant
 
     def deploy(self, source: Path | str, name: str) -> None:
@@ -52,6 +53,13 @@ class Background:
             self.deploys["ready"] += 1
         except SubletError as error:
             self.deploys[error.code] += 1
+
+    def exchange_a_file(self) -> None:
+        content, call = uuid.uuid4().bytes, self._tenant.call
+        with contextlib.suppress(SubletError):
+            file = call("POST", "/v1/files", files={"file": content}, data={"purpose": "batch"})
+            self.files[self._tenant.download(f"/v1/files/{file['id']}/content") == content] += 1
+            call("DELETE", f"/v1/files/{file['id']}")
 
     def keep_a_batch_running(self) -> None:
         body, call = {"model": "tiny", "prompt": "Hi", "max_tokens": 100}, self._tenant.call
@@ -101,6 +109,7 @@ def fault_rows(
         resources.every(0.5, partial(background.deploy, adapter, "uploaded")),
         resources.every(0.5, partial(background.deploy, HUB_ID, "downloaded")),
         resources.every(0.5, background.keep_a_batch_running),
+        resources.every(0.1, background.exchange_a_file),
         resources.every(2, pay_pocket_money),
     ):
         began_s = time.monotonic()
@@ -113,6 +122,9 @@ def fault_rows(
         "deploys that went live", deploys.pop("ready", 0), receipts.tally(deploys), at_least=1
     )
     yield Row("answers in batches", len(lines), receipts.tally(background.endings), at_least=1)
+    yield none(
+        "files that came back changed", background.files[False], f"of {background.files.total():,}"
+    )
     for kind, is_stream in (("streams", True), ("whole replies", False)):
         finished = sum(bool(each.usage) and each.is_stream == is_stream for each in received)
         yield Row(f"{kind} that were read to their end", finished, at_least=1)
@@ -171,7 +183,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             Fault("S3 hangs", 2, partial(injection.hang, minio, 2, 30)),
             Fault("Redis hangs", 2, partial(injection.hang, redis, 3, 10)),
             Fault("hub hangs", 2, partial(injection.hang, hub, 3, 30)),
-            Fault("full disks", 1.5, partial(injection.fill, server.data)),
+            Fault("full disks", 0.7, partial(injection.fill, server.data)),
         ]
         with injection.small_disk(server.data), server:
             try:
@@ -188,9 +200,7 @@ def _call(server: Server, key: str, received: list[Receipt]) -> Receipt:
 def main() -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument(
-        "--gap", type=float, default=0.45, help="seconds between faults, on average"
-    )
+    parser.add_argument("--gap", type=float, default=0.4, help="seconds between faults, on average")
     parser.add_argument("--users", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

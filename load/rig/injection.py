@@ -27,6 +27,7 @@ DISK_BYTES = 4 << 30  # more than the reserve. Only what is written takes memory
 FULL_S = (0.1, 2.0)
 LONG_SHARE = 0.03  # of hangs: those that outlast the deadlines
 RECOVERY_S = 120
+VICTIM_S = 10  # how long a fault waits for work to harm
 POLL_S = 0.05
 
 
@@ -40,18 +41,22 @@ class Fault(NamedTuple):
 class HangingHub(MockHub):
     def __init__(self) -> None:
         super().__init__()
-        self._answers = threading.Event()
+        self._answers, self._is_asked = threading.Event(), threading.Event()
         self._answers.set()
 
     @contextlib.contextmanager
     def hung(self) -> Iterator[None]:
+        """The block begins once a request is caught, as they are few."""
         self._answers.clear()
+        self._is_asked.clear()
         try:
+            self._is_asked.wait(VICTIM_S)
             yield
         finally:
             self._answers.set()
 
     def finish_request(self, *arguments) -> None:
+        self._is_asked.set()
         self._answers.wait()
         with contextlib.suppress(ConnectionError):  # the client gave up meanwhile
             super().finish_request(*arguments)
@@ -75,7 +80,12 @@ def inject(faults: Sequence[Fault], count: int, gap_s: float, seed: int) -> Coun
 
 
 def kill(server: Server, role: str, draw: random.Random) -> bool:
-    """Every other gateway dies just after a write to the ledger, when a reply may be due."""
+    """Gateways and workers die with calls running.
+
+    Every other gateway does so just after a write to the ledger, when a reply may be due.
+    """
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: role == "jobs" or _worker_status(server).get("running"), VICTIM_S)
     victim = server.child(role)
     if role == "gateway" and draw.random() < 0.5:
         _await_change(server.data / "sublet.db-wal")
@@ -88,7 +98,7 @@ def kill(server: Server, role: str, draw: random.Random) -> bool:
 
 def kill_attempt(server: Server, draw: random.Random) -> bool:
     """The process of one build or batch."""
-    for _ in range(20):
+    for _ in range(2 * VICTIM_S):
         with contextlib.suppress(psutil.NoSuchProcess):
             if attempts := _descendants(server.child("jobs"), depth=3):
                 draw.choice(attempts).kill()
@@ -167,11 +177,19 @@ def _descendants(process: psutil.Process, depth: int) -> list[psutil.Process]:
     return generation
 
 
-def _is_at_work(server: Server, role: str) -> bool:
-    time.sleep(2 * POLL_S)
+def _worker_status(server: Server) -> dict:
+    time.sleep(POLL_S)
     try:
-        if role == "jobs":
-            return bool(_descendants(server.child("jobs"), depth=2))
-        return bool(server.worker_status() if role == "worker" else server.admin.get("/healthz"))
-    except (SubletError, psutil.NoSuchProcess):
+        return server.worker_status() or {}
+    except (SubletError, IndexError):
+        return {}
+
+
+def _is_at_work(server: Server, role: str) -> bool:
+    if role != "jobs":
+        return bool(_worker_status(server))
+    time.sleep(4 * POLL_S)
+    try:
+        return bool(_descendants(server.child("jobs"), depth=2))
+    except psutil.NoSuchProcess:
         return False
