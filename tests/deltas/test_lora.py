@@ -318,6 +318,7 @@ def test_another_backbone_is_told_apart(plain, tiny_llama, tmp_path, edit, messa
 def test_nothing_is_derived_from_a_damaged_backbone(tiny_llama, artifacts, tmp_path):
     folder = models.tiny_adapter(tmp_path / "a", tiny_llama, use_dora=True)
     model, _ = pack_model(tiny_llama, "exact", artifacts, lambda _: None)
+    artifacts.path(model.digest).chmod(0o600)
     with artifacts.path(model.digest).open("r+b") as file:
         file.seek(model.size_bytes // 2)
         file.write(bytes(8))

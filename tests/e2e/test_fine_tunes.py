@@ -20,9 +20,9 @@ from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Variant
 from sublet.models.spec import EMBED, HEAD
 from testbed import folders, models
+from testbed.hub import MockHub
 from testbed.models import VOCAB_SIZE
 from testbed.server import Server, is_gone, wait_until
-from tests.support.hub import MockHub
 
 PROMPT = list(range(10, 50))
 TEMPLATE = "{% for m in messages %}<ask>{{ m['content'] }}{% endfor %}<answer>"

@@ -72,6 +72,17 @@ def test_calls_and_management_go_on_without_s3_and_redis(
     assert len(noisy.openai.files.list().data) == UPLOADS + 1
 
 
+def test_a_warm_adapters_damaged_copy_is_fetched_again(own, tiny_llama, tmp_path):
+    tenant, before = own.tenant(), set((own.data / "cache").iterdir())
+    tenant.deploy(models.tiny_adapter(tmp_path, tiny_llama, seed=3), "f")
+    [path] = set((own.data / "cache").iterdir()) - before
+    right, content = answer(tenant, "f"), path.read_bytes()
+    path.chmod(0o600)
+    path.write_bytes(content[:3000] + b"\x3c" * 2000 + content[5000:])
+    assert answer(tenant, "f") == right
+    assert path.read_bytes() == content
+
+
 def test_a_hung_collector_does_not_keep_a_process_from_ending():
     script = (
         "from opentelemetry import trace; from sublet.worker import tracing; "

@@ -18,8 +18,8 @@ import pytest
 
 from sublet.api.openai import schemas
 from testbed import graphs, models
+from testbed.hub import MockHub
 from testbed.server import Server
-from tests.support.hub import MockHub
 from tests.support.variations import TEXTS, least, variations
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 120))
