@@ -17,8 +17,8 @@ import pytest
 from sublet.cli import builds
 from sublet.errors import SubletError
 from testbed import models
+from testbed.hub import MockHub
 from testbed.server import Server, Tenant, wait_until
-from tests.support.hub import MockHub
 from tests.support.streams import answer
 
 DOCS = Path(__file__).parents[2] / "docs"

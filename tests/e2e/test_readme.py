@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 from testbed import models
+from testbed.hub import MockHub
 from testbed.server import SUBLET, TIMEOUT_S, wait_until
-from tests.support.hub import MockHub
 
 ROOT = Path(__file__).parents[2]
 GREETING = "Kettle & Co. support here!"  # only the example adapter says this

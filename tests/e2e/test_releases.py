@@ -12,8 +12,8 @@ from sublet.cli import builds
 from sublet.errors import SubletError
 from sublet.platform.jobs.jobs import MAX_KILLS
 from testbed import models
+from testbed.hub import MockHub
 from testbed.server import Server, is_gone, wait_until
-from tests.support.hub import MockHub
 from tests.support.streams import LONG_TOKENS, answer, frozen_stream
 
 OPERATORS_TOKEN, TENANTS_TOKEN = "hf_of_the_operator", "hf_of_the_tenant"
@@ -63,6 +63,7 @@ def deploy_artifact(server, tenant, adapter, name):
     before = set((server.data / "artifacts").iterdir())
     tenant.deploy(adapter, name)
     [artifact] = set((server.data / "artifacts").iterdir()) - before
+    artifact.chmod(0o600)  # for a test to damage
     return artifact
 
 

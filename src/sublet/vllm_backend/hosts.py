@@ -1,6 +1,5 @@
 """A worker's vLLM servers: which are up, asleep or next, and the adapters that each has loaded."""
 
-import asyncio
 import hashlib
 import itertools
 import shutil
@@ -15,6 +14,8 @@ from sublet.allocator.residency.memory import Item
 from sublet.allocator.slots import TURN_S, Room, SlotScheduler
 from sublet.protocol.slo import RANKS
 from sublet.settings import Settings
+from sublet.store import bucket
+from sublet.store.pools import Pool
 from sublet.vllm_backend.adapters import LoadedAdapter
 from sublet.vllm_backend.background import BackgroundLoop
 from sublet.vllm_backend.export import Exports
@@ -69,6 +70,10 @@ class Hosts(dict[Key, Host]):
             background,
             flights,
             fail,
+        )
+        # An export may have to fetch a checkpoint's shards.
+        self._writers = Pool(
+            "The store of models", threads=8, share=4, wait_s=600, code=bucket.OUTAGE
         )
         self._without_adapters: set[str] = set()  # models
         self._numbers = itertools.count()
@@ -175,8 +180,8 @@ class Hosts(dict[Key, Host]):
 
         async def start() -> None:
             arguments = (key.model, key.merged, key.tokenizer, server.model_folder)
-            dtype = await asyncio.to_thread(self._exports.write_model, *arguments)
-            modules = await asyncio.to_thread(self._exports.lora_modules, key.model)
+            dtype = await self._writers.run(key.model, self._exports.write_model, *arguments)
+            modules = await self._writers.run(key.model, self._exports.lora_modules, key.model)
             await server.start(dtype, modules if wants_adapters else [])
 
         self._change(host, "starting", start(), "model_loads")
@@ -222,7 +227,9 @@ class Hosts(dict[Key, Host]):
 
         async def load() -> None:
             folder = server.folder / adapter.name
-            await asyncio.to_thread(self._exports.write_adapter, model, variant, folder)
+            await self._writers.run(
+                adapter.instance.tenant, self._exports.write_adapter, model, variant, folder
+            )
             await server.load_adapter(adapter.name)
 
         def loaded(error: BaseException | None) -> None:

@@ -1,3 +1,0 @@
-from testbed.hub import MockHub
-
-__all__ = ["MockHub"]
