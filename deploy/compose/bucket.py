@@ -22,6 +22,8 @@ def main(minio_volume: str, minio_url: str) -> None:
         s3.exceptions.BucketAlreadyExists, s3.exceptions.BucketAlreadyOwnedByYou
     ):
         s3.create_bucket(Bucket=BUCKET)
+    # SeaweedFS makes its first volume now. Parts that came together would race to, and some fail.
+    s3.put_object(Bucket=BUCKET, Key="started", Body=b"1")
     is_copied = s3.list_objects_v2(Bucket=BUCKET, Prefix=COPIED).get("Contents")
     if is_copied or not Path(minio_volume, BUCKET).exists():
         return

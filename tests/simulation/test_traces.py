@@ -23,7 +23,7 @@ def spelled(rows, draw):
             lambda at: at.timestamp(),
         ]
     )
-    count = draw.choice(["{}", " {} ", "{}.0"]).format
+    count = draw.choice(["{}", " {} ", "{}.0", "{:.18e}"]).format
     header = draw.choice([traces.COLUMNS, ("timestamp", "Context Tokens", "generated_tokens")])
     table = [[time(START + timedelta(seconds=s)), count(p), count(o), 'é,"'] for s, p, o in rows]
     table += [[""] * 4] * draw.randrange(3)

@@ -1,99 +1,40 @@
-"""A tenant's calibration file: a conversation on each line, as fine-tuning services take them."""
+"""A tenant's calibration file: JSON records, on lines or in one array, or else plain text."""
 
-import codecs
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import xxhash
 
 from sublet import limits
+from sublet.deltas.records import EXAMPLE, FORMATS, Example, Text, from_record
 from sublet.errors import InvalidInput
-from sublet.loader import files
 
-Conversation = list[dict[str, Any]]
-
-MOST_USED = 4096  # more conversations than any calibration takes
-ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}  # other names for them
-EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, ...]}'
-
-
-class SamplePart(msgspec.Struct):
-    text: str
+MOST_USED = 4096  # more examples than any calibration takes
+PIECE = re.compile(r"\S(?:.{0,2046}\S)?(?!\S)|\S{2048}", re.DOTALL)  # about a sample's tokens
+START_CHARS = 4096  # of a file, which show its kind
+# On any line, so that a title above JSON lines is refused rather than making them all plain text.
+RECORDS = re.compile(r'\A[\s\ufeff]*(\[\s*)?\{|^(\[\s*)?\{\s*"\w+":', re.MULTILINE)
+# Files that were joined have a byte order mark at the start of each.
+BETWEEN_RECORDS = re.compile(r"[\s\ufeff,\[\]]*")
+CONVERT = "Save it as JSON lines, as the to_json() of a Hugging Face dataset does"
 
 
-class Function(msgspec.Struct):
-    name: str
-    arguments: str | dict[str, Any] = "{}"  # as OpenAI writes them, or as transformers does
-
-
-class SampleToolCall(msgspec.Struct):
-    function: Function
-    id: str = ""
-
-    def for_chat(self) -> dict[str, Any]:
-        name, arguments = self.function.name, self.function.arguments
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        return {"id": self.id, "type": "function", "function": {"name": name, "arguments": text}}
-
-
-class Message(msgspec.Struct):
-    role: str
-    content: str | list[SamplePart] | None = None
-    tool_calls: list[SampleToolCall] | None = None
-    tool_call_id: str = ""
-    name: str | None = None
-
-    def for_chat(self) -> dict[str, Any]:
-        """As a call to the server would have it."""
-        role, content = self.role.strip().lower(), self.content or ""
-        message: dict[str, Any] = {
-            "role": ROLES.get(role, role),
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-        }
-        if self.name:
-            message["name"] = self.name
-        if role == "tool":
-            message["tool_call_id"] = self.tool_call_id
-        elif self.tool_calls:
-            message["tool_calls"] = [call.for_chat() for call in self.tool_calls]
-        return message
-
-
-class Line(msgspec.Struct):
-    messages: list[Message]
-
-
-def read_conversations(path: Path) -> list[tuple[int, Conversation]]:
-    """Distinct conversations with their line numbers. Every line is checked.
+def read_conversations(path: Path) -> list[tuple[int, Example]]:
+    """Distinct examples with their line numbers. Every one is checked.
 
     They are shuffled, by their hashes, as a file is often sorted by task.
     """
-    if path.stat().st_size > limits.MAX_CALIBRATION_BYTES:
-        raise refusal(
-            f"is larger than the limit of {limits.MAX_CALIBRATION_BYTES // limits.MIB} MiB. "
-            "A few hundred conversations are enough"
-        )
-    data = path.read_bytes()
-    encoding = json.detect_encoding(data)
-    try:
-        data = data.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        number = error.object[: error.start].count(b"\n") + 1
-        raise refusal("is not Unicode. Save it as UTF-8", number) from None
-    # As bytes, since a string would also split at the separators that JSON allows in its strings.
-    lines = [line.removeprefix(codecs.BOM_UTF8).strip() for line in data.splitlines()]
-    numbers: dict[int, int] = {}
-    for number, line in enumerate(lines, 1):
-        if line:
-            numbers.setdefault(
-                xxhash.xxh3_64_intdigest(repr(_parse(line, number)).encode()), number
-            )
-    if not numbers:
-        raise refusal(f"has no conversations. Each line should be like {EXAMPLE}")
-    chosen = [numbers[key] for key in sorted(numbers)[:MOST_USED]]
-    return [(number, _parse(lines[number - 1], number)) for number in chosen]
+    text = _read_text(path)
+    kept: dict[int, tuple[int, Example]] = {}
+    for number, example in _records(text) if RECORDS.search(text[:START_CHARS]) else _pieces(text):
+        kept.setdefault(xxhash.xxh3_64_intdigest(repr(example).encode()), (number, example))
+        if len(kept) == 2 * MOST_USED:
+            kept = {key: kept[key] for key in sorted(kept)[:MOST_USED]}
+    if not kept:
+        raise refusal(f"has no conversations or text. Each line could be like {EXAMPLE}")
+    return [kept[key] for key in sorted(kept)[:MOST_USED]]
 
 
 def refusal(cause: str, line_number: int | None = None) -> InvalidInput:
@@ -101,20 +42,55 @@ def refusal(cause: str, line_number: int | None = None) -> InvalidInput:
     return InvalidInput(f"{place} calibration file {cause}.", param="calibration")
 
 
-def _parse(line: bytes, number: int) -> Conversation:
-    if len(line) > limits.MAX_CALIBRATION_LINE_BYTES:
-        raise refusal(f"is longer than {limits.MAX_CALIBRATION_LINE_BYTES:,} bytes", number)
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > limits.MAX_CALIBRATION_BYTES:
+        raise refusal(
+            f"is larger than the limit of {limits.MAX_CALIBRATION_BYTES // limits.MIB} MiB. "
+            "A few hundred conversations are enough"
+        )
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith((b"PAR1", b"ARRO", b"\xff\xff\xff\xff", b"\x1f\x8b", b"PK\3\4")):
+        raise refusal(f"is Parquet, Arrow or compressed. {CONVERT}")
     try:
-        messages = msgspec.json.decode(line, type=Line).messages
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise refusal(f"is not like {EXAMPLE}: {error}", number) from None
-    if len(messages) > limits.MAX_MESSAGES:
-        raise refusal(f"has more than {limits.MAX_MESSAGES} messages", number)
-    calls = [call for message in messages for call in message.tool_calls or ()]
-    if files.json_depth([call.function.arguments for call in calls]) > limits.MAX_JSON_DEPTH:
-        raise refusal(f"is nested more than {limits.MAX_JSON_DEPTH} levels deep", number)
-    if any(message.content is None and not message.tool_calls for message in messages):
-        raise refusal("has a message with neither content nor tool_calls", number)
-    if not any(message.content for message in messages):
-        raise refusal("has no message with any text", number)
-    return [message.for_chat() for message in messages]
+        return path.read_text(json.detect_encoding(start))
+    except UnicodeDecodeError as error:
+        number = error.object[: error.start].count(b"\n") + 1
+        raise refusal("is not Unicode. Save it as UTF-8", number) from None
+
+
+def _records(text: str) -> Iterator[tuple[int, Example]]:
+    """One at a time, from a window on the text, so that no record can take much memory."""
+    decoder = json.JSONDecoder(parse_constant=lambda _: None)  # pandas has NaN for what is absent
+    most = limits.MAX_CALIBRATION_LINE_BYTES
+    number, last, end, window, offset = 1, 0, 0, text[: 2 * most], 0
+    while (gap := BETWEEN_RECORDS.match(text, end)) and (start := gap.end()) < len(text):
+        number, last = number + text.count("\n", last, start), start
+        if start - offset > most:
+            window, offset = text[start : start + 2 * most], start
+        try:
+            record, end = decoder.raw_decode(window, start - offset)
+            end += offset
+        except (ValueError, RecursionError) as error:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else "It is too complex"
+            raise refusal(
+                f"does not start a JSON object of up to {most:,} characters ({cause})", number
+            ) from None
+        if end - start > most:
+            raise refusal(f"is longer than {most:,} characters", number)
+        try:
+            example = from_record(record)
+        except InvalidInput as error:
+            raise refusal(error.message, number) from None
+        if example:
+            yield number, example
+
+
+def _pieces(text: str) -> Iterator[tuple[int, Example]]:
+    header = re.split("[,;\t]", text[:START_CHARS].partition("\n")[0].replace('"', "").lower())
+    if len(header) > 1 and FORMATS.keys() & header and all(map(str.isidentifier, header[1:])):
+        raise refusal(f"is a table with a header. {CONVERT}")
+    number, last = 1, 0
+    for piece in PIECE.finditer(text if text.strip("[] \n") else ""):
+        number, last = number + text.count("\n", last, piece.start()), piece.start()
+        yield number, Text("", piece[0])

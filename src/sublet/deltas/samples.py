@@ -7,7 +7,8 @@ from typing import NamedTuple
 from sublet import limits
 from sublet.allocator.cache.layout import CacheLayout
 from sublet.deltas import prompts
-from sublet.deltas.conversations import Conversation, refusal
+from sublet.deltas.conversations import refusal
+from sublet.deltas.records import Conversation, Example, Text
 from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
 from sublet.engine.runner import Engine, Slice, finish
@@ -74,7 +75,7 @@ class Sampler:
         self._end_tokens = set(text.end_tokens)
         self._seeds = itertools.count()
 
-    def collect(self, lines: list[tuple[int, Conversation]], progress: Progress) -> Samples:
+    def collect(self, lines: list[tuple[int, Example]], progress: Progress) -> Samples:
         """Without a file's `lines`, or enough of them to spare, the built-in prompts serve."""
         calibration: Iterator[Sample] = itertools.cycle(self._built_in(prompts.CALIBRATION))
         held_out = self._built_in(prompts.HELD_OUT)
@@ -100,11 +101,19 @@ class Sampler:
             except InvalidInput:  # some templates refuse a system message
                 yield self._encode(user)
 
-    def _from_line(self, number: int, messages: Conversation) -> Sample:
+    def _from_line(self, number: int, example: Example) -> Sample:
         try:
-            return self._encode(messages)
+            return self._from_text(example) if isinstance(example, Text) else self._encode(example)
         except InvalidInput as error:
             raise refusal(f"cannot be used. {error.message.removesuffix('.')}", number) from None
+
+    def _from_text(self, text: Text) -> Sample:
+        """Control tokens count, as trainers' text is often a chat that has been rendered."""
+        tokens = self._tokens(text.prompt + text.completion, framed=True)
+        start = max(len(self._tokens(text.prompt, framed=True)), 1)
+        if not tokens:
+            raise InvalidInput("The tokenizer gives it no tokens.")
+        return self._fitted(tokens[:start], tokens[start:])
 
     def _encode(self, messages: Conversation) -> Sample:
         answer = []
@@ -120,6 +129,9 @@ class Sampler:
             prompt = self._tokens(text, framed=True, plain=True)
         if not prompt:
             raise InvalidInput("The model's chat template gives an empty prompt.")
+        return self._fitted(prompt, answer)
+
+    def _fitted(self, prompt: list[int], answer: list[int]) -> Sample:
         if len(prompt) > 2 * (end := max(self._room // 3, 1)):
             prompt = prompt[:end] + prompt[-end:]
         return Sample((prompt + answer)[: self._room], len(prompt))

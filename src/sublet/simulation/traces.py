@@ -14,7 +14,8 @@ from sublet.simulation.workload import Row
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 NO_HEADER = f"The trace needs a header with each of these once: {', '.join(COLUMNS)}."
-HEADER_CHARS, COUNT_DIGITS, CHARS_SHOWN = 1024, 9, 40
+HEADER_CHARS, CHARS_SHOWN = 1024, 40
+LARGEST_COUNT = 1e9
 LARGEST_TIME = 1e19  # any unit will do, since times are scaled
 
 
@@ -87,10 +88,11 @@ def _seconds(cell: str, where: str) -> float:
 
 
 def _count(cell: str, where: str) -> int:
-    """pandas writes 1024.0 in a column with gaps. "1.000" may be a thousand, so it is refused."""
-    digits = cell.removesuffix(".0")
-    if not digits.isdecimal() or len(digits) > COUNT_DIGITS:
-        raise InvalidInput(
-            f"{where}: {cell[:CHARS_SHOWN]!r} is not a count of tokens. Write it like 1024."
-        )
-    return int(digits)
+    """numpy and pandas write counts as floats. But "1.000" may be a thousand."""
+    with contextlib.suppress(ValueError):
+        count = float(cell)
+        if 0 <= count < LARGEST_COUNT and count.is_integer() and not cell.endswith(".000"):
+            return int(count)
+    raise InvalidInput(
+        f"{where}: {cell[:CHARS_SHOWN]!r} is not a count of tokens. Write it like 1024."
+    )
