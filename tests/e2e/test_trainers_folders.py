@@ -70,6 +70,8 @@ def with_notes(folder, backbone):
 
 def compiled(folder, backbone):
     rename(folder / WEIGHTS, r"^(base_model\.model\.)", r"_orig_mod.\1_orig_mod.")
+    in_full = "_orig_mod.model.layers.1.mlp.down_proj"  # as PEFT saves what "all-linear" found
+    edit_json(folder / CONFIG, target_modules=["q_proj", "k_proj", in_full])
 
 
 def sharded_and_checkpointed(folder, backbone):
@@ -164,6 +166,7 @@ def test_a_full_fine_tune_deploys_from_inside_its_wrappers(scores, tiny_llama, t
     rename(folder / WHOLE, r"(layers\.\d+)", r"\1._checkpoint_wrapped_module")
     rename(folder / WHOLE, r"q_proj", "q_proj.base_layer")
     rename(folder / WHOLE, "^", "module._orig_mod.base_model.model.")
+    edit_json(folder / "config.json", architectures=["FSDPLlamaForCausalLM"])
     (folder / CONFIG).write_text('{"peft_type": "LORA"}')  # which a merge left behind
 
     found = scores(folder, backbone="tiny", compression="none")

@@ -12,6 +12,7 @@ from sublet import limits
 from sublet.deltas.lora_files import is_mlx, open_adapter
 from sublet.deltas.patterns import first_matches
 from sublet.errors import InvalidInput
+from sublet.loader.checkpoint import unwrapped
 from sublet.loader.files import ADAPTER_CONFIG, parse, quoted, read_json
 from sublet.models.spec import Architecture
 
@@ -243,7 +244,7 @@ def _check_init(init: str) -> None:
 def _named(selector: str | list[str], key: str, names: dict[str, str]) -> set[str]:
     """A list names modules by the ends of their paths; a string is a regular expression."""
     if isinstance(selector, list):
-        listed = set(selector)
+        listed = set(map(unwrapped, selector))
         return {name for own, name in names.items() if _tails(own) & listed}
     if selector.lower() == "all-linear":
         return set(names.values()).difference(TABLES)

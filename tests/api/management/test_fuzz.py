@@ -66,7 +66,8 @@ def test_damaged_forms_and_weights(acme, files):
     weights = [
         form(files | {WEIGHTS: damage(rng, files[WEIGHTS], 600)}, name="f") for _ in range(20)
     ]
-    assert len(outcomes(acme, forms + weights)) > 10
+    seen = outcomes(acme, [*forms, *weights, whole])
+    assert None in seen and len(seen) > 10
 
 
 def test_odd_adapter_configs(acme, files):
