@@ -40,7 +40,7 @@ def test_through_sublet_serve(tmp_path, gpt2, adapter):
         added = server.add_backbone("gpt2", gpt2, price_input="2", price_output="3")
         tenant = server.tenant()
         assert added["architecture"] == tenant.deploy(adapter, "f")["backbone"] == "gpt2"
-        with pytest.raises(SubletError, match="without --isolated"):
+        with pytest.raises(SubletError, match="--no-isolated"):
             tenant.deploy(adapter, "f", isolated=True)
         for model in ("f", "gpt2"):
             tenant.openai.completions.create(model=model, prompt=[5, 6, 7], max_tokens=4)
