@@ -5,6 +5,7 @@ calls `connect`, what it prints goes there too, so that the parent can say why i
 """
 
 import contextlib
+import functools
 import logging
 import os
 import resource
@@ -29,6 +30,7 @@ MAX_CAUSE_CHARS = 500
 STDIN, STDOUT, STDERR = range(3)
 
 log = logging.getLogger(__name__)
+_decoder = functools.cache(msgspec.msgpack.Decoder)
 
 
 class Lost(Exception):
@@ -63,7 +65,7 @@ class Channel:
         with contextlib.suppress(OSError, EOFError, msgspec.DecodeError):
             if timeout_s is None or self.has_news(timeout_s):
                 data = self._connection.recv_bytes(self._max_bytes)
-                return msgspec.msgpack.decode(data, type=type)
+                return _decoder(type).decode(data)
         raise Lost
 
     def close(self) -> None:

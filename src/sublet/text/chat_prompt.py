@@ -1,5 +1,6 @@
 """From a chat to the text of its prompt, and to the layout that its answers will have."""
 
+import functools
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from sublet.text.config import TOKEN_ROLES, TextConfig
 from sublet.text.controls import Controls
 from sublet.text.grammar import grammar_of
 from sublet.text.tokenizer import Tokenizer
-from sublet.text.tool_formats import Layout, Thinking
+from sublet.text.tool_formats import Layout, Thinking, ToolCallFormat
 from sublet.text.turns import turn_end
 
 # Besides variables that are ours to set, those that vLLM would take as settings of its own.
@@ -24,10 +25,11 @@ def render(chat: Chat, text: TextConfig, tokenizer: Tokenizer) -> tuple[str, Lay
     dialect = tool_formats.native_dialect(template) or tool_formats.GENERIC
     thinking = _thinking(template, tokenizer)
     # Qwen's markers are tokens of their own without being control tokens.
-    guarded = Controls([*dialect.markers, *RESULT_MARKERS] if chat.involves_tools else [])
+    guarded = _markers(dialect) if chat.involves_tools else None
 
     def plain(value: Any) -> Any:
-        return guarded.hide(tokenizer.controls.hide(value))
+        value = tokenizer.controls.hide(value)
+        return guarded.hide(value) if guarded else value
 
     messages, tools = for_template(chat, template, plain)
     variables = _effort(chat, thinking) | plain(_kwargs(chat, text))
@@ -53,6 +55,11 @@ def render(chat: Chat, text: TextConfig, tokenizer: Tokenizer) -> tuple[str, Lay
         raise InvalidInput(message, param="model")
     # A grammar ends its answers itself, and their strings may hold anything.
     return prompt, replace(layout, grammar=grammar, stop=[] if grammar else list(end.stop))
+
+
+@functools.cache
+def _markers(dialect: ToolCallFormat) -> Controls:
+    return Controls([*dialect.markers, *RESULT_MARKERS])
 
 
 def _thinking(template: str, tokenizer: Tokenizer) -> Thinking | None:

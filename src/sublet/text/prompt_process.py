@@ -13,16 +13,18 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
+from tokenizers import pre_tokenizers
 
 from sublet import limits
 from sublet.sandbox import child, confined, forks
 from sublet.sandbox.child import Channel
-from sublet.text import chat_prompt, grammar
+from sublet.text import chat_prompt, grammar, templates
 from sublet.text.prompt_tasks import EncodeChat, EncodeTexts, GetFraming, Stage
 from sublet.text.tokenizer import Tokenizer
 from sublet.text.tool_formats import Layout
 
 KEPT_BYTES = 32 * limits.MIB  # the most that an idle fork has grown by
+TASKS = msgspec.json.Decoder(EncodeChat | EncodeTexts | GetFraming)
 
 
 class TenantProcess:
@@ -35,7 +37,7 @@ class TenantProcess:
         self._calls.serve(self._answer, cpu_s, cpu_s_per_mib, KEPT_BYTES)
 
     def _answer(self, data: bytes) -> Any:
-        task = msgspec.json.decode(data, type=EncodeChat | EncodeTexts | GetFraming)
+        task = TASKS.decode(data)
         if isinstance(task, GetFraming):
             return self._tokenizer.framing()
         return self._chat(task) if isinstance(task, EncodeChat) else self._texts(task)
@@ -73,9 +75,16 @@ def _load(path: str, offset_bytes: str, size_bytes: str, adds_space: str) -> Tok
         return Tokenizer(file.read(int(size_bytes)), adds_space == str(True))
 
 
+def _warm_up() -> None:
+    """What the libraries set up on first use, so that no fork has to."""
+    pre_tokenizers.ByteLevel().pre_tokenize_str("a")
+    templates.render("{{ messages }}", [], {})
+
+
 if __name__ == "__main__":
     confined.limit_memory(limits.TOKENIZER_MEMORY_BYTES)
     loaded = _load(*sys.argv[1:])
+    _warm_up()
     ctypes.CDLL(None).malloc_trim(0)  # parsing leaves a quarter of the heap free
     gc.freeze()  # or each fork's collector would write to, and so copy, every page of objects
     forks.serve(lambda channel, _: TenantProcess(loaded, channel).serve())
