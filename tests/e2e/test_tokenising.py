@@ -1,6 +1,7 @@
 """From a request's text to its tokens, through `sublet serve`, with tokenizers of tenants' own."""
 
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from sublet.limits import MIB
 from sublet.text.controls import BREAK
 from testbed import models
 from testbed.models import END_ID, PAD, PAD_ID, VOCAB_SIZE
+from tests.support.tokenizers import train
 
 HELLO = [{"role": "user", "content": "Hello there!"}]
 # Each holds the mark that hides the others, so hiding them one by one multiplies a text.
@@ -43,9 +45,9 @@ def chat(tenant, model="base", messages=HELLO, **options):
     return tenant.openai.chat.completions.create(model=model, messages=messages, **options)
 
 
-def complete(tenant, prompt, **options):
+def complete(tenant, prompt, model="base", **options):
     options = {"max_tokens": 6, "temperature": 0} | options
-    return tenant.openai.completions.create(model="base", prompt=prompt, **options)
+    return tenant.openai.completions.create(model=model, prompt=prompt, **options)
 
 
 def test_a_prompt_does_not_end_with_the_end_token(tenant):
@@ -72,6 +74,27 @@ def test_an_end_of_turn_that_is_no_token_ends_a_chat_too(tenant, tmp_path):
     options = {"logit_bias": letters, "temperature": 2, "seed": 1, "max_tokens": 1500}
     [choice] = chat(tenant, "spelled", **options).choices
     assert choice.finish_reason == "stop" and "<#>" not in choice.message.content
+
+
+def test_a_llama_2_tokenizer_without_legacy_gives_the_tokens_of_transformers(
+    tenant, tiny_llama, tmp_path
+):
+    from transformers import AutoTokenizer
+
+    written = train("prepend")
+    models.tiny_adapter(tmp_path, tiny_llama, vocab_size=written.get_vocab_size())
+    written.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tenant.deploy(tmp_path, "llama2")
+    prompt = "the[INST]the user[/INST]the"
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode(prompt)
+    assert expected != written.encode(prompt).ids
+    ours, theirs = (
+        complete(tenant, each, "llama2", echo=True, logprobs=0).choices[0].logprobs
+        for each in (prompt, expected)
+    )
+    assert (ours.tokens, ours.token_logprobs) == (theirs.tokens, theirs.token_logprobs)
 
 
 def test_template_kwargs_reach_the_template_as_text(tenant):

@@ -68,7 +68,7 @@ def test_a_tenants_tokenizers_load_off_the_loop_and_push_out_only_its_own(plane,
         def __init__(self, path):
             loads.append((path.name, threading.current_thread()))
 
-        def fork(self):
+        def hand_over(self):
             return self
 
     class Artifacts:
@@ -81,7 +81,7 @@ def test_a_tenants_tokenizers_load_off_the_loop_and_push_out_only_its_own(plane,
             await pool.run("quiet" if digest == quiet else "busy", model, bool)
 
     preloaded = plane.services.prompts._encoders._loaded
-    wait_until(lambda: any(each.encoder.done() for each in preloaded.values()))
+    wait_until(lambda: any(e.done() and e.result().is_warm for e, _ in [*preloaded.values()]))
     monkeypatch.setattr(encoders, "Encoder", Encoder)
     asyncio.run(main())
     assert [name for name, _ in loads] == [base.text.tokenizer, quiet, *busy, busy[0]]

@@ -141,7 +141,10 @@ def connect() -> Channel:
     """The child's side, once it has its libraries. It then speaks only when it is spoken to."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(STDOUT, STDERR)
-    os.write(STDIN, STARTED)
+    try:
+        os.write(STDIN, STARTED)
+    except ConnectionError:  # the parent has died
+        sys.exit()
     # A copy, so that the socket stays open until the process has its exit status.
     return Channel(os.dup(STDIN))
 

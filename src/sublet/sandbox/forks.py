@@ -57,12 +57,20 @@ class ForkServer:
         return fork
 
 
+def _order(control: socket.socket) -> list[int]:
+    """A channel and files, or nothing once the parent has gone."""
+    try:
+        return socket.recv_fds(control, 1, 1 + MAX_FILES)[1]
+    except ConnectionError:
+        return []
+
+
 def serve(run: Callable[[Channel, list[int]], None]) -> None:
     """The child's side, which must have no threads. A fork runs with its channel and its files."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = child.connect().as_socket()
     os.dup2(child.STDOUT, child.STDIN)  # so that no fork is left with a copy
-    while descriptors := socket.recv_fds(control, 1, 1 + MAX_FILES)[1]:
+    while descriptors := _order(control):
         if os.fork() == 0:
             control.close()
             channel = Channel(descriptors[0])

@@ -17,6 +17,7 @@ from sublet.store.artifacts import Artifacts
 from sublet.text import tokenizer_build
 from sublet.text.chat import template_failed
 from sublet.text.config import TOKEN_ROLES, SamplingChoices, TextConfig
+from sublet.text.controls import Controls
 from sublet.text.tokenizer_settings import apply_settings
 
 # A template may insist on a system message, or forbid one.
@@ -225,7 +226,9 @@ def _sampling(folder: Path, inherited: TextConfig | None) -> dict[str, Any]:
 def _check_rows(tokenizer: Tokenizer, end_tokens: list[int], prompt: str, vocab_size: int) -> None:
     """A spare token past the model's last row does no harm, but one that is needed does."""
     added = tokenizer.get_added_tokens_decoder()
-    needed = {*end_tokens, *(id for id, token in added.items() if token.content in prompt)}
+    spare = {token.content: id for id, token in added.items() if id >= vocab_size}
+    spelled = Controls(spare).found_in(prompt) | (spare.keys() & set(prompt))
+    needed = {*end_tokens, *(spare[content] for content in spelled)}
     if missing := sorted(id for id in needed if id >= vocab_size):
         names = quoted(tokenizer.id_to_token(id) or str(id) for id in missing)
         raise InvalidInput(

@@ -31,7 +31,13 @@ class Controls:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return self._starts.sub(self._broken, value) if isinstance(value, str) else value
 
+    def found_in(self, text: str) -> set[str]:
+        return {found for start in self._starts.finditer(text) if (found := self._at(start))}
+
     def _broken(self, start: re.Match[str]) -> str:
+        return start[0] + BREAK if self._at(start) else start[0]
+
+    def _at(self, start: re.Match[str]) -> str | None:
         text = start.string[start.start() : start.start() + self._longest_chars]
         nearest = self._spellings[bisect.bisect_right(self._spellings, text) - 1]
-        return start[0] + BREAK if text.startswith(nearest) else start[0]
+        return nearest if text.startswith(nearest) else None

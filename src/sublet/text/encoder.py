@@ -29,16 +29,22 @@ class Encoder:
         place = path, index.definition.offset_bytes, index.definition.length, index.adds_space
         self._loaded = ForkServer("sublet.text.prompt_process", *map(str, place))
         self._process = Confined(self._loaded)
+        self.is_warm = False
 
     @property
     def has_changed(self) -> bool:
         """Whether its file has, which a child that starts again would read unchecked."""
         return self._file.has_changed
 
-    def fork(self) -> Self:
-        """One that shares the loaded tokenizer, and waits for none of this one's work."""
+    def warm(self) -> None:
+        """Start the process now, so that the first text does not wait for that."""
+        self.is_warm = True
+        self.encode("Hello", 0, framed=True)
+
+    def hand_over(self) -> Self:
+        """An encoder with this one's process. This one gets a new fork of the loaded tokenizer."""
         other = copy.copy(self)
-        other._process = Confined(self._loaded)
+        self._process, self.is_warm = Confined(self._loaded), False
         return other
 
     def encode(

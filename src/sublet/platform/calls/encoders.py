@@ -55,6 +55,7 @@ class Encoders:
         # The turn lasts as long as the thread's work, which a caller that leaves does not end.
         task = asyncio.create_task(self._run(tenant_id, model, work))
         task.add_done_callback(lambda _: turn.release())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # none may await it
         return await asyncio.shield(task)
 
     async def preload(self, database: Database) -> None:
@@ -71,7 +72,7 @@ class Encoders:
             self._unload(digest)
             shared = await self._load(digest, tenant_id)
         key = tenant_id, digest
-        encoder = self._take(key) or shared.fork()
+        encoder = self._take(key) or shared.hand_over()
         try:
             return await loop.run_in_executor(self._threads, work, encoder)
         finally:
@@ -98,6 +99,16 @@ class Encoders:
             if has_room and digest not in self._loaded:
                 with contextlib.suppress(SubletError, OSError):  # callers are told
                     await self._load(digest, None)
+        for digest in self._of_backbones & self._loaded.keys():
+            with contextlib.suppress(SubletError, OSError):
+                await self._warm(digest)
+
+    async def _warm(self, digest: str) -> None:
+        """Keep a process ready for the next tenant that has none."""
+        if (loaded := self._loaded.get(digest)) and loaded.encoder.done():
+            encoder = loaded.encoder.result()
+            if not encoder.is_warm:
+                await asyncio.get_running_loop().run_in_executor(self._threads, encoder.warm)
 
     async def _load(self, digest: str, tenant_id: str | None) -> Encoder:
         if digest not in self._loaded:
