@@ -201,4 +201,4 @@ def test_an_unknown_family_is_told_of_every_known_one(tenant, tiny_llama, tmp_pa
     with pytest.raises(SubletError) as refusal:
         tenant.deploy(folder, "novel")
 
-    assert all(repr(family) in refusal.value.message for family in FAMILIES)
+    assert all(family in refusal.value.message for family in FAMILIES)
