@@ -226,7 +226,9 @@ def the_longest_echo(neighbour, choose):
         prompt = choose([IDS[WORDS[0]]] * tokens, WORDS[0] * tokens)
         return {"prompt": prompt, "echo": True, "n": limits.MAX_CHOICES}
 
-    neighbour.generate(COMPLETIONS, body(63) | {"stream": choose(True, False)})
+    longest = {"max_tokens": 30, "logit_bias": {IDS[ESCAPED[0]]: 100}}
+    answers = choose({}, longest | {"logprobs": limits.MAX_TOP_LOGPROBS})
+    neighbour.generate(COMPLETIONS, body(63) | answers | {"stream": choose(True, False)})
     neighbour.send("POST", COMPLETIONS, body(750) | {"model": "long"}, status=400)
 
 

@@ -11,7 +11,7 @@ from sublet import limits
 from sublet.api.common.slo import SloFields, WorkflowFields
 from sublet.api.openai.fields import Fields
 from sublet.api.openai.parameters import HARMLESS, NEUTRAL, ServiceTier, scheduling
-from sublet.api.openai.replies import Growing, Json, Reply, Reserve
+from sublet.api.openai.replies import Growing, Json, Reply, Reserve, sliced
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
 from sublet.platform.calls.embeddings import EmbeddingCall, Inputs
@@ -19,7 +19,6 @@ from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 
-NUMBERS_AT_ONCE = 1 << 15  # a few milliseconds' work, and under a megabyte of JSON
 FLOAT_BYTES = 4
 
 
@@ -66,28 +65,17 @@ class EmbeddingReply(Reply):
         reserve(self._inputs * (self.call.model.dimensions or 0) * FLOAT_BYTES)
 
     def whole(self) -> Json:
-        data = Growing([])
-        for rows in self._rows():
-            data.add(rows)
-        return {"data": data.json()} | self._rest()
+        data = Growing([])  # as Python's floats, the vectors would take eight times their memory
+        for row in self._rows():
+            data.add([row])
+        return self._rest() | {"data": data.json()}
 
     def slices(self) -> Iterator[bytes]:
-        """As JSON, the vectors take five times their memory, so they are written as they go."""
-        rows = (msgspec.json.encode(some)[1:-1] for some in self._rows())
-        written = b'{"data":[' + next(rows)
-        for more in rows:
-            yield written
-            written = b"," + more
-        yield written + b"]," + msgspec.json.encode(self._rest())[1:]
+        return sliced(self._rest(), "data", self._rows())
 
-    def _rows(self) -> Iterator[list[Json]]:
-        vectors = self.call.vectors()
-        step = max(1, NUMBERS_AT_ONCE // vectors.shape[1])
-        for start in range(0, len(vectors), step):
-            yield [
-                {"object": "embedding", "index": index, "embedding": self._format(vector)}
-                for index, vector in enumerate(vectors[start : start + step], start)
-            ]
+    def _rows(self) -> Iterator[Json]:
+        for index, vector in enumerate(self.call.vectors()):
+            yield {"object": "embedding", "index": index, "embedding": self._format(vector)}
 
     def _rest(self) -> Json:
         tokens = self.call.usage.input_tokens

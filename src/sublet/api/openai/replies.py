@@ -23,6 +23,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 # LIMIT: the tokens' texts in a reply's log-probabilities, as JSON. Past it, a token is written as
 # `token_id:N`
 MAX_SPELLED_BYTES = 8 * limits.MIB
+SLICE_BYTES = 256 * limits.KIB  # a millisecond or two of work, which other streams wait for
 
 # Counts memory that a call takes and does not pay for. It raises if its tenant holds too much.
 Reserve = Callable[[int], None]
@@ -136,13 +137,16 @@ class ChoicesReply(TextReply):
         """What one output adds to a streamed choice: each piece is a chunk."""
 
     def whole(self) -> Json:
-        request = self.call.request
-        choices = [self.choice(index) for index in range(len(request.prompts) * request.n)]
-        return self._head | {
-            "choices": choices,
-            "usage": self.usage(),
-            "sublet": self.last_report(),
-        }
+        return self._rest() | {"choices": list(self._choices())}
+
+    def slices(self) -> Iterator[bytes]:
+        return sliced(self._rest(), "choices", self._choices())
+
+    def _choices(self) -> Iterator[Json]:
+        return map(self.choice, range(len(self.call.request.prompts) * self.call.request.n))
+
+    def _rest(self) -> Json:
+        return self._head | {"usage": self.usage(), "sublet": self.last_report()}
 
     def events(self, batch: Outputs, is_last: bool) -> bytes:
         """The first chunk says how the call began, and the last one also how it ended."""
@@ -189,6 +193,19 @@ class ChoicesReply(TextReply):
         if not self._options.continuous_usage_stats:
             return {"usage": None}
         return {"usage": _counts(sum(map(len, self.call.prompts)), self._streamed_tokens)}
+
+
+def sliced(rest: Json, field: str, items: Iterator[Json]) -> Iterator[bytes]:
+    """An object with a long list, which is made and encoded only as it is sent."""
+    encoder = msgspec.json.Encoder()
+    written = bytearray(encoder.encode(rest | {field: []}).removesuffix(b"]}"))
+    for index, item in enumerate(items):
+        if len(written) > SLICE_BYTES:
+            yield bytes(written)
+            written.clear()
+        written += b"," if index else b""
+        encoder.encode_into(item, written, -1)
+    yield bytes(written + b"]}")
 
 
 def _counts(input_tokens: int, output_tokens: int) -> Json:
