@@ -64,8 +64,7 @@ tools:
 	@command -v $(firstword $(CXX)) >/dev/null || { \
 	  echo "Sublet needs a C++ compiler to build its kernels. Install one:"; \
 	  echo "  Debian, Ubuntu: sudo apt install g++"; \
-	  echo "  Fedora:         sudo dnf install gcc-c++"; \
-	  echo "  macOS:          xcode-select --install"; exit 1; } >&2
+	  echo "  Fedora:         sudo dnf install gcc-c++"; exit 1; } >&2
 	@$(PYTHON) -c 'import ensurepip, os, sysconfig; \
 	  os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || { \
 	  echo "Sublet needs Python's venv module and headers. Install them:"; \

@@ -24,6 +24,7 @@ MAX_JSON_DIGITS = 400  # of a number in a large body
 MAX_JSON_NODES = 100_000  # arrays, objects and fields, which cost more to parse
 MAX_MESSAGES = 2048
 MAX_PROMPTS = 128
+MAX_PROMPT_TOKENS = 1 << 20  # in all of a call's prompts, unless the context is longer
 MAX_CHOICES = 128  # prompts times n
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARS = 256
@@ -38,7 +39,6 @@ DEFAULT_CONTEXT_TOKENS = 32_768  # unless the model's is shorter or the operator
 # Tools and structured output
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 * MIB  # a call's tools and response format together
-SHARED_SCHEMA_CPU_S = 0.05  # a check that needs more is done again in a process of its own
 SCHEMA_CPU_S = 2.0  # to compile a call's schemas
 MASK_CPU_S = 10.0  # one round of a tenant's masks, with loading a vocabulary
 GRAMMAR_MEMORY_BYTES = 2 * GIB
@@ -61,19 +61,23 @@ MAX_RENDERED_BYTES = 16 * MIB
 TEMPLATE_FUEL = 200_000  # minijinja's steps, and 20 more for each byte of template and messages
 TEMPLATE_CPU_S, TEMPLATE_CPU_S_PER_MIB = 0.05, 0.5
 TEMPLATE_MEMORY_BYTES = 512 * MIB
-MAX_SHARED_CHAT_BYTES = 128 * KIB  # a larger one is rendered in its tenant's own process
-MAX_TENANT_RENDERERS = 16  # such processes that one gateway keeps between calls
 
 # Tokenizers
 MAX_TOKEN_BYTES = 4 * KIB
+MAX_ADDED_TOKENS_BYTES = 8 * MIB
+MAX_END_TOKENS = 256
 TOKENIZER_CPU_S, TOKENIZER_CPU_S_PER_MIB = 0.5, 4.0
 TOKENIZER_MEMORY_BYTES = 2 * GIB
 MAX_LOADED_TOKENIZERS = 8  # by one gateway: of backbones, and as many of functions
+MAX_PROMPT_PROCESSES = 64  # that one gateway keeps between calls
 
 # Deploys
 MAX_NAME_CHARS = 64
 MAX_UPLOAD_BYTES = 256 * GIB
 MAX_UPLOAD_FILES = 1024
+HUB_SILENCE_S = 30
+HUB_STALL_S = 90
+HUB_RETRY_AFTER_S = 300
 MAX_CONFIG_BYTES = 16 * MIB  # any JSON file but the tokenizer
 MAX_TOKENIZER_BYTES = 128 * MIB
 MAX_VOCAB_SIZE = 1 << 20
@@ -98,15 +102,20 @@ MAX_KL = 100  # the loosest limit that a compression may be given
 MAX_FILE_BYTES = 200 * MIB
 MAX_FILE_NAME_CHARS = 255
 MAX_FILES = 10_000  # of one tenant, and in one page of the list
+MAX_TENANT_TRANSFERS = 4  # to or from S3 at once, on one gateway
+TRANSFER_WAIT_S = 60.0
 MAX_FILE_LIFETIME_S = 30 * 86_400
 MAX_BATCH_LINES = 50_000
 MAX_BATCH_ERRORS = 100
 MAX_CUSTOM_ID_CHARS = 512
 MAX_OPEN_BATCHES = 1000  # of one tenant
+BATCH_OVERDRAFT_BYTES = 128 * MIB  # past quota and reserve, to list the unanswered lines
 MAX_METADATA_PAIRS, MAX_METADATA_KEY_CHARS, MAX_METADATA_VALUE_CHARS = 16, 64, 512
 
 # Uploads, builds and swapping stop before they take the last of the disk, which the ledger needs
 DISK_RESERVE_BYTES = 1 * GIB
+DISK_FLOOR_BYTES = 32 * MIB  # under it, calls and changes are refused
+SNAPSHOT_RETENTION_S = 30 * 86_400  # of the database from before a migration
 
 # Management
 MAX_PAGE_ITEMS = 1000
@@ -116,7 +125,9 @@ MAX_ROTATION_GRACE_S = 7 * 86_400
 MAX_KEY_CACHE_S = 4.0  # the longest that a gateway goes by what it last read of a key
 MAX_CHANGES_PER_MINUTE = 6000  # by one tenant, in each scope
 MAX_TENANT_READS = 2  # its GET requests that one gateway works on at once
+MAX_READ_S = 30.0  # of the database
 AUDIT_RETENTION_DAYS = 400
+FREE_RECORD_BYTES = 16 * MIB  # of a tenant's rows, which count against no quota
 MAX_PRICE_RULES = 100_000  # in the price book
 MAX_BALANCE_USD = 9_000_000
 MAX_PRICE_USD = 1_000_000  # per million tokens

@@ -9,6 +9,7 @@ import time
 import msgspec
 import pytest
 
+from sublet import limits
 from sublet.billing.holds import Hold
 from sublet.billing.usage import Usage
 from sublet.errors import Unavailable
@@ -19,7 +20,6 @@ from sublet.platform.batch import (
     inputs,
     line_calls,
     old_results,
-    outputs,
     parts,
     results,
 )
@@ -245,7 +245,7 @@ def test_a_lost_part_and_a_list_with_no_room_do_not_keep_the_rest_back(long, mon
     lost, _ = long.plane.read(parts.of, long.id, "loose")
     long.plane.services.blobs.delete(parts.key(lost.id))
     long.plane.admin.ok("PATCH", "tenants/acme", json={"max_storage_bytes": 0})
-    monkeypatch.setattr(outputs, "OVERDRAFT_BYTES", 1000)
+    monkeypatch.setattr(limits, "BATCH_OVERDRAFT_BYTES", 1000)
     batch, answers, errors = long.publish()
     assert (numbers(answers), [row["error"]["code"] for row in errors]) == ([2], ["result_lost"])
     assert [error["code"] for error in batch["errors"]["data"]] == ["unanswered_not_listed"]

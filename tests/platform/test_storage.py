@@ -24,7 +24,7 @@ def code(response):
 
 
 def test_records_beyond_the_free_ones_fill_the_quota_but_removals_go_on(plane, monkeypatch):
-    monkeypatch.setattr(storage, "FREE_RECORD_BYTES", 5000)
+    monkeypatch.setattr(limits, "FREE_RECORD_BYTES", 5000)
     acme, other = plane.tenant(max_storage_bytes=2000), plane.tenant("other", max_storage_bytes=0)
     file = acme.ok("POST", "files", data={"purpose": "batch"}, files={"file": b"{}"})
     batch = {"input_file_id": file["id"], "endpoint": COMPLETIONS, "completion_window": "24h"}
@@ -42,7 +42,7 @@ def test_records_beyond_the_free_ones_fill_the_quota_but_removals_go_on(plane, m
     acme.ok("POST", f"batches/{made['id']}/cancel")
     assert len(acme.ok("GET", "audit")["data"]) == entries + 1
     other.ok("POST", "keys", json={"name": "needs no quota"})
-    monkeypatch.setattr(storage, "FREE_RECORD_BYTES", 1 << 20)  # as if they had expired
+    monkeypatch.setattr(limits, "FREE_RECORD_BYTES", 1 << 20)  # as if they had expired
     storage.measure_large(plane.database, time.time())
     acme.ok("POST", "keys", json={"name": "more"})
 

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.platform.backups.backup import backup
 from sublet.platform.data_folder import prepare
@@ -83,9 +84,9 @@ def test_the_copy_from_before_a_migration_goes_when_it_is_old_or_in_the_way(sett
     (saved := path.with_name(sqlite_file.SNAPSHOT)).write_bytes(b"rows")
     monkeypatch.setattr(disk, "room_bytes", lambda _: -1)
     sqlite_file.expire_snapshot(path, now)
-    os.truncate(saved, 2 * disk.FLOOR_BYTES)
+    os.truncate(saved, 2 * limits.DISK_FLOOR_BYTES)
     sqlite_file.expire_snapshot(path, now)
     assert not saved.exists()
     saved.touch()
-    sqlite_file.expire_snapshot(path, now + 2 * sqlite_file.SNAPSHOT_RETENTION_S)
+    sqlite_file.expire_snapshot(path, now + 2 * limits.SNAPSHOT_RETENTION_S)
     assert not saved.exists()

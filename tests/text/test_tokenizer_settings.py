@@ -6,6 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.text import tokenizer_build
 from sublet.text.chat import Chat
@@ -108,6 +109,6 @@ def test_many_added_tokens_are_taken_up_to_a_limit(monkeypatch):
     added = {first + n: AddedToken(f"<|audio_{n}|>") for n in range(65_536)}
     tokenizer_build.add_tokens(tokenizer, added, set())
     assert tokenizer.encode("<|audio_65535|>", add_special_tokens=False).ids == [max(added)]
-    monkeypatch.setattr(tokenizer_build, "MAX_ADDED_TOKENS_BYTES", 100_000)
+    monkeypatch.setattr(limits, "MAX_ADDED_TOKENS_BYTES", 100_000)
     with pytest.raises(InvalidInput, match="added tokens are over"):
         tokenizer_build.parse(json.loads(tokenizer.to_str()))

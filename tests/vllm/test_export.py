@@ -103,9 +103,9 @@ def test_a_kept_checkpoint_and_its_adapters_match_peft(tmp_path, artifacts, toke
     assert_alike(models.reference_logprobs(tmp_path / "merged", TOKENS), expected)
     assert_alike(models.reference_logprobs(tmp_path / "bare", TOKENS, tmp_path / "plain"), expected)
 
-    with artifacts.path(passthrough.read_passthrough(model, artifacts).shards[0].digest).open(
-        "ab"
-    ) as file:
+    shard = artifacts.path(passthrough.read_passthrough(model, artifacts).shards[0].digest)
+    shard.chmod(0o600)
+    with shard.open("ab") as file:
         file.write(b"\0")
     with pytest.raises(DamagedArtifact):
         exports.write_model(model, None, tokenizer, tmp_path / "damaged")

@@ -35,9 +35,12 @@ from sublet.store.artifacts import Progress
 
 SOURCE = re.compile(r"([\w.-]{1,96}/[\w.-]{1,96})(?:@(\w[\w./-]{0,127}))?", re.ASCII)
 TOKEN = re.compile(r"[!-~]{1,4096}")
-# LIMIT: the hub may be silent for 30 s on a connection, take 90 s over each MiB, and ask for 300 s
-# of waiting for each file
-DEADLINES = Deadlines(silence_s=30, stall_s=90, asked_s=300, delays_s=(0.1, 0.5, 1, 2, 4, 8))
+DEADLINES = Deadlines(
+    silence_s=limits.HUB_SILENCE_S,
+    stall_s=limits.HUB_STALL_S,
+    asked_s=limits.HUB_RETRY_AFTER_S,
+    delays_s=(0.1, 0.5, 1, 2, 4, 8),
+)
 BRIEF_DEADLINES = Deadlines(silence_s=5, stall_s=8, asked_s=10, delays_s=(0.1, 0.5))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+from sublet import limits
 from sublet.errors import InvalidInput, Unavailable
 from sublet.platform.jobs import staging
 from sublet.platform.tenants import admin_key
@@ -16,7 +17,7 @@ def prepare(settings: Settings) -> str | None:
     """Create or migrate the folder, under its lock. Gives the admin key if it was made just now."""
     try:
         Path(settings.data).mkdir(mode=0o700, parents=True, exist_ok=True)
-        if disk.free_bytes(Path(settings.data)) < disk.FLOOR_BYTES:
+        if disk.free_bytes(Path(settings.data)) < limits.DISK_FLOOR_BYTES:
             staging.remove_scratch(settings)
         if settings.database_url and _is_new(settings.database_url):
             sqlite_file.check_unused(Path(settings.data), "SUBLET_DATABASE_URL's database is empty")

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable
 from pathlib import Path
 
+from sublet import limits
 from sublet.billing import tiers
 from sublet.billing.ledger import Ledger
 from sublet.billing.unsent import UnsentReplies
@@ -27,8 +28,6 @@ from sublet.store.pools import Pool
 
 # How long a stopping gateway waits for the worker's counts of the calls that it cut short.
 SETTLE_S = 3.0
-# LIMIT: A tenant's files on their way to or from S3 at once, on one gateway. Others wait 60 s
-TENANT_TRANSFERS, TRANSFER_WAIT_S = 4, 60.0
 
 log = logging.getLogger(__name__)
 
@@ -109,8 +108,8 @@ def _storage_pool(threads: int) -> Pool:
     return Pool(
         "The server's file store",
         threads=threads,
-        share=TENANT_TRANSFERS,
-        wait_s=TRANSFER_WAIT_S,
+        share=limits.MAX_TENANT_TRANSFERS,
+        wait_s=limits.TRANSFER_WAIT_S,
         code=bucket.OUTAGE,
     )
 

@@ -15,6 +15,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 from sqlalchemy.dialects import sqlite
 
+from sublet import limits
 from sublet.errors import InvalidInput, SubletError, Unavailable
 from sublet.settings import Settings
 from sublet.store import disk
@@ -23,7 +24,6 @@ from sublet.store.prepared import run_on_sqlite
 
 BUSY_TIMEOUT_S = 30.0
 LOOK_UP_S = 5.0
-READ_S = 30.0  # LIMIT: one read of the database, such as a list or a report
 STEPS_PER_LOOK = 100_000  # of SQLite's, between two looks at the clock
 # Some builds of SQLite zero what is deleted, for which the log would need as much room again.
 PRAGMAS = ("foreign_keys = ON", "journal_size_limit = 16777216", "secure_delete = FAST")
@@ -130,7 +130,9 @@ class Database:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        return await self._read_on(self._readers, READ_S, lambda c: query(c, *args, **kwargs))
+        return await self._read_on(
+            self._readers, limits.MAX_READ_S, lambda c: query(c, *args, **kwargs)
+        )
 
     async def scan(self, query: Callable[[Connection], Result]) -> Result:
         """The operator's `read` of whole tables, which may take any time."""

@@ -17,7 +17,6 @@ from sublet.errors import Unavailable
 
 FULL = "disk_full"
 SPARE = "spare"
-FLOOR_BYTES = 32 * limits.MIB  # LIMIT: free disk under which calls and changes are refused
 SPARE_BYTES = 24 * limits.MIB  # less than the floor, or giving it up would let calls in
 WRITE_BYTES = 4 * limits.MIB  # what SQLite's log grows to between two checkpoints
 
@@ -41,7 +40,7 @@ def check_room(needed_bytes: int, room_bytes: float) -> None:
 
 
 def check_floor(data: Path) -> None:
-    if free_bytes(data) < FLOOR_BYTES:
+    if free_bytes(data) < limits.DISK_FLOOR_BYTES:
         raise full()
 
 
@@ -60,7 +59,7 @@ def make_room(data: Path, coming_bytes: int = 0) -> None:
 def keep_spare(data: Path) -> None:
     """Make the spare whole, if the disk can afford it."""
     lacking_bytes = SPARE_BYTES - _spare_bytes(data)
-    if lacking_bytes > 0 and free_bytes(data) - lacking_bytes > 2 * FLOOR_BYTES:
+    if lacking_bytes > 0 and free_bytes(data) - lacking_bytes > 2 * limits.DISK_FLOOR_BYTES:
         block = os.urandom(limits.MIB)  # some file systems would store zeros in no room
         with (data / SPARE).open("ab") as spare:
             for start in range(0, lacking_bytes, len(block)):

@@ -16,7 +16,6 @@ from sublet.store.database import BUSY_TIMEOUT_S, PRAGMAS
 
 SNAPSHOT = "before-migration.db"
 LAST_BACKUP = "last-backup"  # a file with that backup's path
-SNAPSHOT_RETENTION_S = 30 * 86_400  # LIMIT: the copy of the database from before a migration
 HEADER_BYTES = 100
 INCREMENTAL = 2  # of auto_vacuum
 RETRY_S = 0.02
@@ -117,7 +116,7 @@ def snapshot(reader: Connection, path: Path) -> None:
     saved, partial = path.with_name(SNAPSHOT), path.with_name(f"{SNAPSHOT}.partial")
     for older in (saved, partial):
         older.unlink(missing_ok=True)
-    if disk.free_bytes(path.parent) - path.stat().st_size < 2 * disk.FLOOR_BYTES:
+    if disk.free_bytes(path.parent) - path.stat().st_size < 2 * limits.DISK_FLOOR_BYTES:
         log.warning("The disk has no room for %s, so the migration goes on without it.", saved)
         return
     copy(reader, partial)
@@ -129,14 +128,14 @@ def expire_snapshot(path: Path, now: float) -> None:
     """It holds what tenants have deleted since. A large one also gives way to their new files."""
     with contextlib.suppress(FileNotFoundError):
         found = (saved := path.with_name(SNAPSHOT)).stat()
-        is_in_the_way = found.st_size > disk.FLOOR_BYTES and disk.room_bytes(path.parent) < 0
-        if is_in_the_way or found.st_mtime < now - SNAPSHOT_RETENTION_S:
+        is_in_the_way = found.st_size > limits.DISK_FLOOR_BYTES and disk.room_bytes(path.parent) < 0
+        if is_in_the_way or found.st_mtime < now - limits.SNAPSHOT_RETENTION_S:
             saved.unlink()
             log.warning("%s was removed, to give its room back.", saved)
 
 
 def no_room(path: Path) -> Unavailable:
-    cure = f"Free {disk.FLOOR_BYTES >> 20} MiB there, which is enough to start and to delete"
+    cure = f"Free {limits.DISK_FLOOR_BYTES >> 20} MiB there, which is enough to start and to delete"
     return Unavailable(f"The disk of {path} is full, and has no spare. {cure}.", code=disk.FULL)
 
 

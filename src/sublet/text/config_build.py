@@ -22,8 +22,6 @@ from sublet.text.tokenizer_settings import apply_settings
 
 # A template may insist on a system message, or forbid one.
 TRIAL_ROLES = (["user"], ["system", "user", "assistant", "user"])
-# LIMIT: a model's end tokens
-MAX_END_TOKENS = 256
 
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
@@ -57,7 +55,9 @@ class TokenizerConfig(Struct):
 
 
 class EndTokens(Struct):
-    eos_token_id: TokenId | Annotated[list[TokenId], Meta(max_length=MAX_END_TOKENS)] | None = None
+    eos_token_id: (
+        TokenId | Annotated[list[TokenId], Meta(max_length=limits.MAX_END_TOKENS)] | None
+    ) = None
 
 
 class ModelType(Struct):

@@ -17,8 +17,6 @@ from sublet.text.detokenizer import TokenizerIndex
 
 Json = dict[str, Any]
 
-# LIMIT: the text of a tokenizer's added tokens together
-MAX_ADDED_TOKENS_BYTES = 8 * limits.MIB
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary writes visible bytes as themselves, and the others from U+0100 upwards.
@@ -66,8 +64,13 @@ def add_tokens(tokenizer: Tokenizer, tokens: dict[int, AddedToken], controls: se
 
 def _check_added(contents: Iterable[str]) -> None:
     """Their matcher takes many times their size."""
-    if sum(len(content.encode(errors="replace")) for content in contents) > MAX_ADDED_TOKENS_BYTES:
-        raise InvalidInput(f"The added tokens are over {MAX_ADDED_TOKENS_BYTES:,} bytes together.")
+    if (
+        sum(len(content.encode(errors="replace")) for content in contents)
+        > limits.MAX_ADDED_TOKENS_BYTES
+    ):
+        raise InvalidInput(
+            f"The added tokens are over {limits.MAX_ADDED_TOKENS_BYTES:,} bytes together."
+        )
 
 
 def pack_tokenizer(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from sublet import system
+from sublet import limits, system
 from sublet.billing import journal, verify
 from sublet.errors import Conflict, InvalidInput, SubletError, Unavailable
 from sublet.platform.backups.manifest import ARTIFACTS, BLOBS, DATABASE, JOURNAL, Manifest
@@ -68,7 +68,7 @@ def _check_room(settings: Settings, manifest: Manifest) -> None:
     data = Path(settings.data)
     names = [DATABASE] if settings.s3_url else manifest.files
     coming_bytes = sum(manifest.files[n].size_bytes for n in names if not (data / n).exists())
-    if disk.free_bytes(data) < (needed_bytes := coming_bytes + disk.FLOOR_BYTES):
+    if disk.free_bytes(data) < (needed_bytes := coming_bytes + limits.DISK_FLOOR_BYTES):
         message = f"No space for the restore: the disk of {data} needs {needed_bytes:,} free bytes."
         raise Unavailable(message, code=disk.FULL)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, exists, func, select, tuple_
 
+from sublet import limits
 from sublet.errors import Unavailable
 from sublet.platform.batch import files, parts
 from sublet.platform.batch.batches import Batch
@@ -58,10 +59,9 @@ def _check_disk(settings: Settings, database: Database, batch: Batch) -> None:
     query = select(func.sum(func.length(results.c.content))).where(results.c.batch_id == batch.id)
     with database.reading() as connection:
         size_bytes = connection.scalar(query)
-    if size_bytes and size_bytes + disk.FLOOR_BYTES > disk.free_bytes(Path(settings.data)):
-        message = (
-            f"Its results need {size_bytes + disk.FLOOR_BYTES:,} free bytes in {settings.data}."
-        )
+    need_bytes = (size_bytes or 0) + limits.DISK_FLOOR_BYTES
+    if size_bytes and need_bytes > disk.free_bytes(Path(settings.data)):
+        message = f"Its results need {need_bytes:,} free bytes in {settings.data}."
         raise Unavailable(message, code=disk.FULL)
 
 

@@ -26,8 +26,6 @@ from sublet.platform.services import Services
 from sublet.store import disk
 from sublet.store.database import new_id
 
-# LIMIT: how far the list of a batch's unanswered lines may pass the quota and the reserve
-OVERDRAFT_BYTES = 128 * limits.MIB
 # A list this short is written even on a full disk, unless its tenant could make many more.
 SHORT_LIST_BYTES, FEW_BATCHES = 2 * limits.MIB, 64
 
@@ -112,7 +110,7 @@ class Outputs:
             are_few = batches.count_open(connection, self._batch.tenant_id) <= FEW_BATCHES
         is_short = size_bytes <= SHORT_LIST_BYTES and are_few
         most_bytes = left.quota_bytes if is_short else min(left)
-        return size_bytes <= most_bytes + OVERDRAFT_BYTES
+        return size_bytes <= most_bytes + limits.BATCH_OVERDRAFT_BYTES
 
     def _write(self, after: int, rows: Iterable[Row]) -> None:
         group: list[Row] = []

@@ -21,8 +21,6 @@ PRELOAD_EVERY_S = 1.0
 # So a few copies serve most of the functions that bring one.
 PRELOADED_OF_FUNCTIONS = 3
 THREADS = 256  # each serves one tenant, and mostly waits for that tenant's process
-# LIMIT: processes that one gateway keeps between calls, one for each tenant and tokenizer
-MAX_PROMPT_PROCESSES = 64
 
 Result = TypeVar("Result")
 
@@ -79,7 +77,7 @@ class Encoders:
             if digest in self._loaded:
                 expiry = loop.call_later(model.target.keep_alive_s, self._take, key)
                 self._kept[key] = Kept(encoder, expiry)
-            if len(self._kept) > MAX_PROMPT_PROCESSES:
+            if len(self._kept) > limits.MAX_PROMPT_PROCESSES:
                 self._take(next(iter(self._kept)))
 
     def _take(self, key: tuple[str, str]) -> Encoder | None:

@@ -13,9 +13,6 @@ from sublet.text.encoder import Encoder, Framing
 from sublet.text.prompt_tasks import EncodeTexts
 from sublet.text.tool_formats import PLAIN, Layout
 
-# LIMIT: tokens in all the prompts of a call, unless the model's context is longer
-MAX_PROMPT_TOKENS = 1 << 20
-
 Prompt = Chat | str | list[int]
 Inputs = list[str] | list[list[int]]  # of a call for embeddings
 
@@ -33,7 +30,7 @@ class Prompts:
         """Each prompt's tokens, and the answers' layout, which only a chat has. It comes alone."""
         if isinstance(chat := prompts[0], Chat):
             return await self._prepare_chat(tenant_id, model, chat)
-        most = max(MAX_PROMPT_TOKENS, model.context_tokens)
+        most = max(limits.MAX_PROMPT_TOKENS, model.context_tokens)
         encoded = await self._encode(tenant_id, model, prompts, most, closed=False)
         checked = [_checked(model, tokens, "prompt") for tokens in encoded]
         _check_total(checked, most, "prompt")

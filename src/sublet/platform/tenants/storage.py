@@ -20,8 +20,6 @@ from sublet.store.tables.jobs import jobs
 from sublet.store.tables.row_sizes import row_sizes
 from sublet.store.tables.tenancy import audit_log, keys, tenants
 
-# So that a tenant whose files fill its quota, or whose neighbour's fill the disk, can still work.
-FREE_RECORD_BYTES = 16 * limits.MIB  # LIMIT: a tenant's records that do not count in its quota
 ROW_BYTES = 400  # of a record's fixed columns and indexes
 MEASURE_EVERY_S = 60.0
 
@@ -95,7 +93,7 @@ def _measure(database: Database, tenant_ids: Iterable[str]) -> None:
     for id in tenant_ids:
         with database.reading() as connection:
             total_bytes = sum(_sum(connection, owner == id, texts) for owner, texts in _RECORDS)
-            size_bytes = max(0, total_bytes - FREE_RECORD_BYTES)
+            size_bytes = max(0, total_bytes - limits.FREE_RECORD_BYTES)
             if size_bytes == _counted_records(connection, id):
                 continue
         with database.writing() as connection:
