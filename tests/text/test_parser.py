@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet.text.parser import MAX_ANSWER_CALLS, Parser
+from sublet import limits
+from sublet.text.parser import Parser
 from sublet.text.tool_formats import (
     GRANITE,
     HERMES,
@@ -127,8 +128,8 @@ def test_json_is_followed_only_as_far_as_its_tokens_pay_for():
 
 def test_calls_past_the_limit_are_text():
     call = f"<tool_call>{G}"
-    *calls, rest = parse(HERMES, call * (MAX_ANSWER_CALLS + 2))
-    assert (calls, rest) == (EMPTY * MAX_ANSWER_CALLS, ("text", call * 2))
+    *calls, rest = parse(HERMES, call * (limits.MAX_ANSWER_CALLS + 2))
+    assert (calls, rest) == (EMPTY * limits.MAX_ANSWER_CALLS, ("text", call * 2))
 
 
 FRAGMENTS = [*'{}[]",:;\\ \nfé<', F, G, F[:27], '"name"', '"f"', '"arguments"', *THINKING[0]]

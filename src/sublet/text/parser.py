@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from sublet import limits
 from sublet.text.tool_formats import ARGUMENTS, CALL_ID, MISTRAL_NAMED, Layout, ToolCallFormat
 
 # A "call" piece holds a tool's name, and the "arguments" pieces after it are that call's.
@@ -22,8 +23,6 @@ MARK = re.compile(f"[{re.escape(MARKS)}]")
 # A step reads one mark of JSON or skips one space. A tenant's own token can hold thousands, so
 # tokens earn steps, many times what real ones need. With none left, nothing more is looked for.
 FIRST_STEPS, STEPS_PER_TOKEN, STEPS_PER_CALL = 1024, 16, 32
-# LIMIT: tool calls that are read in one answer, sound or not; what follows them is text
-MAX_ANSWER_CALLS = 256
 
 
 class Piece(NamedTuple):
@@ -105,7 +104,7 @@ class Parser:
             yield from self._calls(dialect, opener)
 
     def _may_call(self) -> bool:
-        return self._attempts < MAX_ANSWER_CALLS and self._steps >= 0
+        return self._attempts < limits.MAX_ANSWER_CALLS and self._steps >= 0
 
     def _calls(self, dialect: ToolCallFormat, opener: str) -> Reading[None]:
         """What turns out to be no call of a known tool is text, unless it was only cut short."""

@@ -21,8 +21,6 @@ CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS = ENDPOINTS = (
     "/v1/responses",
     "/v1/embeddings",
 )
-# LIMIT: a line's vectors as float32, or its echo times `n`: its result is held whole
-MAX_LINE_MEMORY_BYTES = 24 * limits.MIB
 
 
 def reply_to(services: Services, caller: Caller, url: str, fields: Json, id: str) -> Reply:
@@ -60,8 +58,8 @@ async def answer(services: Services, caller: Caller, url: str, body: bytes, id: 
 
 
 def _fit_line(size_bytes: int) -> None:
-    if size_bytes > MAX_LINE_MEMORY_BYTES:
+    if size_bytes > limits.MAX_LINE_RESULT_BYTES:
         raise InvalidInput(
-            f"The vectors or the echo of a batch's line may have {MAX_LINE_MEMORY_BYTES:,} bytes. "
+            f"The vectors or the echo of a batch's line may have {limits.MAX_LINE_RESULT_BYTES:,} bytes. "
             "Split it into several lines."
         )

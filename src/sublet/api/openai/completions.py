@@ -25,7 +25,6 @@ from sublet.protocol.messages import Output
 from sublet.protocol.sampling import Logprobs
 from sublet.text.detokenizer import Detokenizer
 
-MAX_ECHO_BYTES = 32 * limits.MIB  # LIMIT: with `echo`, a completion's prompts as JSON, times `n`
 DECODED_AT_ONCE = 256  # tokens
 LOGPROBS_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -149,7 +148,7 @@ class CompletionReply(ChoicesReply):
 
     def _echo_all(self) -> list[Echo]:
         """A text comes back as it was sent. Tokens are decoded only as far as there is room."""
-        echoes, room_bytes = [], MAX_ECHO_BYTES // self.call.request.n
+        echoes, room_bytes = [], limits.MAX_ECHO_BYTES // self.call.request.n
         for prompt in self.call.request.prompts:
             json, chars = Growing(""), 0
             for text in (
@@ -159,7 +158,7 @@ class CompletionReply(ChoicesReply):
                 chars += len(text)
                 if len(json) > room_bytes:
                     raise InvalidInput(
-                        f"With echo, the prompts times n may have {MAX_ECHO_BYTES:,} bytes. Leave "
+                        f"With echo, the prompts times n may have {limits.MAX_ECHO_BYTES:,} bytes. Leave "
                         "echo out, or ask for fewer choices or prompts.",
                         param="echo",
                     )

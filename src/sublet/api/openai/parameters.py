@@ -12,7 +12,6 @@ from sublet.platform.calls.requests import Request
 from sublet.protocol.slo import Tier, Workflow
 from sublet.text.config import SamplingChoices
 
-MAX_STOP_TOKENS = 256  # LIMIT: tokens in `stop_token_ids`
 RANDOM_SEED = -1  # to llama.cpp and its clients
 
 # These cannot change an answer.
@@ -87,7 +86,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 TokenText = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
 StopTokens = Annotated[
-    list[Annotated[int, Meta(ge=0, lt=1 << 31)]], Meta(max_length=MAX_STOP_TOKENS)
+    list[Annotated[int, Meta(ge=0, lt=1 << 31)]], Meta(max_length=limits.MAX_STOP_TOKENS)
 ]
 Biases = dict[TokenText, Annotated[float, Meta(ge=-100, le=100)]]
 Metadata = Annotated[

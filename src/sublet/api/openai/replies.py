@@ -20,9 +20,6 @@ from sublet.text.chat import Json as Json
 from sublet.text.detokenizer import Vocabulary
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
-# LIMIT: the tokens' texts in a reply's log-probabilities, as JSON. Past it, a token is written as
-# `token_id:N`
-MAX_SPELLED_BYTES = 8 * limits.MIB
 SLICE_BYTES = 256 * limits.KIB  # a millisecond or two of work, which other streams wait for
 
 # Counts memory that a call takes and does not pay for. It raises if its tenant holds too much.
@@ -172,7 +169,7 @@ class ChoicesReply(TextReply):
 
     def spell(self, token: int) -> tuple[str, bytes | None]:
         """A token's text and bytes. A model's own can be long enough to make gigabytes of these."""
-        if self._spelled_bytes > MAX_SPELLED_BYTES:
+        if self._spelled_bytes > limits.MAX_SPELLED_BYTES:
             return f"token_id:{token}", None
         spelling = self.vocabulary.spelling(token)
         try:
