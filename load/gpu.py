@@ -28,10 +28,11 @@ import numpy as np
 
 from load.rig import report
 from load.rig.rows import Row, compare
-from sublet.allocator.cache.blocks import blocks_for
+from sublet.allocator.cache.layout import blocks_for
 from sublet.allocator.cache.swap import Run
 from sublet.cpu_backend.ops import NativeOps
-from sublet.engine.runner import Engine, LoadedVariant, Slice, finish
+from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.engine.step import Slice, finish
 from sublet.errors import SubletError
 from sublet.gpu_backend.probe import Gpu, find_gpu
 from sublet.loader.matrix import pack_bf16
@@ -101,7 +102,7 @@ class Bench:
             file = backend.open(seeded.variant(backend.artifacts, self.shape, *kind))
             copies = {name: LoadedVariant.load(backend.device.ops, file) for name in names}
             model = backend.open(self.model)
-            engine = Engine(backend.device.ops_for(model), model, CACHE_BLOCKS, copies)
+            engine = ModelRunner(backend.device.ops_for(model), model, CACHE_BLOCKS, copies)
             steps = self._steps(engine, names)
             sides = partial(run, engine, steps), partial(run, engine, *([one] for one in steps))
             yield compare(
@@ -168,7 +169,7 @@ class Bench:
             for n, variant in enumerate(variants)
         ]
 
-    def _steps(self, engine: Engine, variants: list) -> list[Slice]:
+    def _steps(self, engine: ModelRunner, variants: list) -> list[Slice]:
         """Prefill a stream for each variant, and give their next step."""
         prompts = self._prompts(variants)
         run(engine, *([one] for one in prompts))
@@ -190,7 +191,7 @@ class Bench:
         return report.alternate(self.repeats, *(partial(time_us, side) for side in sides))
 
 
-def run(engine: Engine, *batches: list[Slice]) -> None:
+def run(engine: ModelRunner, *batches: list[Slice]) -> None:
     for slices in batches:
         if not all(result.finite for result in finish(engine.run(slices))):
             sys.exit("A pass gave logits that are not finite.")

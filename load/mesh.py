@@ -28,7 +28,7 @@ from load.rig import calls, mesh_workload, report, resources
 from load.rig.client import Endpoint
 from load.rig.mesh_workload import LATENCIES_MS, Arrival
 from load.rig.rows import Row, compare, median
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.layout import BLOCK_TOKENS
 from sublet.allocator.placement.router import Need, Placement
 from sublet.allocator.prediction.latency import Costs
 from sublet.limits import MAX_STOP_CHARS

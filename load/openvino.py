@@ -25,10 +25,11 @@ from load.rig import report, resources, servers
 from load.rig.client import PROMPT_TOKENS, random_prompt
 from load.rig.inputs import BACKBONE, Inputs
 from load.rig.rows import Row, compare
-from sublet.allocator.cache.blocks import blocks_for
+from sublet.allocator.cache.layout import blocks_for
 from sublet.cpu_backend.openvino import products, runtime
 from sublet.cpu_backend.openvino.device import OpenVinoDevice, multiplied
-from sublet.engine.runner import Engine, Slice, finish
+from sublet.engine.runner import ModelRunner
+from sublet.engine.step import Slice, finish
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
@@ -46,7 +47,7 @@ class Ours:
 
     def __init__(self, device: OpenVinoDevice, file: PackedFile, tokens: int) -> None:
         ops, blocks = device.ops_for(file), blocks_for(tokens)
-        self._engine = Engine(ops, file, blocks, {})
+        self._engine = ModelRunner(ops, file, blocks, {})
         prompt = random_prompt(tokens, "prefill")
         self._slices = [Slice(prompt, 0, list(range(blocks)), scored=prompt[:1])]
         self._linear, ops.linear = ops.linear, self._timed_linear

@@ -4,7 +4,7 @@ from typing import get_args
 
 import numpy as np
 
-from sublet.engine.runner import Engine, LoadedVariant
+from sublet.engine.runner import LoadedVariant, ModelRunner
 from sublet.loader.matrix import CodedFormat, pack_codes, pack_exact, unpack
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
@@ -57,7 +57,7 @@ class Backend:
     def engine(self, model, variants=(), blocks=16):
         loaded = {name: LoadedVariant.load(self.device.ops, self.open(name)) for name in variants}
         file = self.open(model)
-        return Engine(self.device.ops_for(file), file, blocks, loaded)
+        return ModelRunner(self.device.ops_for(file), file, blocks, loaded)
 
     def rows(self, x):
         """The back end's own rows, made as a model makes them: by looking them up."""

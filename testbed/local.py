@@ -2,7 +2,8 @@
 
 from sublet.cpu_backend.ops import NativeOps, rounds_activations
 from sublet.engine.cache import cache_layout
-from sublet.engine.runner import Engine, LoadedVariant, Slice, finish
+from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.engine.step import Slice, finish
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
 
@@ -13,7 +14,7 @@ def load_engine(artifacts, model, variants=(), blocks=256, isa=None):
 
     ops = NativeOps(isa, rounds=rounds_activations(opened(model)))
     loaded = {digest: LoadedVariant.load(ops, opened(digest)) for digest in variants if digest}
-    return Engine(ops, opened(model), blocks, loaded)
+    return ModelRunner(ops, opened(model), blocks, loaded)
 
 
 def prompt_logits(artifacts, model, prompts, isa=None):

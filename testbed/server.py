@@ -181,7 +181,7 @@ class Server:
         return Tenant(self.url, name, made["api_key"])
 
     def worker_status(self) -> dict | None:
-        """The fields of sublet.protocol.messages.Status, or None while the worker is down."""
+        """The fields of sublet.protocol.control.Status, or None while the worker is down."""
         return self.admin.get("/admin/workers")["data"][0]["status"]
 
 

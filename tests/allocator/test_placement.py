@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from sublet.allocator.admission import ACCEPT
-from sublet.allocator.placement.router import Need, Offer, Placement
+from sublet.allocator.placement.router import Candidate, Need, Placement
 from sublet.allocator.prediction.latency import Costs
 from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import Slo
@@ -63,8 +63,8 @@ def test_a_request_that_all_decline_goes_where_it_does_the_least_harm():
     for name, harm_s in zip("xyz", (3, 1, 2), strict=True):
         assert search.next()[:2] == (name, False)
         search.declined(name, harm_s)
-    assert search.next() == Offer("y", is_final=True)
-    assert placement_of(x={}).search(NEED).next() == Offer("x", is_final=True)
+    assert search.next() == Candidate("y", is_final=True)
+    assert placement_of(x={}).search(NEED).next() == Candidate("x", is_final=True)
 
 
 def test_a_burst_that_all_decline_queues_nowhere_while_a_worker_has_a_place():

@@ -8,8 +8,8 @@ import pytest
 
 from sublet.allocator.cache.swap import Run
 from sublet.deltas.lora import pack_adapter
-from sublet.engine.runner import Slice, finish
 from sublet.engine.sampler import SamplingMetadata
+from sublet.engine.step import Slice, finish
 from sublet.loader.models import pack_model
 from sublet.protocol.sampling import Sampling
 from sublet.worker.copier import SwapFile

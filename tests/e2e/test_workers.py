@@ -17,13 +17,13 @@ POISON = [7, 7, 7, 7, 7]
 FAULT = f"""
 import os, sys
 if sys.orig_argv[-2:-1] == ["worker"]:
-    from sublet.engine.runner import Engine
-    run = Engine.run
+    from sublet.engine.runner import ModelRunner
+    run = ModelRunner.run
     def crashing(self, slices):
         if any(one.tokens == {POISON} for one in slices):
             os._exit(139)
         return run(self, slices)
-    Engine.run = crashing
+    ModelRunner.run = crashing
 """
 
 

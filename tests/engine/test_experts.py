@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from sublet.cpu_backend import _native
 from sublet.deltas.lora import pack_adapter
-from sublet.engine.runner import Slice, finish
+from sublet.engine.step import Slice, finish
 from sublet.errors import InvalidInput
 from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model

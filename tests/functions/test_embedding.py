@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet import limits
-from sublet.engine.runner import finish
+from sublet.engine.step import finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding
 from sublet.functions.options import Declared, Options, Resolved

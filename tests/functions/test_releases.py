@@ -13,7 +13,7 @@ from sublet.errors import NotFound
 from sublet.functions import collection, releases
 from sublet.platform.jobs import jobs
 from sublet.platform.tenants import tenants
-from sublet.protocol.messages import InstanceStatus
+from sublet.protocol.control import InstanceStatus
 from testbed import folders, models
 from testbed.hub import MockHub
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from sublet.cpu_backend.ops import NativeOps
-from sublet.engine.runner import Slice, finish
+from sublet.engine.step import Slice, finish
 from sublet.store.artifacts import FolderArtifacts
 from testbed import seeded
 from testbed.backends import Backend

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sublet.allocator.cache.swap import Run
-from sublet.engine.runner import Slice, finish
+from sublet.engine.step import Slice, finish
 from testbed import seeded
 
 SHAPE = seeded.llama(32, 16, 16, 2, 1, 1, 6)

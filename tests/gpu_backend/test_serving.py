@@ -9,7 +9,7 @@ from sublet.allocator.cache.swap import Swap
 from sublet.allocator.residency.memory import Memory
 from sublet.cpu_backend.device import CpuDevice
 from sublet.engine.request_state import Session
-from sublet.protocol.messages import Target, Tenant
+from sublet.protocol.requests import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
 from sublet.text.config_build import pack_text

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from sublet.engine.runner import finish
+from sublet.engine.step import finish
 from sublet.errors import DamagedArtifact
 from sublet.loader import packed
 from sublet.loader.packed import PackedFile

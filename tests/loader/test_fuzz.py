@@ -10,8 +10,9 @@ import xxhash
 
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.ops import NativeOps
-from sublet.engine.runner import Engine, LoadedVariant, Slice, finish
+from sublet.engine.runner import LoadedVariant, ModelRunner
 from sublet.engine.sampler import SamplingMetadata
+from sublet.engine.step import Slice, finish
 from sublet.errors import SubletError
 from sublet.loader.matrix import STEPS, pack_exact
 from sublet.loader.models import pack_model
@@ -99,7 +100,7 @@ def crafted(whole, chance):
 
 def serve(ops, model, variant):
     variants = {"tuned": LoadedVariant.load(ops, PackedFile.open(variant).verify())}
-    engine = Engine(ops, PackedFile.open(model).verify(), 2, variants)
+    engine = ModelRunner(ops, PackedFile.open(model).verify(), 2, variants)
     draw = SamplingMetadata(Sampling(), 0.5, [], [])
     tuned = Slice([0, 7, models.VOCAB_SIZE - 1], 0, [0], "tuned", draw, top_logprobs=2)
     return finish(engine.run([tuned, Slice([4], 0, [1], draw=draw)]))

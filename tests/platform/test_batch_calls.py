@@ -203,7 +203,7 @@ def test_files_are_in_order_and_need_no_second_copy_however_often_sorting_is_cut
     assert numbers(errors) == [n for n in range(1, 61) if not n % 3 or n > 55]
     assert max(sizes_bytes) < before_bytes + 3 * parts.MAX_BYTES < 1.5 * before_bytes
     long.plane.admin.ok("DELETE", "tenants/acme")
-    late = parts.loose(long.id, [parts.Entry(56, "output", 1)])
+    late = parts.loose(long.id, [parts.LineEntry(56, "output", 1)])
     with pytest.raises(parts.Unwanted):
         parts.store(long.plane.database, blobs, late, [b"\n"], long.scratch)
     for collect in (files.collect, parts.collect):

@@ -16,15 +16,14 @@ from sublet.errors import InsufficientQuota, InvalidInput, Overloaded, SubletErr
 from sublet.functions.routing import Model
 from sublet.platform import data_folder
 from sublet.platform.calls import stream
-from sublet.platform.calls.call import Call
+from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.calls.requests import Request, answer_limits, slo_of
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants
 from sublet.platform.tenants.keys import Caller
 from sublet.protocol import wire
 from sublet.protocol.events import Aborted, Failure, Finish, Generated, LoadReport, Start, Token
-from sublet.protocol.messages import Target
-from sublet.protocol.requests import Abort, decode_input
+from sublet.protocol.requests import Abort, Target, decode_input
 from sublet.protocol.slo import Slo, Workflow
 from sublet.settings import Settings
 from sublet.text.config import TextConfig
@@ -53,7 +52,7 @@ class Rig:
         services.nodes.dispatcher._send = self._take
         services.nodes.dispatcher.receive("w", [LoadReport(device="cpu")])
         request = Request(id="req", model="m", prompts=[[1] * 8], max_tokens=5, **fields)
-        self.call = Call(services, Caller(tenant, "key"), request)
+        self.call = GenerationCall(services, Caller(tenant, "key"), request)
         self.sent, self.cancels = asyncio.Event(), asyncio.Queue()
         self.requests, self._ids = [], []
 
@@ -240,7 +239,7 @@ def test_a_tenant_with_no_credit_is_refused_before_its_prompt_is_read(run):
         broke = await services.database.write(tenants.create, "broke", tenants.Allowance(), 0)
         services.prompts = None
         with pytest.raises(InsufficientQuota, match="your balance is 0"):
-            await Call(services, Caller(broke, "key"), rig.call.request).__aenter__()
+            await GenerationCall(services, Caller(broke, "key"), rig.call.request).__aenter__()
 
     run(script)
 

@@ -2,11 +2,10 @@
 
 from msgspec.structs import replace
 
-from sublet.platform.calls.call import outputs_of
+from sublet.platform.calls.generation import outputs_of
 from sublet.platform.calls.stream import Backlog, EncodedInput, Stream
 from sublet.protocol.events import Outcome
-from sublet.protocol.messages import Target, Tenant
-from sublet.protocol.requests import Add, Generate, Offer, encode_input, pack_tokens
+from sublet.protocol.requests import Add, Generate, Offer, Target, Tenant, encode_input, pack_tokens
 from sublet.worker.loop import WorkerLoop
 from sublet.worker.native_engine import NativeEngine
 

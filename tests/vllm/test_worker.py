@@ -18,8 +18,7 @@ from sublet.engine.request_state import Session
 from sublet.errors import SubletError
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
-from sublet.protocol.messages import Target, Tenant
-from sublet.protocol.requests import Abort
+from sublet.protocol.requests import Abort, Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import Slo
 from sublet.settings import Settings

@@ -16,10 +16,10 @@ from sublet.cpu_backend.device import CpuDevice
 from sublet.deltas.lora import pack_adapter
 from sublet.engine import request_table
 from sublet.engine.request_state import Session
-from sublet.engine.runner import Engine, Result
+from sublet.engine.runner import ModelRunner
+from sublet.engine.step import Sampled
 from sublet.loader.models import pack_model
-from sublet.protocol.messages import Target, Tenant
-from sublet.protocol.requests import Abort
+from sublet.protocol.requests import Abort, Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import TIERS, Slo, Workflow
 from sublet.settings import Settings
@@ -283,9 +283,9 @@ def test_a_step_may_give_several_tokens_and_only_those_up_to_a_stop_count(
 ):
     def thrice(self, slices):
         yield
-        return [Result([10, 11, 12]) for _ in slices]
+        return [Sampled([10, 11, 12]) for _ in slices]
 
-    monkeypatch.setattr(Engine, "run", thrice)
+    monkeypatch.setattr(ModelRunner, "run", thrice)
     monkeypatch.setattr(Profiler, "advance", lambda *_: False)
     calls = calls_to(targets[0], 2, max_tokens=5)
     calls[1] = replace(calls[1], stop_tokens=[11])

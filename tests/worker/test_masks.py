@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sublet.cpu_backend.device import CpuDevice
 from sublet.engine.request_state import Session
 from sublet.loader.models import pack_model
-from sublet.protocol.messages import Target, Tenant
+from sublet.protocol.requests import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts

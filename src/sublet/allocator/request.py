@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS, chain
+from sublet.allocator.cache.blocks import chain
+from sublet.allocator.cache.layout import BLOCK_TOKENS
 from sublet.allocator.cache.swap import Transfer
 from sublet.allocator.prediction.lengths import FIRST_GUESS, Estimate
 from sublet.allocator.prediction.workflows import WorkflowState

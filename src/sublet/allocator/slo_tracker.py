@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.layout import BLOCK_TOKENS
 from sublet.allocator.prediction.latency import SAFETY
 from sublet.allocator.prediction.lengths import Estimate
 from sublet.allocator.prediction.workflows import Stage, Workflows

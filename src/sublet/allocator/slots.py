@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from sublet.allocator.base_scheduler import BaseScheduler
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.layout import BLOCK_TOKENS
 from sublet.allocator.fairness import GUARANTEED_SHARES, LEAD_S
 from sublet.allocator.request import Request
 from sublet.allocator.slo_tracker import look_ahead

@@ -8,7 +8,8 @@ import numpy as np
 from sublet.deltas.samples import SAMPLE_TOKENS, Sample, slices
 from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
-from sublet.engine.runner import Engine, LoadedVariant, finish
+from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.engine.step import finish
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
@@ -27,7 +28,7 @@ def answer_logprobs(
     name = "variant" if variant else None
     layout = cache_layout(model.index(Model).architecture)
     variants = {"variant": variant} if variant else {}
-    engine = Engine(ops, model, layout.blocks_for(SAMPLE_TOKENS), variants)
+    engine = ModelRunner(ops, model, layout.blocks_for(SAMPLE_TOKENS), variants)
     for sample in samples:
         logits = finish(engine.logits(slices([sample], layout, name)))[0][
             sample.prompt_tokens - 1 : -1

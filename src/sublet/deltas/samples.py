@@ -11,8 +11,9 @@ from sublet.deltas.conversations import refusal
 from sublet.deltas.records import Conversation, Example, Text
 from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
-from sublet.engine.runner import Engine, Slice, finish
+from sublet.engine.runner import ModelRunner
 from sublet.engine.sampler import sampling_metadata
+from sublet.engine.step import Slice, finish
 from sublet.errors import InvalidInput
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
@@ -150,7 +151,7 @@ class Sampler:
         samples = [Sample(list(tokens), prompt) for tokens, prompt in samples]
         layout = cache_layout(self._shape)
         each = layout.blocks_for(self._room) + 2 * layout.state_blocks
-        engine = Engine(self._ops, self._model, max(each * len(samples), 1), {})
+        engine = ModelRunner(self._ops, self._model, max(each * len(samples), 1), {})
         running = [
             (sample, list(range(at * each, (at + 1) * each)), next(self._seeds))
             for at, sample in enumerate(samples)

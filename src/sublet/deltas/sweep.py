@@ -18,7 +18,8 @@ from sublet.deltas.quantize import Feedback, quantize
 from sublet.deltas.rows import narrowed
 from sublet.deltas.samples import Sample, slices
 from sublet.engine.cache import cache_layout
-from sublet.engine.runner import Engine, LoadedVariant, Pass, finish
+from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.engine.step import Pass, finish
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_exact
 from sublet.loader.packed import PackedFile, PackedWriter
@@ -166,4 +167,4 @@ def _start(
 ) -> Pass[list[Floats]]:
     layout = cache_layout(_one_of_each(model.index(Model).architecture))
     batch = slices(samples, layout, next(iter(variants), None))
-    return Engine(WatchedOps(watch), model, batch[-1].blocks[-1] + 1, variants).logits(batch)
+    return ModelRunner(WatchedOps(watch), model, batch[-1].blocks[-1] + 1, variants).logits(batch)

@@ -16,8 +16,8 @@ from sublet.engine.inbox import Inbox
 from sublet.engine.request_state import Arrival, RequestState
 from sublet.engine.request_table import RequestTable
 from sublet.engine.timeline import Timeline
+from sublet.protocol.control import Status
 from sublet.protocol.events import LoadReport
-from sublet.protocol.messages import Status
 from sublet.protocol.requests import Input
 
 

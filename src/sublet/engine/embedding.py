@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instance
 from sublet.engine.request_state import Arrival, RequestState
-from sublet.engine.runner import Pooled, Texts
+from sublet.engine.step import Pooled, Texts
 from sublet.protocol.events import Embedded
 from sublet.protocol.requests import Embed
 

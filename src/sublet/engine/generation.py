@@ -7,15 +7,15 @@ import msgspec
 from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instance
 from sublet.engine.request_state import Arrival, RequestState
-from sublet.engine.runner import Result, Slice
 from sublet.engine.sampler import sampling_metadata
+from sublet.engine.step import Sampled, Slice
 from sublet.protocol.events import Generated, Reason, Token
 from sublet.protocol.requests import Generate
 from sublet.protocol.sampling import Logprobs
 from sublet.text.detokenizer import Detokenizer, Vocabulary
 
 
-class GenerationState(RequestState[Slice, Result]):
+class GenerationState(RequestState[Slice, Sampled]):
     input: Generate
 
     def __init__(
@@ -72,7 +72,7 @@ class GenerationState(RequestState[Slice, Result]):
             )
         return part
 
-    def accept(self, output: Result) -> list[int]:
+    def accept(self, output: Sampled) -> list[int]:
         """Tokens past the end of the answer are dropped."""
         input, request = self.input, self.request
         if scored := output.prompt_logprobs:  # after a preemption, some positions come again

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from typing import Generic, NamedTuple
 
 from sublet.allocator.request import Prompt, Request
-from sublet.engine.runner import StepOutput, Work
+from sublet.engine.step import StepOutput, Work
 from sublet.errors import SubletError
 from sublet.protocol.events import Failure, Finish, LoadReport, Outcome, Reason, RequestEvent, Start
 from sublet.protocol.requests import Input, Offer

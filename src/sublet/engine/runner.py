@@ -1,66 +1,17 @@
-"""A runner turns a step's slices into results. It remembers nothing but what is in its blocks."""
+"""A model in this process, as a runner. It remembers nothing but what is in its cache's blocks."""
 
 import math
-from collections.abc import Generator, Iterable, Mapping
-from typing import NamedTuple, Protocol, Self, TypeVar
-
-import msgspec
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self
 
 from sublet.engine.cache import Span
 from sublet.engine.decoder import Decoder, ForwardBatch
 from sublet.engine.ops import Ops, Patches
-from sublet.engine.sampler import SamplingMetadata, adjusted
+from sublet.engine.sampler import adjusted
+from sublet.engine.step import Pass, Sampled, Slice
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Variant
-from sublet.protocol.sampling import Logprobs
-
-Value = TypeVar("Value")
-Work = TypeVar("Work")
-StepOutput = TypeVar("StepOutput")
-Pass = Generator[None, None, Value]
-
-
-class Slice(msgspec.Struct, array_like=True):
-    """The tokens of one request that a step computes."""
-
-    tokens: list[int]
-    start: int
-    blocks: list[int]
-    variant: str | None = None
-    draw: SamplingMetadata | None = (
-        None  # for the token after the last, if the slice ends what is known
-    )
-    top_logprobs: int | None = None
-    scored: list[int] = []  # known tokens to score: the first follows `tokens[0]`, and so on
-    states: dict[int, list[int]] = {}  # as in `Span`
-
-
-class Result(msgspec.Struct, array_like=True):
-    """What a step gives for a slice."""
-
-    tokens: list[int] = []
-    logprobs: list[Logprobs] = []  # for each of those, if asked for
-    prompt_logprobs: list[Logprobs] = []  # for the slice's `scored`
-    finite: bool = True  # False if the weights overflowed for this request
-
-
-Texts = list[list[int]]  # to embed, each as its tokens
-
-
-class Pooled(msgspec.Struct, array_like=True):
-    """What a step gives for some texts."""
-
-    vectors: bytes  # float32, a row for each
-    finite: bool = True
-
-
-class Runner(Protocol[Work, StepOutput]):
-    def run(self, work: list[Work], /) -> Pass[list[StepOutput]]:
-        """One pass. Neighbouring slices of one variant share its products."""
-
-    def release(self, blocks: list[int]) -> None:
-        """Give the memory of these KV blocks back."""
 
 
 class LoadedVariant(NamedTuple):
@@ -73,8 +24,8 @@ class LoadedVariant(NamedTuple):
         return cls(ops.load_patches(file, variant.patches), variant.vocab_size)
 
 
-class Engine:
-    """The runner for one model in this process. Its owner adds to and takes from `variants`."""
+class ModelRunner:
+    """Its owner adds to and takes from `variants`."""
 
     def __init__(
         self, ops: Ops, file: PackedFile, blocks: int, variants: Mapping[str, LoadedVariant]
@@ -86,7 +37,7 @@ class Engine:
         self.vocab_size = self._decoder.architecture.vocab_size
         self._bare = LoadedVariant(None, self.vocab_size)
 
-    def run(self, slices: list[Slice]) -> Pass[list[Result]]:
+    def run(self, slices: list[Slice]) -> Pass[list[Sampled]]:
         logits = yield from self.logits(slices)
         draws = [
             # Adjusting is in place, and scores are of the model's own logits.
@@ -133,24 +84,14 @@ class Engine:
     def release(self, blocks: list[int]) -> None:
         self.cache.release(blocks)
 
-    def _result(self, one: Slice, logits: Floats, token: int | None) -> Result:
+    def _result(self, one: Slice, logits: Floats, token: int | None) -> Sampled:
         top = one.top_logprobs
         scores = [
             self._ops.score(logits[at], known, top or 0) for at, known in enumerate(one.scored)
         ]
         if (one.draw and token is None) or any(math.isnan(score.logprob) for score in scores):
-            return Result(finite=False)
+            return Sampled(finite=False)
         if token is None:
-            return Result(prompt_logprobs=scores)
+            return Sampled(prompt_logprobs=scores)
         logprobs = [] if top is None else [self._ops.score(logits[-1], token, top)]
-        return Result([token], logprobs, scores)
-
-
-def finish(running: Pass[Value]) -> Value:
-    """Run a pass to its end."""
-    try:
-        while True:
-            next(running)
-    except StopIteration as end:
-        value: Value = end.value
-        return value
+        return Sampled([token], logprobs, scores)

@@ -13,7 +13,7 @@ from sublet.errors import NotFound
 from sublet.functions.names import NAME
 from sublet.models.spec import Foreign
 from sublet.models.version1 import decode_architecture
-from sublet.protocol.messages import Target
+from sublet.protocol.requests import Target
 from sublet.protocol.slo import Slo
 from sublet.store.prepared import Prepared
 from sublet.store.tables.functions import backbones, functions, versions

@@ -10,9 +10,39 @@ from collections.abc import Iterable
 import msgspec
 
 from sublet import limits
-from sublet.protocol.messages import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import Slo, Tier, Workflow
+
+
+class Tenant(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    weight: float = 1.0
+    max_isolated: int | None = None  # instances at once
+    max_resident_bytes: int | None = None  # its own weights and processes; backbones are free
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True):
+    """A version of a function, or a bare backbone. The three artifacts are given by digest."""
+
+    id: str  # never reused for other weights or settings
+    model: str
+    variant: str | None = None
+    tokenizer: str
+    model_tokenizer: str | None = None  # the backbone's, if the version has another
+    owns_model: bool = False  # the model is the tenant's own, not a shared backbone
+    isolated: bool = False
+    keep_alive_s: float
+    needs_vllm: bool = False  # the model is a checkpoint that our engine cannot run
+    embeds: bool = False  # the model is an ONNX graph, which gives vectors
+
+    @property
+    def tokenizers(self) -> list[str]:
+        """Its own, and then its backbone's if that is another."""
+        return [self.tokenizer, *filter(None, [self.model_tokenizer])]
+
+    @property
+    def artifacts(self) -> list[str]:
+        return [self.model, *filter(None, [self.variant]), *self.tokenizers]
 
 
 class BaseInput(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
@@ -60,7 +90,7 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     choice: int = 0
     generated: list[int] = []  # already delivered: rebuilt here, not sent or billed again
     waited_s: float = 0.0  # since the gateway first had it: its SLO counts from then
-    may_decline: bool = False  # these two as in `router.Offer`
+    may_decline: bool = False  # these two as in `router.Candidate`
     may_evict: bool = False
     is_suspect: bool = False  # of crashing a worker, so it is to be tried alone
 

@@ -12,8 +12,7 @@ from sublet.allocator.residency.instances import Instance
 from sublet.allocator.residency.memory import Item
 from sublet.errors import Forbidden, InvalidInput
 from sublet.loader.packed import PackedFile
-from sublet.protocol.messages import Target
-from sublet.protocol.requests import Input
+from sublet.protocol.requests import Input, Target
 from sublet.store.artifacts import Artifacts
 from sublet.text.detokenizer import Vocabulary
 from sublet.vllm_backend.export import Exports

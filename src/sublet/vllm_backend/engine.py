@@ -15,8 +15,8 @@ from sublet.engine.core import EngineCore
 from sublet.engine.generation import GenerationState
 from sublet.engine.request_state import Arrival, RequestState
 from sublet.errors import SubletError, Unavailable
+from sublet.protocol.control import InstanceStatus, Status
 from sublet.protocol.events import LoadReport
-from sublet.protocol.messages import InstanceStatus, Status
 from sublet.protocol.requests import Generate, Input
 from sublet.protocol.slo import Tier
 from sublet.settings import Settings

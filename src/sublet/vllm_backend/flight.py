@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from sublet.engine.generation import GenerationState
-from sublet.engine.runner import Result
+from sublet.engine.step import Sampled
 from sublet.errors import InvalidInput, Unavailable
 from sublet.protocol.requests import Generate
 from sublet.protocol.slo import RANKS
@@ -53,7 +53,7 @@ class Flight:
             **completions.stream_fields(input.top_logprobs, request.unscored_from is not None),
         }
 
-    def output(self, chunk: Chunk) -> Result | None:
+    def output(self, chunk: Chunk) -> Sampled | None:
         """What is new in it. None if it only repeats what has been delivered."""
         count = min(len(self._replayed), len(chunk.tokens))
         if chunk.tokens[:count] != self._replayed[:count]:
@@ -66,4 +66,4 @@ class Flight:
             return None
         logprobs = [] if self.state.input.top_logprobs is None else chunk.scores[count:]
         prompt_logprobs = chunk.prompt_scores[: self.request.prompt_tokens - 1]
-        return Result(chunk.tokens[count:], logprobs, prompt_logprobs)
+        return Sampled(chunk.tokens[count:], logprobs, prompt_logprobs)

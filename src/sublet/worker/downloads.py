@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sublet.engine.request_state import Arrival, Session
 from sublet.errors import SubletError, Unavailable
-from sublet.protocol.messages import Target
+from sublet.protocol.requests import Target
 from sublet.store import bucket
 from sublet.store.artifacts import Store
 from sublet.store.pools import Pool

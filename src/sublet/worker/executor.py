@@ -11,7 +11,7 @@ from sublet.allocator.residency.memory import Item
 from sublet.allocator.scheduler import Scheduler
 from sublet.allocator.step_plan import StepPlan
 from sublet.engine.request_table import RequestTable
-from sublet.engine.runner import Pass, Pooled, Result, finish
+from sublet.engine.step import Pass, Pooled, Sampled, finish
 from sublet.engine.timeline import Timeline
 from sublet.errors import InvalidInput, SubletError
 from sublet.worker.embedding.graph_process import GraphFailed
@@ -96,11 +96,11 @@ class ModelExecutor:
         return Running(plan, work, self._registry.runner(plan.runner).run([*work.values()]))
 
     def _commit(
-        self, running: Running, outputs: dict[Request, Result | Pooled], since_s: float
+        self, running: Running, outputs: dict[Request, Sampled | Pooled], since_s: float
     ) -> None:
         now_s, rows = time.monotonic(), running.plan.work
         tokens = (
-            (r, 0 if r.is_decoding else rows[r], len(one.tokens) if isinstance(one, Result) else 0)
+            (r, 0 if r.is_decoding else rows[r], len(one.tokens) if isinstance(one, Sampled) else 0)
             for r, one in outputs.items()
         )
         self._timeline.add("pass", since_s, now_s, tokens)

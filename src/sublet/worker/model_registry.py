@@ -8,18 +8,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS, BlockPool
+from sublet.allocator.cache.blocks import BlockPool
+from sublet.allocator.cache.layout import BLOCK_TOKENS
 from sublet.allocator.residency.instances import Instance
 from sublet.allocator.residency.memory import Item, Kind, Memory
 from sublet.engine.cache import cache_layout
 from sublet.engine.device import Device
-from sublet.engine.runner import Engine, LoadedVariant, Runner
+from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.engine.step import Runner
 from sublet.errors import DamagedArtifact, SubletError
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Variant
 from sublet.models.spec import EMBED, HEAD
-from sublet.protocol.messages import Target
+from sublet.protocol.requests import Target
 from sublet.store.artifacts import Store
 from sublet.text.detokenizer import Vocabulary
 from sublet.worker.embedding.embedder import TOKEN_BYTES, Embedder
@@ -100,9 +102,9 @@ class ModelRegistry:
         runner: Runner[Any, Any] = self._loads[item].result()
         return runner
 
-    def engine(self, model: Item) -> Engine:
-        engine: Engine = self._loads[model].result()
-        return engine
+    def model_runner(self, model: Item) -> ModelRunner:
+        runner: ModelRunner = self._loads[model].result()
+        return runner
 
     def vocabularies(self, instance: Instance) -> list[Vocabulary]:
         """In the order of `Target.tokenizers`."""
@@ -190,7 +192,7 @@ class ModelRegistry:
             return Embedder(paths[0], self._device.threads)
         file = PackedFile.open(paths[0]).verify()
         if item.kind == "model":
-            return Engine(self._device.ops_for(file), file, blocks, self._variants)
+            return ModelRunner(self._device.ops_for(file), file, blocks, self._variants)
         if item.kind == "variant":
             self._variants[variant_name(item)] = LoadedVariant.load(self._device.ops, file)
             return None

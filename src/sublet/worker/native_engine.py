@@ -18,8 +18,8 @@ from sublet.engine.embedding import EmbeddingState
 from sublet.engine.generation import GenerationState
 from sublet.engine.request_state import Arrival, RequestState
 from sublet.errors import SubletError
+from sublet.protocol.control import InstanceStatus, Status
 from sublet.protocol.events import LoadReport, OnTrial
-from sublet.protocol.messages import InstanceStatus, Status
 from sublet.protocol.requests import Embed, Input
 from sublet.settings import Settings, parse_size
 from sublet.store.artifacts import Store
@@ -78,7 +78,7 @@ class NativeEngine(EngineCore):
         if plan:
             self.requests.send(now_s + plan.seconds)
             self._executor.run(plan, self.listen)
-        elif not self._profiler.advance(self._registry.engine, self.listen, now_s):
+        elif not self._profiler.advance(self._registry.model_runner, self.listen, now_s):
             return min(self._review_s, scheduler.wake_s)
         return 0.0
 
@@ -177,7 +177,7 @@ class NativeEngine(EngineCore):
             if (request := announced.pop()) in self.requests:  # it may have ended during the wait
                 self.requests.emit(request, OnTrial(request.id))
         for transfer in self._swap.started:
-            self._copier.start(transfer, self._registry.engine(transfer.runner).cache)
+            self._copier.start(transfer, self._registry.model_runner(transfer.runner).cache)
         self._swap.started.clear()
 
     def _copied(self, transfer: Transfer, seconds: float | None) -> None:

@@ -18,8 +18,9 @@ from sublet.allocator.prediction.latency import Costs, Latency, RequestWork, Sha
 from sublet.allocator.request import Prompt, Request
 from sublet.allocator.residency.instances import Instance, Instances
 from sublet.allocator.residency.memory import Item
-from sublet.engine.runner import Engine, Slice
+from sublet.engine.runner import ModelRunner
 from sublet.engine.sampler import SamplingMetadata
+from sublet.engine.step import Slice
 from sublet.loader.graphs import Graph
 from sublet.models.spec import Architecture
 from sublet.protocol.sampling import Sampling
@@ -116,7 +117,7 @@ class Profiler:
         return job.done
 
     def advance(
-        self, engine_of: Callable[[Item], Engine], listen: Callable[[], None], now_s: float
+        self, engine_of: Callable[[Item], ModelRunner], listen: Callable[[], None], now_s: float
     ) -> bool:
         """Time one pass, unless `listen` brings a request. False if it can only wait."""
         if not self.jobs or now_s < self.busy_s + IDLE_S:

@@ -19,15 +19,15 @@ from sublet.allocator.scheduler import Scheduler
 from sublet.engine.core import EngineCore
 from sublet.errors import SubletError
 from sublet.protocol import wire
-from sublet.protocol.messages import (
+from sublet.protocol.control import (
     Drain,
-    Events,
-    EventsQuery,
     Profile,
     Release,
     Reserve,
     Status,
     StatusQuery,
+    TimelinePage,
+    TimelineQuery,
 )
 from sublet.settings import Settings
 from sublet.store.artifacts import Store
@@ -119,7 +119,7 @@ def _handlers(
             largest_message_bytes=servicer.largest_message_bytes,
         )
 
-    def events(query: EventsQuery, _: grpc.ServicerContext) -> Events:
+    def events(query: TimelineQuery, _: grpc.ServicerContext) -> TimelinePage:
         return inbox.ask(partial(engine.timeline.read, query.after, query.limit))
 
     def release(query: Release, _: grpc.ServicerContext) -> bool:
@@ -156,7 +156,7 @@ def _handlers(
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Session": grpc.stream_stream_rpc_method_handler(servicer.session),
         "Status": grpc.unary_unary_rpc_method_handler(status, *codec(StatusQuery)),
-        "Events": grpc.unary_unary_rpc_method_handler(events, *codec(EventsQuery)),
+        "TimelinePage": grpc.unary_unary_rpc_method_handler(events, *codec(TimelineQuery)),
         "Release": grpc.unary_unary_rpc_method_handler(release, *codec(Release)),
         "Drain": grpc.unary_unary_rpc_method_handler(drain, *codec(Drain)),
         "Profile": grpc.unary_unary_rpc_method_handler(profile, *codec(Profile)),

@@ -6,8 +6,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from sublet.api.openai.chat import ChatBody, ChatReply, Message
+from sublet.platform.calls.call import Output
 from sublet.protocol.events import Finish, Start
-from sublet.protocol.messages import Output
 from sublet.text.tool_formats import PLAIN
 
 

@@ -4,9 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-from sublet.allocator.cache.layout import BLOCK_TOKENS as BLOCK_TOKENS
 from sublet.allocator.cache.layout import PAGED, CacheLayout
-from sublet.allocator.cache.layout import blocks_for as blocks_for
 
 # A request's blocks come in runs of this many, so that swapping them takes few copies. The unused
 # end of a run costs only addresses, and others take it when those run out.

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sublet.allocator.cache.blocks import BLOCK_TOKENS
+from sublet.allocator.cache.layout import BLOCK_TOKENS
 from sublet.allocator.residency.memory import Item, Memory
 
 # Blocks of running requests are saved this many at a time, so that they form runs.

@@ -30,7 +30,7 @@ class Need(NamedTuple):
     pools: tuple[Pool, ...] = ANY_POOL
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     worker: str
     is_final: bool  # it may not be declined
     may_evict: bool = False  # smaller batches may be sent away for it, as others have room
@@ -133,7 +133,7 @@ class Search:
         self._harms_s: dict[str, float] = {}
         self._counted: LoadReport | None = None
 
-    def next(self) -> Offer | None:
+    def next(self) -> Candidate | None:
         """None if no worker can run it."""
         reports = self._placement.reports
         self._untried = [worker for worker in self._untried if worker in reports]
@@ -145,10 +145,10 @@ class Search:
         if self._untried:
             worker = self._untried.pop(0)
             has_room = any(reports[other].spare > 0 for other in self._untried)
-            offer = Offer(worker, not self._untried and not self._harms_s, has_room)
+            offer = Candidate(worker, not self._untried and not self._harms_s, has_room)
         elif declined := willing or [worker for worker in self._harms_s if worker in reports]:
             worker = min(declined, key=lambda w: (reports[w].is_full, self._harms_s[w]))
-            offer = Offer(worker, is_final=True)
+            offer = Candidate(worker, is_final=True)
         else:
             return None
         self._counted = self._placement.placed(offer.worker, self._need)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from sublet.allocator.cache.blocks import scope_of
 from sublet.allocator.prediction.lengths import Lengths
 from sublet.allocator.residency.memory import Caps, Item, Memory, Rate
-from sublet.protocol.messages import State
+from sublet.protocol.control import State
 
 # Pre-loading leaves this share of the budget free, so that most requests evict nothing.
 PRELOAD_HEADROOM = 0.1

@@ -24,7 +24,7 @@ from sublet.platform.building import deploys
 from sublet.platform.jobs import jobs
 from sublet.platform.services import Services
 from sublet.platform.tenants.tenants import Seconds, Tenant
-from sublet.protocol.messages import State
+from sublet.protocol.control import State
 from sublet.protocol.slo import Slo
 
 MAX_VERSION = (1 << 31) - 1

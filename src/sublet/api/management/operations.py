@@ -14,7 +14,7 @@ from sublet.api.management.timeline import TimelineView, named
 from sublet.billing.verify import VerifyReport, open_holds, verify
 from sublet.errors import Unavailable
 from sublet.platform.observability import metrics
-from sublet.protocol.messages import Status
+from sublet.protocol.control import Status
 from sublet.worker.rpc.client import if_up
 
 router = APIRouter(tags=["operations"])

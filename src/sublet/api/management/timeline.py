@@ -3,7 +3,7 @@
 import msgspec
 from sqlalchemy import Connection, null, select
 
-from sublet.protocol.messages import EventKind, Events, Work
+from sublet.protocol.control import EventKind, TimelinePage, TimelineWork
 from sublet.protocol.slo import Tier
 from sublet.store.tables.functions import backbones, functions, versions
 from sublet.store.tables.tenancy import tenants
@@ -36,12 +36,12 @@ class TimelineView(msgspec.Struct):
     now: float
 
 
-def named(connection: Connection, found: Events) -> TimelineView:
+def named(connection: Connection, found: TimelinePage) -> TimelineView:
     rows = [work for event in found.events for work in event.work]
     owners = _tenant_names(connection, {work.tenant for work in rows})
     models = _model_names(connection, {work.target for work in rows})
 
-    def view(work: Work) -> WorkView:
+    def view(work: TimelineWork) -> WorkView:
         model, version = models.get(work.target, (None, None))
         counts = work.requests, work.input_tokens, work.output_tokens
         return WorkView(owners.get(work.tenant), model, version, work.tier, *counts)

@@ -11,7 +11,7 @@ from sublet.api.openai.replies import Json, Reply, Reserve
 from sublet.api.openai.response_events import ResponseReply
 from sublet.api.openai.responses import ResponseBody
 from sublet.errors import InvalidInput
-from sublet.platform.calls.call import Call
+from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 
@@ -27,14 +27,16 @@ def reply_to(services: Services, caller: Caller, url: str, fields: Json, id: str
     """The reply of a call that has not begun. `id` is also its hold's and its charge's."""
     if url == CHAT:
         chat = to_body(fields, ChatBody)
-        return ChatReply(Call(services, caller, chat.to_request(id)), chat)
+        return ChatReply(GenerationCall(services, caller, chat.to_request(id)), chat)
     if url == COMPLETIONS:
         completion = to_body(fields, CompletionBody)
-        return CompletionReply(Call(services, caller, completion.to_request(id)), completion)
+        return CompletionReply(
+            GenerationCall(services, caller, completion.to_request(id)), completion
+        )
     if url == EMBEDDINGS:
         return EmbeddingReply(services, caller, to_body(fields, EmbeddingBody), id)
     body = to_body(fields, ResponseBody)
-    call = Call(services, caller, body.to_request(id))
+    call = GenerationCall(services, caller, body.to_request(id))
     return ResponseReply(call, body, services.database, caller.tenant.id)
 
 
@@ -60,6 +62,6 @@ async def answer(services: Services, caller: Caller, url: str, body: bytes, id: 
 def _fit_line(size_bytes: int) -> None:
     if size_bytes > limits.MAX_LINE_RESULT_BYTES:
         raise InvalidInput(
-            f"The vectors or the echo of a batch's line may have {limits.MAX_LINE_RESULT_BYTES:,} bytes. "
-            "Split it into several lines."
+            f"The vectors or the echo of a batch's line may have {limits.MAX_LINE_RESULT_BYTES:,} "
+            "bytes. Split it into several lines."
         )

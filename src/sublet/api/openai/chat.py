@@ -13,11 +13,11 @@ from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Growing, Json
 from sublet.api.openai.tools import (
     BUILT_IN,
     BuiltIn,
+    ContentPart,
     Effort,
     Format,
     Mode,
     Named,
-    Part,
     ToolChoice,
     Verbosity,
     check_results,
@@ -26,9 +26,9 @@ from sublet.api.openai.tools import (
     tool_call,
 )
 from sublet.errors import InvalidInput
-from sublet.platform.calls.call import Call, Outputs
+from sublet.platform.calls.call import Output, Outputs
+from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.calls.requests import Request
-from sublet.protocol.messages import Output
 from sublet.store.database import new_id
 from sublet.text.parser import Parser, Piece
 from sublet.text.tool_formats import Layout
@@ -49,7 +49,7 @@ class ToolCall(Struct):
 
 class Message(Struct, Said):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     refusal: str | None = None  # in a conversation that began at OpenAI
     reasoning_content: str | None = None
@@ -138,7 +138,7 @@ class ChatBody(ChoicesBody, kw_only=True):
         return request
 
 
-class Answer:
+class ChatAnswer:
     """One choice. A streamed one needs only its parser and the count of its calls."""
 
     def __init__(self, layout: Layout) -> None:
@@ -159,9 +159,9 @@ class Answer:
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, call: Call, body: ChatBody) -> None:
+    def __init__(self, call: GenerationCall, body: ChatBody) -> None:
         super().__init__(call, body)
-        self._answers: dict[int, Answer] = defaultdict(lambda: Answer(call.layout))
+        self._answers: dict[int, ChatAnswer] = defaultdict(lambda: ChatAnswer(call.layout))
         self._scores = call.request.top_logprobs is not None
 
     def take(self, batch: Outputs) -> None:
@@ -228,7 +228,7 @@ class ChatReply(ChoicesReply):
         }
 
 
-def _delta(answer: Answer, piece: Piece) -> Json:
+def _delta(answer: ChatAnswer, piece: Piece) -> Json:
     if piece.kind in FIELD_OF:
         return {FIELD_OF[piece.kind]: piece.text}
     call: Json = {"function": {"arguments": piece.text}}

@@ -18,10 +18,10 @@ from sublet.api.openai.replies import (
     finish_reason,
 )
 from sublet.errors import InvalidInput
-from sublet.platform.calls.call import Call, Outputs
+from sublet.platform.calls.call import Output, Outputs
+from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.calls.prompts import Prompt, check_tokens
 from sublet.platform.calls.requests import Request
-from sublet.protocol.messages import Output
 from sublet.protocol.sampling import Logprobs
 from sublet.text.detokenizer import Detokenizer
 
@@ -67,7 +67,7 @@ class Scored(NamedTuple):
     score: Logprobs | None  # nothing predicts a prompt's first token
 
 
-class Answer:
+class CompletionAnswer:
     """One choice of a whole reply, without its echo."""
 
     def __init__(self) -> None:
@@ -79,12 +79,12 @@ class Answer:
 class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, call: Call, body: CompletionBody) -> None:
+    def __init__(self, call: GenerationCall, body: CompletionBody) -> None:
         super().__init__(call, body)
         self._echoes = bool(body.echo)
         self._scores = body.logprobs is not None
         self._echoed = [NO_ECHO] * len(call.request.prompts)
-        self._answers: dict[int, Answer] = defaultdict(Answer)
+        self._answers: dict[int, CompletionAnswer] = defaultdict(CompletionAnswer)
 
     async def prepare(self, reserve: Reserve) -> None:
         if self._echoes:
@@ -158,8 +158,8 @@ class CompletionReply(ChoicesReply):
                 chars += len(text)
                 if len(json) > room_bytes:
                     raise InvalidInput(
-                        f"With echo, the prompts times n may have {limits.MAX_ECHO_BYTES:,} bytes. Leave "
-                        "echo out, or ask for fewer choices or prompts.",
+                        f"With echo, the prompts times n may have {limits.MAX_ECHO_BYTES:,} bytes. "
+                        "Leave echo out, or ask for fewer choices or prompts.",
                         param="echo",
                     )
             room_bytes -= len(json)

@@ -14,7 +14,8 @@ from sublet.api.openai.parameters import HARMLESS, NEUTRAL, ServiceTier, schedul
 from sublet.api.openai.replies import Growing, Json, Reply, Reserve, sliced
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
-from sublet.platform.calls.embeddings import EmbeddingCall, Inputs
+from sublet.platform.calls.embeddings import EmbeddingCall
+from sublet.platform.calls.prompts import Inputs
 from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller

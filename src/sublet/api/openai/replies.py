@@ -13,9 +13,8 @@ from sublet.api.common.bodies import data_line
 from sublet.api.common.failures import error_object
 from sublet.api.openai.parameters import CallBody, StreamOptions
 from sublet.errors import SubletError
-from sublet.platform.calls.billed import BilledCall
-from sublet.platform.calls.call import Call, Outputs
-from sublet.protocol.messages import Output
+from sublet.platform.calls.call import Call, Output, Outputs
+from sublet.platform.calls.generation import GenerationCall
 from sublet.text.chat import Json as Json
 from sublet.text.detokenizer import Vocabulary
 
@@ -47,7 +46,7 @@ class Growing:
 
 
 class Reply(abc.ABC):
-    def __init__(self, call: BilledCall) -> None:
+    def __init__(self, call: Call) -> None:
         self.call = call
 
     async def prepare(self, reserve: Reserve) -> None:
@@ -89,9 +88,9 @@ class Reply(abc.ABC):
 class TextReply(Reply):
     """One that can be streamed."""
 
-    call: Call
+    call: GenerationCall
 
-    def __init__(self, call: Call, body: CallBody) -> None:
+    def __init__(self, call: GenerationCall, body: CallBody) -> None:
         super().__init__(call)
         self.streams = bool(body.stream)
 
@@ -111,7 +110,7 @@ class ChoicesReply(TextReply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: Call, body: CallBody) -> None:
+    def __init__(self, call: GenerationCall, body: CallBody) -> None:
         super().__init__(call, body)
         self._options = body.stream_options or StreamOptions()
         self._streamed_tokens = 0

@@ -23,7 +23,8 @@ from sublet.api.openai.responses import (
 from sublet.api.openai.tools import BUILT_IN, Format, Mode, Reference, ToolChoice, qualified
 from sublet.errors import SubletError, TooLarge, Unavailable
 from sublet.platform.calls import responses
-from sublet.platform.calls.call import Call, Outputs
+from sublet.platform.calls.call import Outputs
+from sublet.platform.calls.generation import GenerationCall
 from sublet.store.database import Database, new_id
 from sublet.text.chat import Chat
 from sublet.text.parser import Kind, Parser, Piece
@@ -93,7 +94,9 @@ class OpenItem:
 
 
 class ResponseReply(TextReply):
-    def __init__(self, call: Call, body: ResponseBody, database: Database, tenant_id: str) -> None:
+    def __init__(
+        self, call: GenerationCall, body: ResponseBody, database: Database, tenant_id: str
+    ) -> None:
         super().__init__(call, body)
         self._body, self._database, self._tenant_id = body, database, tenant_id
         self._items: list[Item] = []
@@ -209,7 +212,7 @@ def _event(name: str, place: Json, /, **fields: object) -> Json:
     return {"type": f"response.{name}"} | place | fields
 
 
-def _beginning(call: Call, body: ResponseBody) -> Json:
+def _beginning(call: GenerationCall, body: ResponseBody) -> Json:
     echoed = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
     text = body.text or TextOptions()
     return {name: getattr(body, name) for name in echoed} | {

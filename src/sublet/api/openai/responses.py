@@ -16,13 +16,13 @@ from sublet.api.openai.replies import Reserve
 from sublet.api.openai.tools import (
     BUILT_IN,
     BuiltIn,
+    ContentPart,
     Definition,
     Effort,
     Format,
     Mode,
     Name,
     Named,
-    Part,
     ToolChoice,
     Verbosity,
     check_results,
@@ -59,12 +59,12 @@ class Item(Struct, Said, omit_defaults=True):
     type: ItemType | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
     arguments: str | None = None
-    output: str | list[Part] | None = None
+    output: str | list[ContentPart] | None = None
 
     @property
     def kind(self) -> ItemType:

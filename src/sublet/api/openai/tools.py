@@ -39,7 +39,7 @@ BuiltIn = Literal[
 BUILT_IN = set(get_args(BuiltIn))
 
 
-class Part(Struct, Fields, omit_defaults=True):
+class ContentPart(Struct, Fields, omit_defaults=True):
     """Of a message's content."""
 
     harmless: ClassVar = BOOKKEEPING
@@ -140,7 +140,7 @@ class Format(Schema, kw_only=True):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-def text_of(content: str | list[Part] | None) -> str:
+def text_of(content: str | list[ContentPart] | None) -> str:
     if isinstance(content, list):
         return "\n".join(part.text or part.refusal or "" for part in content)
     return content or ""

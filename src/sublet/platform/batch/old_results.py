@@ -8,7 +8,7 @@ from sublet import limits
 from sublet.errors import Unavailable
 from sublet.platform.batch import files, parts
 from sublet.platform.batch.batches import Batch
-from sublet.platform.batch.parts import Entry
+from sublet.platform.batch.parts import LineEntry
 from sublet.settings import Settings
 from sublet.store import disk, sqlite_file
 from sublet.store.blobs import Blobs
@@ -65,14 +65,14 @@ def _check_disk(settings: Settings, database: Database, batch: Batch) -> None:
         raise Unavailable(message, code=disk.FULL)
 
 
-def _some(connection: Connection, batch: Batch) -> list[Entry]:
+def _some(connection: Connection, batch: Batch) -> list[LineEntry]:
     """The first rows, as many as fit in a part."""
     query = select(results.c.line, results.c.succeeded, func.length(results.c.content))
     query = query.where(results.c.batch_id == batch.id).order_by(results.c.line)
-    lines, total_bytes = list[Entry](), 0
+    lines, total_bytes = list[LineEntry](), 0
     for number, succeeded, size_bytes in connection.execute(query.limit(ROWS_AT_ONCE)).all():
         total_bytes += size_bytes
         if lines and total_bytes > parts.MAX_BYTES:
             break
-        lines.append(Entry(number, "output" if succeeded else "error", size_bytes))
+        lines.append(LineEntry(number, "output" if succeeded else "error", size_bytes))
     return lines

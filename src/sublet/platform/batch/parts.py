@@ -27,7 +27,7 @@ IS_IN_USE = parts.c.discard_at.is_(None)
 Target = Literal["output", "error"]
 
 
-class Entry(NamedTuple):
+class LineEntry(NamedTuple):
     """A line of a loose part."""
 
     number: int
@@ -41,7 +41,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     kind: Literal["loose", Target]
     last_line: int
     size_bytes: int
-    lines: list[Entry] = []
+    lines: list[LineEntry] = []
 
 
 class Unwanted(Exception):
@@ -52,7 +52,7 @@ def key(id: str) -> str:
     return f"files/{id}"
 
 
-def loose(batch_id: str, lines: list[Entry]) -> Part:
+def loose(batch_id: str, lines: list[LineEntry]) -> Part:
     last_line, size_bytes = max(e.number for e in lines), sum(e.size_bytes for e in lines)
     return Part(
         owner_id=batch_id, kind="loose", last_line=last_line, size_bytes=size_bytes, lines=lines

@@ -20,7 +20,7 @@ from sublet.errors import SubletError
 from sublet.platform import faults
 from sublet.platform.batch import batches, parts, room
 from sublet.platform.batch.batches import Batch, Counts
-from sublet.platform.batch.parts import Entry, Part
+from sublet.platform.batch.parts import LineEntry, Part
 from sublet.platform.services import Services
 
 RETRY_S = 1.0
@@ -35,8 +35,10 @@ class Result(NamedTuple):
     charges: dict[str, Usage]  # by request id. Their holds are open
 
     @property
-    def entry(self) -> Entry:
-        return Entry(self.number, "error" if self.counts.failed else "output", len(self.content))
+    def entry(self) -> LineEntry:
+        return LineEntry(
+            self.number, "error" if self.counts.failed else "output", len(self.content)
+        )
 
 
 def encode(id: str, custom_id: str | None, number: int, **outcome: Any) -> bytes:

@@ -7,8 +7,8 @@ import numpy as np
 from sublet.errors import InvalidInput
 from sublet.loader.graphs import normalized
 from sublet.loader.matrix import Floats
-from sublet.platform.calls.billed import BilledCall, Outputs
-from sublet.platform.calls.prompts import Inputs as Inputs
+from sublet.platform.calls.call import Call, Outputs
+from sublet.platform.calls.prompts import Inputs
 from sublet.platform.calls.requests import Request, slo_of
 from sublet.platform.calls.stream import Events
 from sublet.platform.services import Services
@@ -21,7 +21,7 @@ PACK_TOKENS = 256
 PACKS = 128  # a larger call has larger packs, so that it stays well within its tenant's queue
 
 
-class EmbeddingCall(BilledCall):
+class EmbeddingCall(Call):
     def __init__(
         self,
         services: Services,

@@ -7,7 +7,7 @@ from functools import partial
 
 from sublet.errors import InvalidInput, NotFound, Unavailable
 from sublet.platform.calls.dispatch import Dispatcher
-from sublet.protocol.messages import State, Status
+from sublet.protocol.control import State, Status
 from sublet.protocol.requests import Command
 from sublet.settings import Settings
 from sublet.store.pools import Pool

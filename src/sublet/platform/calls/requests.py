@@ -10,8 +10,7 @@ from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.functions.routing import Model
 from sublet.platform.calls.prompts import Prompt, check_tokens, too_long
-from sublet.protocol.messages import Tenant
-from sublet.protocol.requests import Generate, pack_tokens
+from sublet.protocol.requests import Generate, Tenant, pack_tokens
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import Slo, Tier, Workflow
 from sublet.text.chat import Chat

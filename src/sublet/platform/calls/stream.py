@@ -13,8 +13,7 @@ from sublet.allocator.placement.router import ANY_POOL, Need, Pool, Search
 from sublet.errors import InvalidInput, SubletError
 from sublet.protocol import wire
 from sublet.protocol.events import Aborted, Failure, Finish, Generated, Outcome
-from sublet.protocol.messages import Target
-from sublet.protocol.requests import Input, encode_input
+from sublet.protocol.requests import Input, Target, encode_input
 from sublet.worker import tracing
 
 PREFIX_TOKENS = 64  # prompts that agree this far are likely to share cached KV

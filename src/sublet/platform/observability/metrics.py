@@ -22,7 +22,7 @@ from sublet.platform.calls.stream import pools_for
 from sublet.platform.jobs import jobs
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants
-from sublet.protocol.messages import Status
+from sublet.protocol.control import Status
 from sublet.store.tables.batches import batches
 from sublet.worker.rpc.client import WorkerClient, if_up
 

@@ -11,7 +11,7 @@ from sublet import limits
 from sublet.billing import accounts
 from sublet.errors import Conflict, NotFound
 from sublet.functions.names import check_name
-from sublet.protocol import messages
+from sublet.protocol import requests
 from sublet.protocol.slo import TIERS, Tier
 from sublet.store.bucket import split_url
 from sublet.store.database import new_id, upsert
@@ -57,8 +57,8 @@ class Tenant(Allowance, frozen=True, kw_only=True):
     def tier_for(self, asked: Tier) -> Tier:
         return max(asked, self.max_tier, key=TIERS.index)
 
-    def for_worker(self) -> messages.Tenant:
-        return messages.Tenant(
+    def for_worker(self) -> requests.Tenant:
+        return requests.Tenant(
             id=self.id,
             weight=self.weight,
             max_isolated=self.max_isolated,

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sublet import limits
-from sublet.engine.runner import Pass, Pooled, Texts
+from sublet.engine.step import Pass, Pooled, Texts
 from sublet.errors import SubletError
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile

@@ -14,7 +14,8 @@ import msgspec
 
 from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps, rounds_activations
-from sublet.engine.runner import Engine, LoadedVariant, Pass, Result, Slice
+from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.engine.step import Pass, Sampled, Slice
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
 from sublet.sandbox import forks, privileges
@@ -24,7 +25,7 @@ from sublet.sandbox.child import Channel
 TURN_S = 0.01
 
 
-Reply = list[Result] | Literal["unfinished", "failed"]
+Reply = list[Sampled] | Literal["unfinished", "failed"]
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -56,9 +57,9 @@ def _serve_steps(channel: Channel, descriptors: list[int]) -> None:
     privileges.forbid_children()
     # Whatever name the worker has for the variant, there is only this one.
     variants = defaultdict[str, LoadedVariant](lambda: LoadedVariant.load(ops, variant[0]))
-    engine = Engine(ops, model, setup.blocks, variants)
+    engine = ModelRunner(ops, model, setup.blocks, variants)
     channel.send("ready")
-    passes: dict[int, Pass[list[Result]]] = {}
+    passes: dict[int, Pass[list[Sampled]]] = {}
     while True:
         message = channel.receive(Step | ReleaseBlocks)
         if isinstance(message, ReleaseBlocks):
@@ -71,14 +72,14 @@ def _serve_steps(channel: Channel, descriptors: list[int]) -> None:
         channel.send(_take_turn(passes[message.id]))
 
 
-def _take_turn(running: Pass[list[Result]]) -> Reply:
+def _take_turn(running: Pass[list[Sampled]]) -> Reply:
     end_s = time.monotonic() + TURN_S
     try:
         next(running)
         while time.monotonic() < end_s:
             next(running)
     except StopIteration as end:
-        results: list[Result] = end.value
+        results: list[Sampled] = end.value
         return results
     except Exception:
         return "failed"

@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgspec
 import psutil
 
-from sublet.engine.runner import Pass, Result, Slice
+from sublet.engine.step import Pass, Sampled, Slice
 from sublet.errors import Unavailable
 from sublet.limits import MIB
 from sublet.sandbox.child import Lost
@@ -48,7 +48,7 @@ class IsolatedRunner:
         self.pid = self._fork.pid
         self._ask(setup, str)
 
-    def run(self, slices: list[Slice]) -> Pass[list[Result]]:
+    def run(self, slices: list[Slice]) -> Pass[list[Sampled]]:
         id = next(self._ids)
         step = process.Step(id, slices, list(self._unfinished))
         self._unfinished.add(id)
@@ -60,7 +60,7 @@ class IsolatedRunner:
             self._unfinished.remove(id)
         if reply == "failed":
             raise RuntimeError("A pass raised in its isolated process.")
-        return cast(list[Result], reply)
+        return cast(list[Sampled], reply)
 
     def release(self, blocks: list[int]) -> None:
         self._fork.send(process.ReleaseBlocks(blocks))

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from sublet.allocator.placement.router import POOLS
-from sublet.protocol.messages import Status
+from sublet.protocol.control import Status
 from sublet.settings import Settings
 from sublet.worker.rpc.client import WorkerClient, if_up
 from sublet.worker.rpc.registry import open_registry

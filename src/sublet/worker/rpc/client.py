@@ -11,9 +11,9 @@ import grpc
 import msgspec
 
 from sublet.errors import Unavailable
-from sublet.protocol import messages, wire
+from sublet.protocol import control, wire
+from sublet.protocol.control import Status, TimelinePage
 from sublet.protocol.events import Event
-from sublet.protocol.messages import Events, Status
 from sublet.protocol.requests import Add, Command
 from sublet.settings import Settings
 from sublet.worker.rpc import security
@@ -86,26 +86,26 @@ class WorkerClient:
         return True
 
     async def status(self, targets: list[str] | None = None) -> Status:
-        return await self._ask("Status", messages.StatusQuery(targets), Status)
+        return await self._ask("Status", control.StatusQuery(targets), Status)
 
-    async def events(self, after: str, limit: int) -> Events:
-        return await self._ask("Events", messages.EventsQuery(after, limit), Events)
+    async def events(self, after: str, limit: int) -> TimelinePage:
+        return await self._ask("TimelinePage", control.TimelineQuery(after, limit), TimelinePage)
 
     async def release(self, targets: list[str], tenant: str | None) -> None:
-        await self._ask("Release", messages.Release(targets, tenant), bool)
+        await self._ask("Release", control.Release(targets, tenant), bool)
 
     async def drain(self, is_draining: bool) -> None:
-        await self._ask("Drain", messages.Drain(is_draining), bool)
+        await self._ask("Drain", control.Drain(is_draining), bool)
 
     async def profile(self, model: str) -> None:
-        await self._ask("Profile", messages.Profile(model), bool, wire.PROFILE_WAIT_S)
+        await self._ask("Profile", control.Profile(model), bool, wire.PROFILE_WAIT_S)
 
     @contextlib.asynccontextmanager
     async def reserve(self, size_bytes: int) -> AsyncIterator[None]:
         """Wait until the worker has freed this much of its budget, and keep it for the block."""
-        call: grpc.aio.UnaryStreamCall[messages.Reserve, bytes] = self._channel.unary_stream(
+        call: grpc.aio.UnaryStreamCall[control.Reserve, bytes] = self._channel.unary_stream(
             f"/{wire.SERVICE}/Reserve", msgspec.msgpack.encode
-        )(messages.Reserve(size_bytes), metadata=self._metadata)
+        )(control.Reserve(size_bytes), metadata=self._metadata)
         try:
             with contextlib.suppress(grpc.RpcError):  # with no worker, all the memory is free
                 await call.read()

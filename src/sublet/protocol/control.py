@@ -4,44 +4,11 @@ from typing import Literal
 
 import msgspec
 
-from sublet.protocol.events import Finish, Start
-from sublet.protocol.sampling import Logprobs
 from sublet.protocol.slo import Tier
 
 State = Literal["cold", "loading", "warm"]
 # A "parked" pass gave way to `priority` calls. Its tokens count in the "pass" that ends it.
 EventKind = Literal["pass", "parked", "preemption", "cold_start"]
-
-
-class Tenant(msgspec.Struct, frozen=True, kw_only=True):
-    id: str
-    weight: float = 1.0
-    max_isolated: int | None = None  # instances at once
-    max_resident_bytes: int | None = None  # its own weights and processes; backbones are free
-
-
-class Target(msgspec.Struct, frozen=True, kw_only=True):
-    """A version of a function, or a bare backbone. The three artifacts are given by digest."""
-
-    id: str  # never reused for other weights or settings
-    model: str
-    variant: str | None = None
-    tokenizer: str
-    model_tokenizer: str | None = None  # the backbone's, if the version has another
-    owns_model: bool = False  # the model is the tenant's own, not a shared backbone
-    isolated: bool = False
-    keep_alive_s: float
-    needs_vllm: bool = False  # the model is a checkpoint that our engine cannot run
-    embeds: bool = False  # the model is an ONNX graph, which gives vectors
-
-    @property
-    def tokenizers(self) -> list[str]:
-        """Its own, and then its backbone's if that is another."""
-        return [self.tokenizer, *filter(None, [self.model_tokenizer])]
-
-    @property
-    def artifacts(self) -> list[str]:
-        return [self.model, *filter(None, [self.variant]), *self.tokenizers]
 
 
 class Release(msgspec.Struct, frozen=True):
@@ -102,12 +69,12 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     is_draining: bool = False
 
 
-class EventsQuery(msgspec.Struct, frozen=True):
+class TimelineQuery(msgspec.Struct, frozen=True):
     after: str  # an earlier reply's cursor, or nothing
     limit: int
 
 
-class Work(msgspec.Struct, array_like=True, gc=False):
+class TimelineWork(msgspec.Struct, array_like=True, gc=False):
     """The part that one instance's requests of one tier had in an event."""
 
     tenant: str
@@ -118,31 +85,19 @@ class Work(msgspec.Struct, array_like=True, gc=False):
     output_tokens: int = 0
 
 
-class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class TimelineEvent(msgspec.Struct, frozen=True, array_like=True, gc=False):
     kind: EventKind
     start_s: float
     end_s: float
-    work: tuple[Work, ...]
+    work: tuple[TimelineWork, ...]
 
 
-class Events(msgspec.Struct, frozen=True, kw_only=True):
+class TimelinePage(msgspec.Struct, frozen=True, kw_only=True):
     """A stretch of a worker's timeline, in the order that its events ended."""
 
-    events: list[Event]
+    events: list[TimelineEvent]
     has_more: bool
     cursor: str
     missed: bool  # some that followed the query's cursor are gone
     now_s: float
     epoch_s: float  # to add to these times, for Unix time
-
-
-class Output(msgspec.Struct, kw_only=True):
-    """One token of a choice, as a reply is written from it. A choice's last may have no token."""
-
-    start: Start | None = None
-    prompt_scores: list[Logprobs] = []  # with `start`: for each prompt token but the first
-    token: int | None = None
-    score: Logprobs | None = None
-    text_offset: int = 0
-    text: str = ""
-    finish: Finish | None = None

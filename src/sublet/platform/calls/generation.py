@@ -1,0 +1,64 @@
+"""A call that generates text."""
+
+from collections.abc import Iterable
+
+from sublet.errors import InvalidInput
+from sublet.loader.packed import PackedFile
+from sublet.platform.calls.call import Call, Output, Outputs
+from sublet.platform.calls.requests import answer_limits, inputs_of, sampling_of
+from sublet.platform.calls.stream import Events
+from sublet.protocol.events import Generated, Outcome
+from sublet.protocol.requests import Input
+from sublet.text.detokenizer import Vocabulary
+from sublet.text.tool_formats import Layout
+
+
+class GenerationCall(Call):
+    layout: Layout
+    _vocabulary: Vocabulary | None = None
+
+    def vocabulary(self) -> Vocabulary:
+        """Ask first soon after `check`, while the tokenizer is sure to be on this machine."""
+        if self._vocabulary is None:
+            path = self._services.artifacts.path(self.model.text.tokenizer)
+            self._vocabulary = Vocabulary(PackedFile.open(path))
+        return self._vocabulary
+
+    def _check_task(self) -> None:
+        if self.model.target.embeds:
+            message = f"The model {self.model.name!r} gives embeddings, not text. Call /embeddings."
+            raise InvalidInput(message, param="model")
+
+    async def _inputs(self) -> Iterable[Input]:
+        request, model, tenant = self.request, self.model, self._caller.tenant
+        sampling = sampling_of(request, model)
+        if request.top_logprobs is not None:
+            self.vocabulary()
+        prompts = self._services.prompts
+        self.prompts, self.layout = await prompts.prepare(tenant.id, model, request.prompts)
+        most = await self._hold(answer_limits(request, model, self.prompts))
+        return inputs_of(
+            request,
+            model,
+            tenant.for_worker(),
+            self.tier,
+            sampling,
+            self.prompts,
+            most,
+            self.layout,
+        )
+
+    def _outputs(self, events: Events) -> Outputs:
+        return [(index, output) for index, event in events for output in outputs_of(event)]
+
+
+def outputs_of(event: Outcome) -> list[Output]:
+    if not isinstance(event, Generated):
+        return [Output(finish=event.finish)]
+    outputs = [
+        Output(token=one.id, score=one.logprobs, text_offset=one.text_offset, text=one.text)
+        for one in event.tokens
+    ] or [Output()]
+    outputs[0].start, outputs[0].prompt_scores = event.start, event.prompt_logprobs
+    outputs[-1].finish = event.finish
+    return outputs
