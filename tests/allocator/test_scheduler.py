@@ -1,11 +1,13 @@
 """What the scheduler promises, on simulated time."""
 
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
+from itertools import pairwise, product
+from operator import gt
 
 import pytest
 from msgspec.structs import replace
 
+from sublet.allocator.prediction.latency import Costs
 from sublet.allocator.request import Prompt
 from sublet.allocator.residency.memory import Caps
 from sublet.protocol.slo import Slo
@@ -151,13 +153,35 @@ def test_a_strict_request_is_refused_only_when_it_cannot_be_on_time():
     assert not outcome_of(impossible, []).token_times_s
 
 
-def test_overload_earns_more_than_the_baselines():
-    calls = workload.mix(workload.conversations(150, seed=5), calls_per_s=5.5, seed=5)
-    earned = {
-        policy: workload.goodput(simulate(calls, Device(yields=1), policy))
-        for policy in ("goodput", "fcfs", "edf", "shortest")
-    }
-    assert earned.pop("goodput") > max(earned.values())
+@cache
+def overload_goodputs(policy, slowdown):
+    """For each of three stretches of mixed calls, which come as much slower as the device is."""
+    device = Device(yields=1, costs=Costs._make(slowdown * cost for cost in DEVICE.costs))
+    stretches = (
+        workload.mix(workload.conversations(100, seed=seed), calls_per_s=5.5 / slowdown, seed=seed)
+        for seed in (1, 2, 3)
+    )
+    return [workload.goodput(simulate(calls, device, policy)) for calls in stretches]
+
+
+LOSES_WHEN_SLOW = pytest.mark.xfail(
+    reason="On a slow device, calls that can earn nothing fill the steps that others need.",
+    raises=AssertionError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "slowdown"),
+    [
+        *product(["fcfs", "edf"], [1, 3.4]),
+        ("shortest", 1),
+        pytest.param("shortest", 3.4, marks=LOSES_WHEN_SLOW),
+    ],
+)
+def test_overload_earns_more_than_a_baseline_in_every_stretch(baseline, slowdown):
+    ours, theirs = overload_goodputs("goodput", slowdown), overload_goodputs(baseline, slowdown)
+    assert all(map(gt, ours, theirs)), (ours, theirs)
 
 
 @pytest.mark.parametrize("tier", ["priority", "default"])
