@@ -106,6 +106,22 @@ def test_a_tier_that_waits_for_another_models_runner_is_given_the_device_in_the_
     assert ranks == [1, 1, 1, 1, -1, -1]
 
 
+def test_a_slow_start_does_not_use_up_the_turn_that_it_was_for():
+    runner = Runner(4)
+    scheduler, busy = runner.scheduler, runner.add("a", "priority", max_tokens=10**6)
+    runner.fill()
+    waiting = runner.add("b", max_tokens=10**6)
+    while scheduler.rank(waiting) >= 0:
+        scheduler.charge(1, [])
+    scheduler.leave(busy, 0)
+    scheduler.charge(2 * TURN_S, [waiting])
+    scheduler.enter(waiting, Room(4, 1))
+    while scheduler.rank(waiting) < 0:
+        scheduler.commit(waiting, waiting.pending, [0], 0)
+        scheduler.charge(1, [])
+    assert waiting.output_tokens == TURN_S
+
+
 def test_a_late_request_ages_and_is_served_under_endless_better_work():
     runner = Runner(2)
     for _ in range(8):

@@ -18,10 +18,12 @@ class OneChoice(Generate, frozen=True, kw_only=True, tag="Generate"):
     id: str
     generated: list[int] = []  # noqa: RUF012 (a struct copies its defaults)
     is_suspect: bool = False
+    may_decline: bool = False
 
     def command(self):
         input = encode_input(replace(self, prompt=pack_tokens(self.prompt)))
-        return Add(self.id, input, [Offer(self.id, 0, self.generated, is_suspect=self.is_suspect)])
+        terms = {"is_suspect": self.is_suspect, "may_decline": self.may_decline}
+        return Add(self.id, input, [Offer(self.id, 0, self.generated, **terms)])
 
 
 def new_stream(id, max_tokens=30, **needs):

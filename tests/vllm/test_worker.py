@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from sublet.allocator import slots
+from sublet.allocator.residency import memory
 from sublet.deltas.lora import pack_adapter
 from sublet.engine.request_state import Session
 from sublet.errors import SubletError
@@ -69,6 +72,15 @@ class Worker:
         )
         self.loop.engine.inbox.ask(partial(self.loop.obey, self._session, [command.command()]))
         return command.id
+
+    def declines(self, target="bare", **fields):
+        """Whether it would, if another worker could take the call."""
+        before = self.status().counters.get("declined", 0)
+        id = self.send(target, may_decline=True, **fields)
+        if self.status().counters.get("declined", 0) > before:
+            return True
+        self.finish(id)
+        return False
 
     def cancel(self, id):
         self.loop.engine.inbox.post(partial(self.loop.obey, self._session, [Abort(id)]))
@@ -227,6 +239,61 @@ def test_priority_displaces_flex_which_then_goes_on(start):
     finish = worker.finish(flex)
     assert (finish.input_tokens, finish.cached_tokens, finish.output_tokens) == (40, 0, 8)
     assert [note["priority"] for note in worker.vllm.notes("completions")] == [2, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("tier", "target"), [("default", "bare"), ("flex", "bare"), ("default", "dora")]
+)
+def test_a_lower_tier_is_served_under_endless_priority_work(start, monkeypatch, tier, target):
+    """The priority answer never ends while it is held, and `dora` needs its server's place."""
+    monkeypatch.setattr(slots, "STARVED_S", 0.05)
+    monkeypatch.setattr(slots, "TURN_S", 0.05)
+    worker = start("--max-num-seqs 1", memory=str(setup.PROCESS_BYTES))
+    endless = worker.held(tier="priority", max_tokens=100)
+    assert worker.tokens(worker.send(target, "b", tier=tier, max_tokens=2)) == greedy(PROMPT, 2)
+    worker.vllm.switch("hold", False)
+    assert worker.tokens(endless) == greedy(PROMPT, 100)
+
+
+def test_a_strict_call_that_is_late_never_starts(start, monkeypatch):
+    worker = start()
+    worker.finish(worker.send())
+    monkeypatch.setattr(engine, "REVIEW_EVERY_S", 60)
+    wait_until(lambda: worker.loop.engine._review_s > time.monotonic() + 1)
+    strict = worker.send(slo=Slo(ttft_ms=0.001, strict=True))
+    assert "strict" in worker.finish(strict).failure.message
+    assert len(worker.vllm.notes("completions")) == 1
+
+
+def test_a_missing_file_fails_its_calls_alone(start, targets, monkeypatch):
+    monkeypatch.setitem(targets, "lost", replace(targets["lora"], id="lost", variant="0" * 64))
+    worker = start()
+    assert "cannot be read" in worker.finish(worker.send("lost")).failure.message
+    assert worker.tokens(worker.send()) == greedy(PROMPT, 8)
+
+
+def test_a_prompt_that_vllm_never_read_is_not_billed_as_cached(start):
+    worker = start()
+    assert worker.finish(worker.send(sampling=Sampling(top_k=13))).failure
+    cut_short = worker.send(stop_tokens=greedy(PROMPT, 1))
+    assert worker.finish(cut_short).cached_tokens == 0
+
+
+def test_it_declines_what_is_cold_or_would_be_drawn_again_and_nothing_warm(start, monkeypatch):
+    monkeypatch.setattr(memory, "LOAD_BYTES_PER_S", 1)
+    worker = start()
+    assert worker.declines("lora")
+    worker.finish(worker.send("lora"))
+    assert not worker.declines("lora")
+    assert not worker.declines("lora", generated=[1, 1])
+    assert worker.declines("lora", generated=[1, 1], sampling=Sampling(presence_penalty=1))
+
+
+def test_functions_share_their_tokenizers_table(start):
+    worker = start()
+    for target in ("bare", "lora"):
+        worker.finish(worker.send(target))
+    assert len({one.words[0] for one in worker.loop.engine._adapters.values()}) == 1
 
 
 def test_a_cancel_reaches_vllm_and_counts_the_work_done(start):

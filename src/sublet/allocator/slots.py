@@ -1,10 +1,12 @@
 """The scheduler of an engine that makes its own batches: all that it chooses is who is in them."""
 
+import heapq
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import itemgetter
 
 from sublet.allocator.base_scheduler import BaseScheduler
 from sublet.allocator.cache.layout import BLOCK_TOKENS
@@ -60,6 +62,7 @@ class Turn:
 
     first: Request | None = None  # to be let in
     takes_runner: bool = False  # it is owed enough for another model's runner to make way
+    inside_s: float = 0.0  # with slots, since then
 
 
 @dataclass(frozen=True)
@@ -141,10 +144,10 @@ class SlotScheduler(BaseScheduler):
         for tier in {request.tier for request in work}:
             self.shares.tenants[tier].advance(r.instance.tenant for r in work if r.tier == tier)
         for tier, share in GUARANTEED_SHARES.items():
-            self._settle(tier, share * seconds - received_s[tier])
+            self._settle(tier, share * seconds - received_s[tier], seconds)
 
-    def _settle(self, tier: Tier, earned_s: float) -> None:
-        """A turn can run far over, as a prompt is read whole. The next one is that much later."""
+    def _settle(self, tier: Tier, earned_s: float, seconds: float) -> None:
+        """A prompt or a runner's start can take a turn far over. The next is that much later."""
         owed_s, turn = self.shares.owed_s, self._turns.get(tier)
         least_s = -math.inf if turn else min(0.0, owed_s[tier])
         most_s = 2 * TURN_S if self.queues.lanes[tier] else 0.0
@@ -153,8 +156,11 @@ class SlotScheduler(BaseScheduler):
             if owed_s[tier] >= GUARANTEED_SHARES[tier] * STARVED_S:
                 self._turns[tier] = Turn()
             return
-        turn.takes_runner |= owed_s[tier] >= TURN_S
         was_served = turn.first and (turn.first.computed or turn.first not in self.rooms)
+        if turn.takes_runner:  # the start alone may pay it, and its answers would then crawl
+            turn.inside_s += seconds * any(request.tier == tier for request in self.rooms)
+            was_served = was_served and turn.inside_s >= TURN_S
+        turn.takes_runner |= owed_s[tier] >= TURN_S
         if owed_s[tier] <= 0 and (was_served or not self.queues.lanes[tier]):
             del self._turns[tier]
 
@@ -163,18 +169,14 @@ class SlotScheduler(BaseScheduler):
 
     def _interleave(self, tier: Tier, now_s: float) -> Iterator[Request]:
         """The least served tenant first, as if each were let in."""
-        lanes = {
-            tenant: deque(self._rank(tier, [r for r in lane if r not in self.rooms], now_s).order)
-            for tenant, lane in self.queues.lanes[tier].items()
-        }
         shares = self.shares.tenants[tier]
         held = Counter(r.instance.tenant for r in self.rooms if r.tier == tier)
-        while lanes := {tenant: lane for tenant, lane in lanes.items() if lane}:
-            tenant = min(
-                lanes, key=lambda t: shares.used_s(t) + LEAD_S * held[t] / shares.weights[t]
-            )
-            held[tenant] += 1
-            yield lanes[tenant].popleft()
+        lanes = []
+        for tenant, lane in self.queues.lanes[tier].items():
+            order = self._rank(tier, [r for r in lane if r not in self.rooms], now_s).order
+            used_s, slot_s = shares.used_s(tenant), LEAD_S / shares.weights[tenant]
+            lanes.append([(used_s + slot_s * n, r) for n, r in enumerate(order, held[tenant])])
+        return (request for _, request in heapq.merge(*lanes, key=itemgetter(0)))
 
     def _victim(self, request: Request, room: Room, staying: list[Request]) -> Request | None:
         """The newest of the tier, and then of the tenant, that has the least claim to its slots."""

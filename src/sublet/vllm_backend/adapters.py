@@ -19,7 +19,7 @@ from sublet.vllm_backend.export import Exports
 
 # Until its steps have been measured, a model is taken to run on a fast GPU, so that no SLO is
 # refused as impossible too soon.
-GUESSED_SPEED = 100
+GUESSED_SPEED = 1000
 SECRET = secrets.token_bytes(32)  # lasts as long as any cache that it salts
 
 
@@ -50,6 +50,7 @@ class LoadedAdapters(dict[tuple[str, str], LoadedAdapter]):
     def __init__(self, artifacts: Artifacts) -> None:
         self._artifacts = artifacts
         self._models: WeakValueDictionary[str, Item] = WeakValueDictionary()
+        self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
 
     def of(self, input: Input) -> LoadedAdapter:
         tenant, target = input.tenant, input.target
@@ -94,8 +95,7 @@ class LoadedAdapters(dict[tuple[str, str], LoadedAdapter]):
 
     def _describe(self, tenant_id: str, target: Target) -> LoadedAdapter:
         """From the files' indexes."""
-        artifacts, exports = self._artifacts, Exports(self._artifacts)
-        words = [Vocabulary(PackedFile.open(artifacts.path(d)).verify()) for d in target.tokenizers]
+        exports, words = Exports(self._artifacts), [*map(self._vocabulary, target.tokenizers)]
         if not (model := self._models.get(target.model)):
             size_bytes = exports.size_bytes(target.model)
             weights = size_bytes // 2  # of which the head has about a tenth
@@ -104,8 +104,16 @@ class LoadedAdapters(dict[tuple[str, str], LoadedAdapter]):
             self._models[target.model] = model
         items, own_bytes, rank = [model], model.size_bytes * target.owns_model, None
         if target.variant:
-            own_bytes = artifacts.path(target.variant).stat().st_size
+            own_bytes = self._open(target.variant).size_bytes
             items.append(Item("variant", target.variant, own_bytes, tenant_id))
             rank = exports.rank(target.model, target.variant)
         instance = Instance(tenant_id, target.id, tuple(items), model, target.keep_alive_s)
         return LoadedAdapter(instance, target, words, own_bytes, rank)
+
+    def _vocabulary(self, digest: str) -> Vocabulary:
+        if not (words := self._vocabularies.get(digest)):
+            words = self._vocabularies[digest] = Vocabulary(self._open(digest).verify())
+        return words
+
+    def _open(self, digest: str) -> PackedFile:
+        return PackedFile.open(self._artifacts.path(digest))

@@ -21,7 +21,7 @@ from sublet.protocol.requests import Generate, Input
 from sublet.protocol.slo import Tier
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts
-from sublet.vllm_backend.adapters import LoadedAdapter, LoadedAdapters
+from sublet.vllm_backend.adapters import LoadedAdapters
 from sublet.vllm_backend.background import BackgroundLoop
 from sublet.vllm_backend.completions import Chunk
 from sublet.vllm_backend.export import Exports
@@ -63,7 +63,7 @@ class VllmEngine(EngineCore):
 
     def step(self) -> float:
         now_s = time.monotonic()
-        self._meter.review(now_s, is_idle=not self.scheduler.rooms)
+        self._meter.review(now_s, self.scheduler.rooms)
         if now_s >= self._review_s:
             self._review(now_s)
         if self._has_news:
@@ -121,7 +121,12 @@ class VllmEngine(EngineCore):
     def _prepare(self, arrival: Arrival, now_s: float) -> RequestState[Any, Any]:
         input, adapter = arrival.input, self._adapters.of(arrival.input)
         assert isinstance(input, Generate)
-        is_warm = any(h.state == "awake" and h.adapters.get(adapter) for h in self._hosts.values())
+        if arrival.offer.generated and arrival.offer.may_decline and not can_resume(input):
+            raise Unavailable("Our own engine would go on with it, where vLLM must draw it again.")
+        awake = [host for host in self._hosts.values() if host.state == "awake"]
+        is_warm = any(host.adapters.get(adapter) for host in awake)
+        for item in adapter.instance.items:  # admission counts the time to load the absent ones
+            item.state = "ready" if is_warm or any(h.model is item for h in awake) else "absent"
         state = GenerationState(
             arrival, adapter.instance, input.max_tokens, lambda: adapter.words, not is_warm, now_s
         )
@@ -135,8 +140,8 @@ class VllmEngine(EngineCore):
         adapter.instance.requests += 1
 
     def _remove(self, request: Request, is_complete: bool, now_s: float) -> None:
-        if room := self.scheduler.rooms.get(request):
-            room.remember(request)
+        if request.computed:
+            self.scheduler.rooms[request].remember(request)
         self._withdraw(self._flights.pop(request))
         self.scheduler.remove(request, is_complete, now_s)
         request.instance.requests -= 1
@@ -144,42 +149,52 @@ class VllmEngine(EngineCore):
 
     def _review(self, now_s: float) -> None:
         self._review_s, self._has_news = now_s + REVIEW_EVERY_S, True
+        self._adapters.expire(now_s)
+        self._hosts.review()
+
+    def _refuse_overdue(self, now_s: float) -> None:
         starting = {host.key for host in self._hosts.values() if host.state == "starting"}
         for request, error in self.scheduler.queues.overdue(now_s):
             # A large model's start is slow, and has a limit of its own.
             if request.slo.strict or self._hosts.key_for(self._flights[request]) not in starting:
                 self.requests.fail(request, error)
-        self._adapters.expire(now_s)
-        self._hosts.review()
 
     def _plan(self, now_s: float) -> None:
         self._charge(now_s)
+        self._refuse_overdue(now_s)
         hosts, self._has_news = self._hosts, False
         hosts.follow_up()
         for leaving in hosts.leaving:
             for request in [r for r in leaving.room.inside if r.is_interruptible]:
                 self._preempt(request)
         full: set[Host] = set()
-        unready: set[tuple[LoadedAdapter, Tier, bool]] = set()
+        stuck: set[tuple[Key, Tier, bool]] = set()
         for request, is_owed in self.scheduler.waiting(now_s):
             flight = self._flights.get(request)
-            if flight and (alike := (flight.adapter, request.tier, is_owed)) not in unready:
+            if flight and (alike := (hosts.key_for(flight), request.tier, is_owed)) not in stuck:
                 try:
                     if not self._offer(flight, is_owed, full, now_s):
-                        unready.add(alike)
+                        stuck.add(alike)
                 except SubletError as error:
                     self._fail(flight, error)
 
     def _offer(self, flight: Flight, is_owed: bool, full: set[Host], now_s: float) -> bool:
-        """Once one has to wait for a server, later ones do too, or a large one could starve."""
+        """False if the others of its tier need not be offered to its server now.
+
+        Once one has to wait for a slot, later ones do too, or a large one could starve.
+        """
         scheduler, request, adapter = self.scheduler, flight.request, flight.adapter
-        if not self._adapters.count(adapter) or not (host := self._hosts.prepare(flight)):
+        if not self._adapters.count(adapter):
+            return True
+        if not (host := self._hosts.prepare(flight)):
             return False
-        if host in full or (is_owed and not scheduler.is_guaranteed(request, host.room)):
+        if not self._hosts.has_loaded(host, adapter) or host in full:
+            return True
+        if is_owed and not scheduler.is_guaranteed(request, host.room):
             return False
         if (victims := scheduler.displaced_by(request, host.room)) is None:
             full.update(() if is_owed else (host,))
-            return False
+            return not is_owed
         model = adapter.name if adapter.target.variant and not host.key.merged else MODEL_NAME
         body = flight.body(model, host.server.max_tokens, now_s)
         for victim in victims:

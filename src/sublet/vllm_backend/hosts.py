@@ -95,19 +95,23 @@ class Hosts(dict[Key, Host]):
         return Key(target.model, shared or target.tokenizer)
 
     def prepare(self, flight: Flight) -> Host | None:
-        """Its server if all is ready, or else one step towards that."""
-        key, adapter = self.key_for(flight), flight.adapter
+        """Its server if that is awake, or else one step towards that."""
+        key = self.key_for(flight)
         host = self.get(key)
         if host and host.state == "awake" and host not in self.leaving:
-            if adapter not in host.adapters:
-                self._load_adapter(host, adapter)
-            return host if host.adapters[adapter] else None
+            return host
         if (not host or host.state == "asleep") and not self._next:
-            model = adapter.instance.model
+            model = flight.adapter.instance.model
             if all(self._gives_way(other, flight) for other in self._obstacles(key, model)):
                 self._next = (key, model)
                 self.follow_up()
         return None
+
+    def has_loaded(self, host: Host, adapter: LoadedAdapter) -> bool:
+        """If not, it is on its way."""
+        if adapter not in host.adapters:
+            self._load_adapter(host, adapter)
+        return host.adapters[adapter]
 
     def follow_up(self) -> None:
         """Clear the way for the next server, and then bring it up."""
@@ -188,7 +192,6 @@ class Hosts(dict[Key, Host]):
 
     def _retire(self, host: Host, must_stop: bool) -> None:
         host.room.blocks.clear()
-        host.model.state = "absent"
         if must_stop or not self.setup.gpus_bytes:
             self._change(host, "stopping", host.server.stop(), "model_unloads")
         else:
@@ -213,7 +216,7 @@ class Hosts(dict[Key, Host]):
             for flight in waiters if state == "starting" else ():
                 flight.state.load_s += now_s - max(host.since_s, flight.request.arrival_s)
             if state == "starting":
-                host.model.state, host.model.load_s = "ready", now_s - host.since_s
+                host.model.load_s = now_s - host.since_s
             host.state, host.since_s = "awake" if state == "starting" else "asleep", now_s
             host.room.kv_tokens = host.server.kv_tokens or host.room.kv_tokens
             if not host.key.owner and not host.server.takes_adapters:

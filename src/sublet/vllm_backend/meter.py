@@ -1,6 +1,7 @@
 """vLLM's own steps cannot be seen, so they are worked out from what it returns in a while."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 from sublet.allocator.prediction.latency import RequestWork
 from sublet.allocator.request import Request
@@ -16,6 +17,7 @@ class StepMeter:
     def __init__(self, timeline: Timeline, now_s: float) -> None:
         self._timeline = timeline
         self._since_s = now_s
+        self._was_reading = False  # a prompt, when this window began
         self._tokens: dict[Request, Tokens] = {}
         self._work: defaultdict[Item, list[RequestWork]] = defaultdict(list)
         self._steps: Counter[Request] = Counter()
@@ -33,16 +35,21 @@ class StepMeter:
         self._work[request.instance.runner].append(RequestWork(start, rows + steps - 1, steps))
         self._steps[request] += steps
 
-    def review(self, now_s: float, is_idle: bool) -> None:
-        if not is_idle and not (self._tokens and now_s >= self._since_s + WINDOW_S):
+    def review(self, now_s: float, inside: Collection[Request]) -> None:
+        if inside and not (self._tokens and now_s >= self._since_s + WINDOW_S):
             return
         self._timeline.add("pass", self._since_s, now_s, self._tokens.values())
-        for runner, work in self._work.items():
-            # A step gives each request one token, so the busiest one has seen them all.
-            passes = max(n for r, n in self._steps.items() if r.instance.runner is runner)
-            counts = runner.timing.counts(work)._replace(passes=passes)
-            runner.timing.learn(counts, now_s - self._since_s)
-        self._since_s = now_s
+        # Nobody knows how much of a prompt was read in a window that has only a part of it.
+        is_reading = any(not request.computed for request in inside)
+        if not is_reading and not self._was_reading:
+            self._teach(now_s - self._since_s)
+        self._since_s, self._was_reading = now_s, is_reading
         self._tokens.clear()
         self._work.clear()
         self._steps.clear()
+
+    def _teach(self, seconds: float) -> None:
+        for runner, work in self._work.items():
+            # A step gives each request one token, so the busiest one has seen them all.
+            passes = max(n for r, n in self._steps.items() if r.instance.runner is runner)
+            runner.timing.learn(runner.timing.counts(work)._replace(passes=passes), seconds)
