@@ -95,6 +95,18 @@ def test_lower_tiers_keep_their_shares_under_endless_priority_work(slots):
     assert shares == pytest.approx({"priority": 0.75, "default": 0.2, "flex": 0.05}, abs=0.015)
 
 
+def test_a_tier_owes_nothing_for_time_that_nobody_else_wanted():
+    runner = Runner(8)
+    scheduler, long = runner.scheduler, runner.add("a", max_tokens=10**6)
+    others = [runner.add("b", "priority", max_tokens=10**6) for _ in range(7)]
+    runner.run(8)
+    assert scheduler.is_guaranteed(long, runner.room)
+    for other in others:
+        scheduler.remove(other, False, runner.now_s)
+    runner.run(10)
+    assert scheduler.shares.owed_s["default"] > -STEP_S
+
+
 def test_a_tier_that_waits_for_another_models_runner_is_given_the_device_in_the_end():
     runner = Runner(4)
     runner.add("a", "priority", max_tokens=10**6)

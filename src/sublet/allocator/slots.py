@@ -60,7 +60,7 @@ class Room:
 class Turn:
     """A tier's claim on its guaranteed share. It lasts until the tier is paid and has a token."""
 
-    first: Request | None = None  # to be let in
+    first: Request | None = None  # to have a slot in it
     takes_runner: bool = False  # it is owed enough for another model's runner to make way
     inside_s: float = 0.0  # with slots, since then
 
@@ -154,7 +154,7 @@ class SlotScheduler(BaseScheduler):
         owed_s[tier] = min(max(least_s, owed_s[tier] + earned_s), most_s)
         if turn is None:
             if owed_s[tier] >= GUARANTEED_SHARES[tier] * STARVED_S:
-                self._turns[tier] = Turn()
+                self._turns[tier] = Turn(next((r for r in self.rooms if r.tier == tier), None))
             return
         was_served = turn.first and (turn.first.computed or turn.first not in self.rooms)
         if turn.takes_runner:  # the start alone may pay it, and its answers would then crawl
