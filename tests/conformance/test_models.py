@@ -25,7 +25,8 @@ MODELS = {
     "window": {"family": "mistral", "dtype": "float16", "tied": True},
     "head norms": {"family": "qwen3"},
     "gemma": {"family": "gemma3_text", "tied": True},
-    "convolutions": {"family": "lfm2", "conv_bias": True},
+    # Its state takes three blocks, and the two layers share the second.
+    "convolutions": {"family": "lfm2", "conv_bias": True, "conv_L_cache": 4, "head_dim": 10},
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
 ADAPTERS = {
@@ -139,20 +140,19 @@ def test_a_state_continues_from_any_snapshot_however_often_a_step_runs(backend, 
     case = library.model("convolutions")
     engine = backend.engine(case.digest)
 
-    def step(start, end, states):
+    def step(start, end, firsts):
+        states = {at: [first, first + 1, first + 2] for at, first in firsts.items()}
         return Slice(TOKENS[start:end], start, [0, 1], scored=TOKENS[start:end], states=states)
 
-    (whole,) = logits(engine, step(0, 20, {1: [2], 16: [3]}))
+    (whole,) = logits(engine, step(0, 20, {1: 2, 16: 5}))
     space = getattr(engine.cache, "swap", SwapFile(tmp_path))
-    space.copy(engine.cache, Run(3, 1, 0), saves=True)
-    engine.release([3])
-    space.copy(engine.cache, Run(4, 1, 0), saves=False)
+    space.copy(engine.cache, Run(5, 3, 0), saves=True)
+    engine.release([5, 6, 7])
+    space.copy(engine.cache, Run(8, 3, 0), saves=False)
     space.discard()
     for _ in range(2):  # with drafts, of which the first is kept
-        early, late = logits(
-            engine, step(1, 2, {1: [2]}), step(16, 19, {16: [4], 17: [5], 19: [6]})
-        )
-    (rest,) = logits(engine, step(17, 20, {17: [5]}))
+        early, late = logits(engine, step(1, 2, {1: 2}), step(16, 19, {16: 8, 17: 11, 19: 5}))
+    (rest,) = logits(engine, step(17, 20, {17: 11}))
 
     backend.assert_same(np.vstack([early, late, rest]), whole[[1, 16, 17, 18, 17, 18, 19]])
     with pytest.raises(ValueError, match="no state to start from"):

@@ -10,6 +10,8 @@ from testbed import models
 from testbed.local import prompt_logits
 
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 90).tolist()
+# Two layers to a block, in three block tables.
+SHARED_BLOCKS = {"num_hidden_layers": 6, "layer_types": None, "sliding_window_pattern": 3}
 CHAT = (
     "<|im_start|>user\nWhy does bread go stale, and can I do anything about it?<|im_end|>\n"
     "<|im_start|>assistant\nBread goes stale because its starch slowly crystallises and pushes "
@@ -37,7 +39,7 @@ def logprobs(artifacts, digest, tokens, isa):
         ("mistral", {"dtype": "float16", "sharded": True}),
         ("qwen2", {"tied": True}),
         ("qwen3", {}),
-        ("gemma3_text", {"tied": True, "attention_bias": True}),
+        ("gemma3_text", {"tied": True, "attention_bias": True} | SHARED_BLOCKS),
         ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
     ],
 )

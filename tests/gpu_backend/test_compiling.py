@@ -9,9 +9,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from sublet.cpu_backend.ops import NativeOps
 from sublet.engine.step import Slice, finish
+from sublet.models.spec import Layer, ShortConv
 from sublet.store.artifacts import FolderArtifacts
 from testbed import seeded
 from testbed.backends import Backend
@@ -30,7 +32,13 @@ def test_loading_compiles_every_kernel_that_any_batch_needs(tmp_path):
     output = subprocess.check_output(command, cwd=root, env=os.environ | settings)
 
     for capability, (loading, running) in zip(CAPABILITIES, json.loads(output), strict=True):
-        assert {one["name"] for one in loading} == {"multiply", "look_up", "store", "attend"}
+        assert {one["name"] for one in loading} == {
+            "multiply",
+            "look_up",
+            "store",
+            "attend",
+            "copy_states",
+        }
         assert not running
         for one in loading:
             assert f".target sm_{capability}" in one["ptx"]
@@ -74,7 +82,14 @@ def compile_for(capability, artifacts):
         backend.engine(seeded.model(artifacts, shape, *kind), variants)
         for kind in [("auto", "bf16"), ("int8", "int8"), ("exact", "bf16")]
     ]
+    wide = seeded.llama(99, 72, 100, 1, 4, 1, 256, window=20)  # Gemma's heads, and a convolution
+    convolution = Layer(ShortConv(width=72, taps=3), wide.layers[0].mlp)
+    hybrid = backend.engine(
+        seeded.model(artifacts, replace(wide, layers=(convolution, *wide.layers)), "auto")
+    )
     loaded = len(kernels)
+    for rows in (1, 80):
+        finish(hybrid.logits([Slice([1] * rows, 3, [*range(6)], states={3: [6], 3 + rows: [7]})]))
     for engine in engines:
         for rows in (1, 16, 17, 80):
             slices = [Slice([1] * rows, 3, [*range(6)], one, scored=[1]) for one in variants]

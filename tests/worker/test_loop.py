@@ -33,21 +33,26 @@ from tests.support.workers import OneChoice, native_loop, received
 CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
 TIMEOUT_S = 60
+CACHE_KINDS = ["llama", "gemma3_text", "lfm2"]  # paged, windowed and recurrent
 SLOS = [Slo(), Slo(), Slo(ttft_ms=1, tbt_ms=1), Slo(deadline_ms=50), Slo(ttft_ms=20, strict=True)]
 
 
 @pytest.fixture(scope="module")
-def artifacts(tmp_path_factory):
+def family(request):
+    return getattr(request, "param", "llama")
+
+
+@pytest.fixture(scope="module")
+def artifacts(family, tmp_path_factory):
     return FolderArtifacts(tmp_path_factory.mktemp("artifacts"))
 
 
 @pytest.fixture(scope="module")
-def targets(tiny_llama, artifacts, tmp_path_factory):
-    model = pack_model(tiny_llama, "exact", artifacts, lambda _: None)[0].digest
-    tokenizer = pack_text(tiny_llama, artifacts, models.VOCAB_SIZE, None).tokenizer
-    folders = [
-        models.tiny_adapter(tmp_path_factory.mktemp("a"), tiny_llama, seed=n) for n in (1, 2)
-    ]
+def targets(family, artifacts, tmp_path_factory):
+    backbone = models.tiny_model(tmp_path_factory.mktemp("m"), family)
+    model = pack_model(backbone, "exact", artifacts, lambda _: None)[0].digest
+    tokenizer = pack_text(backbone, artifacts, models.VOCAB_SIZE, None).tokenizer
+    folders = [models.tiny_adapter(tmp_path_factory.mktemp("a"), backbone, seed=n) for n in (1, 2)]
     first, second = (pack_adapter(folder, model, artifacts)[0].digest for folder in folders)
     # Its index is whole, so it fails only when it is loaded.
     damaged, content = "0" * 64, bytearray(artifacts.path(first).read_bytes())
@@ -158,7 +163,7 @@ def answer_of(outputs):
     return [(o.token, o.score, o.prompt_scores, o.text) for o in outputs if o.token is not None]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(CACHE_KINDS)), indirect=["family"])
 def test_disturbed_requests_end_once_with_the_same_tokens_and_counts(
     seed, artifacts, targets, tmp_path
 ):
@@ -213,6 +218,7 @@ def test_a_request_that_raises_in_the_engine_fails_alone(artifacts, targets, tmp
     assert answer_of(outputs["0"]) == answer_of(outputs["3"])
 
 
+@pytest.mark.parametrize("family", CACHE_KINDS, indirect=True)
 def test_a_request_resumes_from_tokens_that_were_delivered_elsewhere(artifacts, targets, tmp_path):
     def outputs(**fields):
         return Gateway(artifacts, calls_to(targets[1], 1, **fields), 1, data=str(tmp_path)).run()[

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sublet.allocator.cache.layout import BLOCK_TOKENS, CacheLayout
-from sublet.models.spec import Architecture, Attention, Mixer, Recurrent
+from sublet.models.spec import Architecture, Attention, Mixer, Recurrent, Windowed
 
 MOST_PADDING = 1 / 8  # of a group's layers, that its last table may have room for and not use
 KV_BYTES, STATE_BYTES = 2, 4  # of one value
@@ -51,24 +51,25 @@ def cache_groups(architecture: Architecture) -> list[CacheGroup]:
     widest = max((mixer.cache.width for mixer in attention), default=0)
     room_bytes = per_block * 2 * BLOCK_TOKENS * widest * KV_BYTES
     tables = sum(-(-count // per_block) for count in attention.values())
-    groups, used = [], {True: 0, False: 0}
+    groups, table, state_block = [], 0, 0
     for mixer, count in layers.items():
-        cache, each = mixer.cache, per_block
-        if isinstance(cache, Recurrent):
-            count, each = count * cache.rows, max(1, room_bytes // (cache.width * STATE_BYTES))
-        first = used[mixer in attention]
-        end = used[mixer in attention] = first + -(-count // each)
-        groups.append(CacheGroup(mixer, each, slice(first, end), tables))
+        if isinstance(cache := mixer.cache, Recurrent):
+            rows = max(1, room_bytes // (cache.width * STATE_BYTES))
+            own = slice(state_block, state_block := state_block + -(-count * cache.rows // rows))
+            groups.append(CacheGroup(mixer, rows, own, tables))
+        else:
+            own = slice(table, table := table + -(-count // per_block))
+            groups.append(CacheGroup(mixer, per_block, own, tables))
     return groups
 
 
 def cache_layout(architecture: Architecture) -> CacheLayout:
     windows, state_blocks = list[int](), 0
     for mixer, _, own, _ in cache_groups(architecture):
-        if isinstance(mixer, Attention):
-            windows += [mixer.window or 0] * (own.stop - own.start)
-        else:
+        if isinstance(cache := mixer.cache, Recurrent):
             state_blocks = own.stop
+        else:
+            windows += [cache.window if isinstance(cache, Windowed) else 0] * (own.stop - own.start)
     return CacheLayout(tuple(windows), state_blocks)
 
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sublet.engine.ops import Metadata, Ops, Rows, Segments
+from sublet.engine.ops import Filter, Linear, Metadata, Norm, Ops, Rows, Segments
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from sublet.models.spec import EMBED, FINAL_NORM, HEAD, ROUTER, Attention, Experts, Layer
+from sublet.models.spec import EMBED, FINAL_NORM, HEAD, Attention, Experts, Layer, Mixer, Mlp
 
 
 class ForwardBatch(NamedTuple):
@@ -18,9 +18,28 @@ class ForwardBatch(NamedTuple):
     wanted_segments: Segments
 
 
+class LayerParams(NamedTuple):
+    """None where the layer's spec has no such param."""
+
+    attention_norm: Norm
+    qkv: Linear
+    q_norm: Norm
+    k_norm: Norm
+    conv_in: Linear
+    conv: Filter
+    out: Linear
+    mixer_output_norm: Norm
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+    mlp_output_norm: Norm
+    router: Linear
+
+
 class LoadedLayer(NamedTuple):
     spec: Layer
-    params: dict[str, Any]  # by their names within the layer
+    params: LayerParams
+    experts: list[tuple[Linear, Linear]]
     group: int  # its cache group, and its place among that group's layers
     place: int
 
@@ -32,14 +51,19 @@ class Decoder:
         shape = self.architecture = model.architecture
         self._ops = ops
         params = _load_params(ops, file, model)
-        self._embedding, self._final_norm = params[""][EMBED], params[""][FINAL_NORM]
-        self._head = params[""][HEAD]
+        self._embedding, self._final_norm = params[EMBED], params[FINAL_NORM]
+        self._head = params[HEAD]
         self._layers: list[LoadedLayer] = []
-        seen = Counter[object]()
+        seen, specs = Counter[Mixer](), dict[Layer, Layer]()
         for index, spec in enumerate(shape.layers):
+            own = LayerParams(*(params.get(f"{index}.{name}") for name in LayerParams._fields))
+            experts = [
+                (params[f"{index}.{expert}.gate_up"], params[f"{index}.{expert}.down"])
+                for expert in range(spec.mlp.count if isinstance(spec.mlp, Experts) else 0)
+            ]
             seen[spec.mixer] += 1
-            group, place = list(seen).index(spec.mixer), seen[spec.mixer] - 1
-            self._layers.append(LoadedLayer(spec, params[str(index)], group, place))
+            cache = list(seen).index(spec.mixer), seen[spec.mixer] - 1
+            self._layers.append(LoadedLayer(specs.setdefault(spec, spec), own, experts, *cache))
 
     def forward(self, batch: ForwardBatch) -> Generator[None, None, Rows]:
         """Give the wanted rows' logits. A pass can be parked or dropped wherever it yields."""
@@ -48,23 +72,21 @@ class Decoder:
         hidden, update = self._scaled(hidden, multipliers.embedding), None
         for layer in self._layers:
             params, mlp = layer.params, layer.spec.mlp
-            x = self._mix(
-                ops.norm(hidden, update, params["attention_norm"], segments), layer, batch
-            )
+            x = self._mix(ops.norm(hidden, update, params.attention_norm, segments), layer, batch)
             if layer is self._layers[-1]:
                 # The other rows have stored their last KV, and nothing else reads them.
                 hidden, x = ops.select(hidden, batch.wanted_rows), ops.select(x, batch.wanted_rows)
                 segments = batch.wanted_segments
-            update = self._update(x, params["out"], params.get("mixer_output_norm"), segments)
+            update = self._update(x, params.out, params.mixer_output_norm, segments)
             yield
-            x = ops.norm(hidden, update, params["mlp_norm"], segments)
-            if isinstance(mlp, Experts):
-                update = None
-                yield from self._add_experts(hidden, x, params, mlp, segments)
-            else:
-                x = ops.gate(ops.linear(x, params["gate_up"], segments), mlp.activation)
-                update = self._update(x, params["down"], params.get("mlp_output_norm"), segments)
+            x = ops.norm(hidden, update, params.mlp_norm, segments)
+            if isinstance(mlp, Mlp):
+                x = ops.gate(ops.linear(x, params.gate_up, segments), mlp.activation)
+                update = self._update(x, params.down, params.mlp_output_norm, segments)
                 yield
+            else:
+                update = None
+                yield from self._add_experts(hidden, x, layer, mlp, segments)
         x = ops.norm(hidden, update, self._final_norm, segments)
         return self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
 
@@ -73,16 +95,17 @@ class Decoder:
         ops, mixer, params, segments = self._ops, layer.spec.mixer, layer.params, batch.segments
         metadata = batch.metadata[layer.group]
         if not isinstance(mixer, Attention):
-            gated = ops.linear(x, params["conv_in"], segments)
-            return ops.convolve(gated, params["conv"], layer.place, metadata, segments)
-        qkv = ops.linear(x, params["qkv"], segments)
+            gated = ops.linear(x, params.conv_in, segments)
+            return ops.convolve(gated, params.conv, layer.place, metadata, segments)
+        qkv = ops.linear(x, params.qkv, segments)
         if mixer.qk_norm:
-            ops.norm_heads(qkv, 0, mixer.heads, params["q_norm"], segments)
-            ops.norm_heads(qkv, mixer.heads, mixer.kv_heads, params["k_norm"], segments)
-        qkv = self._scaled(qkv, mixer.query_factor, mixer.heads * mixer.head_size)
+            ops.norm_heads(qkv, 0, mixer.heads, params.q_norm, segments)
+            ops.norm_heads(qkv, mixer.heads, mixer.kv_heads, params.k_norm, segments)
+        if mixer.query_factor != 1:
+            ops.scale(qkv, mixer.query_factor, mixer.heads * mixer.head_size)
         return ops.attend(qkv, layer.place, metadata)
 
-    def _update(self, x: Rows, projection: Any, norm: Any, segments: Segments) -> Rows:
+    def _update(self, x: Rows, projection: Linear, norm: Norm | None, segments: Segments) -> Rows:
         """What a block adds to the hidden state."""
         update = self._ops.linear(x, projection, segments)
         if norm is not None:
@@ -90,34 +113,31 @@ class Decoder:
         return self._scaled(update, self.architecture.multipliers.residual)
 
     def _add_experts(
-        self, hidden: Rows, x: Rows, params: dict[str, Any], experts: Experts, segments: Segments
+        self, hidden: Rows, x: Rows, layer: LoadedLayer, experts: Experts, segments: Segments
     ) -> Generator[None, None, None]:
         """Each row gets its experts' outputs in the order of their numbers, whatever its batch."""
         ops, factor = self._ops, self.architecture.multipliers.residual
-        scores = ops.linear(x, params[ROUTER], segments)
+        scores = ops.linear(x, layer.params.router, segments)
         for expert, queue in ops.route(scores, experts.per_token, experts.normalised, factor):
-            gate_up, down = params[f"{expert}.gate_up"], params[f"{expert}.down"]
+            gate_up, down = layer.experts[expert]
             ops.add_expert(hidden, x, queue, gate_up, down, segments)
             yield
 
-    def _scaled(self, x: Rows, factor: float, columns: int | None = None) -> Rows:
+    def _scaled(self, x: Rows, factor: float) -> Rows:
         if factor != 1:
-            self._ops.scale(x, factor, columns)
+            self._ops.scale(x, factor)
         return x
 
 
-def _load_params(ops: Ops, file: PackedFile, model: Model) -> dict[str, dict[str, Any]]:
-    """By the layer's number, or "" outside the layers, and then by the rest of the name."""
-    shape, loaded = model.architecture, dict[str, dict[str, Any]]()
+def _load_params(ops: Ops, file: PackedFile, model: Model) -> dict[str, Linear | Norm | Filter]:
+    shape, params = model.architecture, {}
     for name, module in {one.param: one for one in shape.modules().values()}.items():
         bias = file.array(model.biases[name]) if name in model.biases else None
         if module.is_matrix:
-            param = ops.load_linear(name, file.matrix(model.matrices[name]), bias)
+            params[name] = ops.load_linear(name, file.matrix(model.matrices[name]), bias)
         elif len(module.shape) == 1:
             weight = file.array(model.vectors[name])
-            param = ops.load_norm(name, weight, shape.norm_epsilon, shape.norm_offset)
+            params[name] = ops.load_norm(name, weight, shape.norm_epsilon, shape.norm_offset)
         else:
-            param = ops.load_filter(name, file.array(model.vectors[name]), bias)
-        layer, rest = name.split(".", 1) if "." in name else ("", name)
-        loaded.setdefault(layer, {})[rest] = param
-    return loaded
+            params[name] = ops.load_filter(name, file.array(model.vectors[name]), bias)
+    return params

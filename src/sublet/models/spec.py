@@ -42,7 +42,7 @@ class Module(NamedTuple):
 
 
 class Names(Spec, frozen=True, kw_only=True):
-    """What a family's checkpoints call their modules. The defaults are Llama's."""
+    """What a family's checkpoints call their modules. Most defaults are Llama's."""
 
     final_norm: str = "model.norm"
     mixer_norm: str = "input_layernorm"

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Literal
 
 from sublet.allocator.cache.layout import BLOCK_TOKENS
-from sublet.allocator.cache.sequence import Prefix, SequenceCache, Take, find_prefix
+from sublet.allocator.cache.sequence import Prefix, SequenceCache, Take
 from sublet.allocator.cache.swap import Swap, Transfer
 from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item, Memory
@@ -164,7 +164,7 @@ class KVCacheManager:
         runner, swap = request.instance.runner, self._swap
         restores = runner.state == "ready" and swap.pays_for(runner)
         keys = request.reusable_keys()
-        return find_prefix(keys, runner.kv, lambda key: restores and swap.has(key))
+        return Prefix(keys, runner.kv, lambda key: restores and swap.has(key))
 
     def _is_coming(self, request: Request, prefix: Prefix) -> bool:
         """Whether a running request is about to compute the next block that this one needs."""

@@ -9,10 +9,10 @@ A state also has snapshots in between.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property
 
 from sublet.allocator.cache.blocks import BlockPool
-from sublet.allocator.cache.layout import ABSENT, BLOCK_TOKENS, CacheLayout, blocks_for, first_block
+from sublet.allocator.cache.layout import ABSENT, BLOCK_TOKENS, PAGED, blocks_for, first_block
 from sublet.allocator.request import Request
 
 # The next prompt often differs from this one only in its last message.
@@ -21,43 +21,45 @@ TAIL_TOKENS = 128
 Take = Callable[[int | None], int]  # gives an empty block, after this one if it can
 
 
-class Prefix(NamedTuple):
-    """What the prefix cache has of a request."""
+def table_key(key: bytes, table: int) -> bytes:
+    return key + table.to_bytes(4) if table else key
 
-    tokens: int
-    shared_tokens: int  # that an earlier request began with, whether or not it can be resumed
-    # By a block's index and table: where it is in memory, or None if in the lower tier.
-    places: dict[tuple[int, int], int | None]
+
+class Prefix:
+    """What the prefix cache has of a request, in memory or saved in its lower tier."""
+
+    def __init__(
+        self, keys: list[bytes], pool: BlockPool, is_saved: Callable[[bytes], bool]
+    ) -> None:
+        def lacks(index: int, table: int) -> bool:
+            key = table_key(keys[index], table)
+            return pool.find(key) is None and not is_saved(key)
+
+        self._keys, self._pool, layout = keys, pool, pool.layout
+        shared = next((at for at in range(len(keys)) if lacks(at, layout.anchor)), len(keys))
+        count = len(keys) if layout.windows[layout.anchor] else shared
+        while layout != PAGED and (gap := next((p for p in layout.needed(count) if lacks(*p)), ())):
+            count = gap[0]
+        self.tokens = count * BLOCK_TOKENS
+        # What an earlier request began with too, whether or not it can be resumed from there.
+        self.shared_tokens = shared * BLOCK_TOKENS
+
+    @cached_property
+    def places(self) -> dict[tuple[int, int], int | None]:
+        """By a block's index and table: where it is in memory, or None if in the lower tier."""
+        needed = self._pool.layout.needed(self.tokens // BLOCK_TOKENS)
+        return {(at, t): self._pool.find(table_key(self._keys[at], t)) for at, t in needed}
 
     @property
     def in_memory(self) -> list[int]:
         return [block for block in self.places.values() if block is not None]
 
 
-def table_key(key: bytes, table: int) -> bytes:
-    return key + table.to_bytes(4) if table else key
-
-
-def find_prefix(keys: list[bytes], pool: BlockPool, is_saved: Callable[[bytes], bool]) -> Prefix:
-    layout = pool.layout
-
-    def lacks(index: int, table: int) -> bool:
-        key = table_key(keys[index], table)
-        return pool.find(key) is None and not is_saved(key)
-
-    shared = next((at for at in range(len(keys)) if lacks(at, layout.anchor)), len(keys))
-    count = len(keys) if layout.windows[layout.anchor] else shared
-    while gap := next((place for place in layout.needed(count) if lacks(*place)), None):
-        count = gap[0]
-    places = {(at, t): pool.find(table_key(keys[at], t)) for at, t in layout.needed(count)}
-    return Prefix(count * BLOCK_TOKENS, shared * BLOCK_TOKENS, places)
-
-
 class SequenceCache:
     def __init__(self, request: Request, prefix: Prefix) -> None:
         self._request = request
         self._pool = request.instance.runner.kv
-        self._layout: CacheLayout = self._pool.layout
+        self._layout = self._pool.layout
         self._tables = len(self._layout.windows)
         self._committed = self._covered = prefix.tokens  # the second has blocks in every table
         prompt_end = _whole_blocks(request.prompt_tokens - 1)
