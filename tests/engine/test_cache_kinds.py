@@ -1,10 +1,12 @@
 """What windowed and recurrent layers hold, and where the prefix cache can resume them."""
 
+import dataclasses
 import json
 
 import pytest
 
 from sublet.allocator.cache.layout import CacheLayout
+from sublet.allocator.request import Prompt
 from sublet.cpu_backend.kv import block_bytes
 from sublet.engine.cache import cache_layout
 from sublet.loader.config import read_architecture
@@ -18,11 +20,13 @@ class Calls(Simulation):
         self.pool = self._model.kv
         self.pool.layout, self.most_blocks = layout, 0
 
+    def request_for(self, call):
+        return dataclasses.replace(super().request_for(call), prompt=self._prompt)
+
     def cached_tokens(self, prompt, output_tokens=2):
         lengths = {"prompt_tokens": len(prompt), "output_tokens": output_tokens, "max_tokens": 200}
-        self.send(
-            WorkloadCall(arrival_s=self.now_s, tenant="a", function="f", **lengths), (), prompt
-        )
+        self._prompt = Prompt(prompt)
+        self.send(WorkloadCall(arrival_s=self.now_s, tenant="a", function="f", **lengths))
         [request] = self.live
         while self.live and self.step():
             self.most_blocks = max(self.most_blocks, len(self.pool.holders))

@@ -1,5 +1,6 @@
 """Seeded runs of the real scheduler under pressure, with its invariants checked at every step."""
 
+import dataclasses
 import random
 from collections import Counter
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import pytest
 
 from sublet.allocator.cache.layout import ABSENT, CacheLayout, first_block
+from sublet.allocator.request import Prompt
 from sublet.protocol.slo import TIERS, Slo, Workflow
 from sublet.simulation.simulator import Device, Simulation
 from sublet.simulation.workload import WorkloadCall
@@ -41,8 +43,9 @@ def random_call(draw, at_s):
 class Checked(Simulation):
     """Keeps what each block would hold, as a runner and the swap file would, and reads it back."""
 
-    def __init__(self, layout, *arguments):
-        super().__init__(*arguments)
+    def __init__(self, layout, device, policy, seed):
+        super().__init__(device, policy)
+        self._random.seed(seed)
         self.kv, self.file, tables = {}, {}, len(layout.windows)
         self._model.kv.layout = self.layout = layout
         plan, commit, transferred = (
@@ -94,6 +97,10 @@ class Checked(Simulation):
         self.scheduler.plan, self.scheduler.commit = checked_plan, checked_commit
         self.scheduler.transferred = checked_transfer
 
+    def request_for(self, call):
+        prompt = Prompt([self._random.randrange(2)] * call.prompt_tokens)  # to share prefixes
+        return dataclasses.replace(super().request_for(call), prompt=prompt)
+
     def cancel_one(self):
         if idle := [request for request in self.live if not request.is_in_pass]:
             self.cancelled.append(self.live[request := self._random.choice(idle)][0])
@@ -119,12 +126,11 @@ def test_blocks_are_conserved_kv_is_right_and_every_request_ends_once(seed):
     swap_bytes = draw.choice([0, 50, 2000]) * BASE.block_bytes
     device = BASE._replace(memory_bytes=BASE.model_bytes + spare_bytes, swap_bytes=swap_bytes)
     policy = draw.choice(["goodput"] * 6 + ["fcfs", "edf", "shortest"])
-    simulation = Checked(layout, device, policy, False, {"a": 3}, seed)
+    simulation = Checked(layout, device, policy, seed)
     simulation.cancelled = []
     calls = [random_call(draw, draw.uniform(0, 15)) for _ in range(120)]
     for call in calls:
-        prompt = [draw.randrange(2)] * call.prompt_tokens  # so that prefixes are shared
-        simulation.at(call.arrival_s, partial(simulation.send, call, (), prompt))
+        simulation.at(call.arrival_s, partial(simulation.send, call))
     for _ in range(8):
         simulation.at(draw.uniform(0, 15), simulation.cancel_one)
 

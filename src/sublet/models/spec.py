@@ -18,11 +18,12 @@ from sublet.models.rope import Rope
 
 EMBED, FINAL_NORM, HEAD = "embed", "norm", "head"
 ROUTER = "router"
+MAX_CONV_TAPS = 64  # LIMIT: tokens that a short convolution spans (`conv_L_cache`)
 
 Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
 Positions = Annotated[int, Meta(ge=1, le=limits.MAX_POSITIONS)]
 VocabSize = Annotated[int, Meta(ge=1, le=limits.MAX_VOCAB_SIZE)]
-Taps = Annotated[int, Meta(ge=2, le=64)]
+Taps = Annotated[int, Meta(ge=2, le=MAX_CONV_TAPS)]
 Activation = Literal["silu", "gelu_tanh"]
 
 
