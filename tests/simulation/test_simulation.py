@@ -116,7 +116,8 @@ class Checked(Simulation):
             assert len(cache.held) <= self.layout.peak_blocks(request.total_tokens)
 
 
-@pytest.mark.parametrize("seed", range(24))
+# With seed 32, two tiers compete for the room of one variant.
+@pytest.mark.parametrize("seed", [*range(24), 32])
 def test_blocks_are_conserved_kv_is_right_and_every_request_ends_once(seed):
     draw = random.Random(seed)
     layout = LAYOUTS[seed % len(LAYOUTS)]

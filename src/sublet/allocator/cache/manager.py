@@ -137,7 +137,9 @@ class KVCacheManager:
         kv_bytes = sum(
             pool.block_bytes for (pool, b), count in holds.items() if pool.holders[b] == count
         )
-        return kv_bytes + sum(item.size_bytes for item, count in pins.items() if item.pins == count)
+        # One that is still loading cannot be unloaded, whoever lets go of it.
+        idle = (item for item in pins if item.pins == pins[item] and item.state == "ready")
+        return kv_bytes + sum(item.size_bytes for item in idle)
 
     def resume_s(self, request: Request) -> float:
         """What a running request would cost to bring back if its KV left memory."""
