@@ -118,6 +118,12 @@ def test_a_seed_of_minus_one_is_random(tenant):
     assert said(call(tenant, CHAT, seed=-2)) == said(call(tenant, CHAT, seed=-2))
 
 
+def test_a_limit_of_minus_one_is_no_limit(tenant):
+    context_tokens = tenant.get("/v1/models/tiny")["context_tokens"]
+    reply = call(tenant, TEXT, prompt=[5] * (context_tokens - 20), max_tokens=-1)
+    assert reply["usage"]["completion_tokens"] == 20
+
+
 def test_the_template_is_given_thoughts_and_variables(tenant, tiny_llama, tmp_path):
     from transformers import AutoTokenizer
 
@@ -150,8 +156,9 @@ def test_a_required_tool_may_look_ahead_unless_it_is_strict(tenant):
     [choice] = call(tenant, CHAT, **usual | tool(parameters=parameters))["choices"]
     [called] = choice["message"]["tool_calls"]
     assert len(json.loads(called["function"]["arguments"])["code"]) <= 4
-    refusal = send(tenant, CHAT, **usual | tool(parameters=parameters, strict=True))
-    assert "look-around" in refusal.json()["error"]["message"]
+    beside = {"tools": [tool(parameters=parameters)["tools"][0] | {"strict": True}]}
+    for strict in (tool(parameters=parameters, strict=True), beside):
+        assert "look-around" in send(tenant, CHAT, **usual | strict).json()["error"]["message"]
 
 
 def test_an_item_is_found_by_its_id_within_its_tenant(server, tenant):

@@ -83,14 +83,15 @@ class Message(Struct, Said):
 
 
 class Tool(Struct, Fields):
-    neutral: ClassVar = {"strict": [False]}
-
     type: Literal["function", BuiltIn]
     function: Named | None = None
+    strict: bool | None = None  # often written here, where a response's tools have it
 
     def __post_init__(self) -> None:
         if self.type == "function" and self.function is None:
             raise ValueError("Object missing required field `function`")
+        if self.function and self.function.strict is None and self.strict:
+            self.function.strict = True
 
     def passes(self, name: str, value: Any) -> bool:
         return self.type in BUILT_IN or super().passes(name, value)

@@ -12,7 +12,7 @@ from sublet.platform.calls.requests import Request
 from sublet.protocol.slo import Tier, Workflow
 from sublet.text.config import SamplingChoices
 
-RANDOM_SEED = -1  # to llama.cpp and its clients
+RANDOM_SEED = NO_LIMIT = -1  # to llama.cpp and its clients
 
 # These cannot change an answer.
 HARMLESS = {
@@ -81,7 +81,7 @@ TIER_OF: dict[ServiceTier | None, Tier] = {
     "flex": "flex",
 }
 
-MaxTokens = Annotated[int, Meta(ge=0, lt=1 << 31)]
+MaxTokens = Annotated[int, Meta(ge=NO_LIMIT, lt=1 << 31)]
 Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 TokenText = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
@@ -126,7 +126,7 @@ class CallBody(SamplingChoices, Fields, kw_only=True):
         return Request(
             id=id,
             model=self.model,
-            max_tokens=max_tokens,
+            max_tokens=None if max_tokens == NO_LIMIT else max_tokens,
             sampling=self.chosen(),
             seed=None if self.seed == RANDOM_SEED else self.seed,
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
