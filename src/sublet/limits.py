@@ -72,6 +72,8 @@ MAX_ADDED_TOKENS_BYTES = 8 * MIB
 MAX_END_TOKENS = 256
 TOKENIZER_CPU_S, TOKENIZER_CPU_S_PER_MIB = 0.5, 4.0
 TOKENIZER_MEMORY_BYTES = 2 * GIB
+TOKENIZER_BUILD_CPU_S = 60
+TOKENIZER_BUILD_BYTES = 3 * GIB
 MAX_LOADED_TOKENIZERS = 8  # by one gateway: of backbones, and as many of functions
 MAX_PROMPT_PROCESSES = 64  # that one gateway keeps between calls
 
@@ -119,6 +121,7 @@ MAX_METADATA_PAIRS, MAX_METADATA_KEY_CHARS, MAX_METADATA_VALUE_CHARS = 16, 64, 5
 
 # Uploads, builds and swapping stop before they take the last of the disk, which the ledger needs
 DISK_RESERVE_BYTES = 1 * GIB
+DISK_LEFT_PERCENT = 10  # of a tenant's own bytes and the room above the reserve, for the others
 DISK_FLOOR_BYTES = 32 * MIB  # under it, calls and changes are refused
 SNAPSHOT_RETENTION_S = 30 * 86_400  # of the database from before a migration
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, processors
 
+from sublet.errors import SubletError
 from sublet.limits import MIB
 from sublet.text.controls import BREAK
 from testbed import models
@@ -115,6 +116,18 @@ def test_no_text_or_product_of_limits_swells_the_gateway(server, tenant):
     with pytest.raises(openai.BadRequestError):
         chat(tenant, messages=[*HELLO, {"role": "assistant", "tool_calls": [call]}, *results])
     assert peak_bytes(gateway) - before_bytes < 50 * MIB
+
+
+def test_a_tokenizer_that_swells_fails_its_own_build_at_once(tenant, tmp_path):
+    folder = shutil.copytree(tenant.folder, tmp_path / "swelling")
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    growth = {"type": "Replace", "pattern": {"String": "z"}, "content": "z" * 1_000_000}
+    definition["normalizer"] = {"type": "Sequence", "normalizers": [growth] * 2}
+    definition["added_tokens"][-1] |= {"content": "zz", "normalized": True, "special": False}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    with pytest.raises(SubletError, match="A tokenizer gets"):
+        tenant.deploy(folder, "swelling")
+    assert tenant.get("/v1/audit")["data"][0]["outcome"] == "build_killed"
 
 
 def peak_bytes(process: psutil.Process):

@@ -22,7 +22,6 @@ from sublet.models.family import BeyondEngine
 from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
 from sublet.store.artifacts import Stored
-from sublet.text.config_build import pack_text
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
@@ -42,7 +41,7 @@ def run(build: Build, spec: BackboneSpec) -> Publish:
         digest=stored.digest,
         size_bytes=stored.size_bytes,
         architecture=architecture,
-        text=pack_text(build.folder, build.artifacts, architecture.vocab_size, None),
+        text=pipeline.pack_text(build, architecture.vocab_size, None),
         vocab_size=architecture.vocab_size,
         context_tokens=spec.context_tokens or min(positions, limits.DEFAULT_CONTEXT_TOKENS),
         prices=spec.prices,

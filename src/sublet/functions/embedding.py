@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, normalizers
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.functions import readouts
+from sublet.functions import pipeline, readouts
 from sublet.functions.options import Declared, Resolved
 from sublet.loader import files, graphs
 from sublet.loader.graphs import Graph, Readout, Recipe
@@ -38,8 +38,9 @@ class Embedding(NamedTuple):
 
 def build(folder: Path, resolved: Resolved, threads: int, artifacts: Artifacts) -> Embedding:
     recipe, paths = graphs.read_recipe(folder), graphs.graph_paths(folder)
-    tokenizer = _tokenizer(folder, recipe)
-    vocab_size = max(tokenizer.get_vocab().values(), default=0) + 1
+    with pipeline.tokenizer_limits():
+        tokenizer = _tokenizer(folder, recipe)
+        vocab_size = max(tokenizer.get_vocab().values(), default=0) + 1
     if vocab_size > limits.MAX_VOCAB_SIZE:
         raise InvalidInput(f"The tokenizer has more than {limits.MAX_VOCAB_SIZE:,} tokens.")
     parts = {path.name: (path, 0, path.stat().st_size) for path in paths}
@@ -49,7 +50,8 @@ def build(folder: Path, resolved: Resolved, threads: int, artifacts: Artifacts) 
         trial = Trial(process, readout, vocab_size)
         wanted = min(recipe.context_tokens, process.signature.fixed_tokens or recipe.context_tokens)
         graph, context_tokens = trial.run(wanted)
-    stored = tokenizer_build.pack_tokenizer(tokenizer, set(), vocab_size, artifacts)
+    with pipeline.tokenizer_limits():
+        stored = tokenizer_build.pack_tokenizer(tokenizer, set(), vocab_size, artifacts)
     text = TextConfig(tokenizer=stored.digest, size_bytes=stored.size_bytes)
     hint = _summary(graph, context_tokens, wanted)
     weights = graphs.pack_graph(paths, graph, artifacts)

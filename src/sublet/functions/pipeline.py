@@ -3,20 +3,27 @@ transaction: see `backbone_build` and `version_build`.
 """
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import resource
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection
 
+from sublet import limits
 from sublet.deltas import lora
+from sublet.errors import SubletError
 from sublet.functions import compression, fit
 from sublet.functions.options import Contents
 from sublet.loader.files import GRAPH, wanted_paths
+from sublet.sandbox import confined
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts, Stored
 from sublet.store.database import Database
+from sublet.text import config_build
+from sublet.text.config import TextConfig
 
 # Writes the rows, and gives what the build's status then reports.
 Publish = Callable[[Connection], dict[str, Any]]
@@ -41,6 +48,32 @@ def contents_of(folder: Path) -> Contents:
     if GRAPH in wanted_paths(path.name for path in folder.iterdir()):
         return "graph"
     return "adapter" if lora.is_adapter(folder) else "model"
+
+
+def pack_text(build: Build, vocab_size: int, inherited: TextConfig | None) -> TextConfig:
+    with tokenizer_limits():
+        return config_build.pack_text(build.folder, build.artifacts, vocab_size, inherited)
+
+
+@contextlib.contextmanager
+def tokenizer_limits() -> Iterator[None]:
+    """A tokenizer can take hundreds of times its file's size. Native code that passes a limit
+    ends the build's process, and the runner then reports `exhausted`."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        with confined.within(limits.TOKENIZER_BUILD_CPU_S, limits.TOKENIZER_BUILD_BYTES):
+            yield
+    except MemoryError:
+        raise exhausted() from None
+
+
+def exhausted() -> SubletError:
+    return SubletError(
+        "The build needs more time or memory than it may have. A tokenizer gets "
+        f"{limits.TOKENIZER_BUILD_CPU_S} s and {limits.TOKENIZER_BUILD_BYTES // limits.GIB} GiB: "
+        "look for very long tokens in tokenizer.json, and otherwise tell the operator.",
+        code="build_killed",
+    )
 
 
 def capacities(settings: Settings) -> fit.Capacities:

@@ -34,7 +34,6 @@ from sublet.loader.packed import PackedFile
 from sublet.models.spec import Architecture, Foreign
 from sublet.store.artifacts import Stored
 from sublet.text.config import TextConfig
-from sublet.text.config_build import pack_text
 
 
 class Packed(NamedTuple):
@@ -123,7 +122,7 @@ def _adapter(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
         vocab_size = backbone.vocab_size
     else:
         stored, vocab_size = lora.pack_adapter(build.folder, backbone.digest, build.artifacts)
-    text = pack_text(build.folder, build.artifacts, vocab_size, backbone.text)
+    text = pipeline.pack_text(build, vocab_size, backbone.text)
     shape, context_tokens = backbone.architecture, backbone.context_tokens
     return Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
 
@@ -133,7 +132,7 @@ def _delta(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
     assert options.compression != "none"
     backbone, declared, hint = _fine_tuned_backbone(build, resolved)
     vocab_size = read_architecture(build.folder).vocab_size
-    text = pack_text(build.folder, build.artifacts, vocab_size, backbone.text)
+    text = pipeline.pack_text(build, vocab_size, backbone.text)
     task = compression.Task(
         folder=str(build.folder),
         backbone=backbone.digest,
@@ -157,7 +156,7 @@ def _whole_model(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed
     packing = partial(build.progress, "packing")
     stored, shape = pack_model(build.folder, "auto", build.artifacts, packing)
     vocab_size = shape.vocab_size
-    text = pack_text(build.folder, build.artifacts, vocab_size, backbone.text if backbone else None)
+    text = pipeline.pack_text(build, vocab_size, backbone.text if backbone else None)
     longest = backbone.context_tokens if backbone else limits.DEFAULT_CONTEXT_TOKENS
     if backbone is None and resolved.options.compression is None:
         hint = matching.delta_hint(build.folder, _all_backbones(build), build.artifacts)

@@ -137,17 +137,20 @@ def limit_memory(size_bytes: int) -> None:
 
 @contextlib.contextmanager
 def within(cpu_s: float, more_bytes: int) -> Iterator[None]:
-    """Tighter limits for a part of a call."""
+    """Tighter limits for a part of this process's work. Passing one may end the process."""
     left_s, _ = signal.getitimer(signal.ITIMER_PROF)
-    _, most_bytes = resource.getrlimit(resource.RLIMIT_AS)
+    soft_bytes, hard_bytes = resource.getrlimit(resource.RLIMIT_AS)
     used_bytes = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (min(used_bytes + more_bytes, most_bytes), most_bytes))
-    child.limit_cpu(min(cpu_s, left_s))
+    most_bytes = used_bytes + more_bytes
+    if soft_bytes != resource.RLIM_INFINITY:
+        most_bytes = min(most_bytes, soft_bytes)
+    resource.setrlimit(resource.RLIMIT_AS, (most_bytes, hard_bytes))
+    child.limit_cpu(min(cpu_s, left_s or cpu_s))
     try:
         yield
     finally:
         child.limit_cpu(left_s)
-        resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
+        resource.setrlimit(resource.RLIMIT_AS, (soft_bytes, hard_bytes))
 
 
 def _peak_bytes() -> int:

@@ -17,15 +17,18 @@ from typing import NoReturn
 
 from sublet import system
 from sublet.errors import Unavailable
+from sublet.functions import pipeline
 from sublet.platform import faults
 from sublet.platform.jobs import jobs, lanes
 from sublet.platform.jobs.jobs import Job
+from sublet.platform.tenants import audit
 from sublet.settings import Settings
 from sublet.store.database import Database
 
 BEAT_EVERY_S = 2.0
 LAPSE_S = 10.0  # an attempt with no beat for this long has lost its runner
 OUTAGE_DELAY_S = 3.0
+EXHAUSTED = (-signal.SIGPROF, -signal.SIGABRT)  # a limit on time or memory, as it would be again
 
 Work = Callable[[Settings, Job], None]  # one attempt. If it raises, the job is tried again
 
@@ -144,6 +147,9 @@ class Runner:
             with self.database.writing() as connection:
                 if attempt.exit_status == os.EX_TEMPFAIL:
                     jobs.requeue(connection, attempt.job, OUTAGE_DELAY_S)
+                elif attempt.exit_status in EXHAUSTED and attempt.job.lane != "batch":
+                    jobs.fail(connection, attempt.job, pipeline.exhausted())
+                    audit.settle(connection)
                 else:
                     jobs.interrupt(connection, attempt.job)
 
