@@ -7,6 +7,7 @@ import pytest
 
 from sublet import limits
 from sublet.api.common.failures import error_response
+from sublet.api.common.shares import Share, Shares
 from sublet.api.openai.completions import CompletionBody, CompletionReply
 from sublet.api.openai.transport import CallResponse
 from sublet.billing import accounts
@@ -150,6 +151,22 @@ def test_a_cancelled_task_still_pays_for_the_prompt_that_was_read(run):
     run(script)
 
 
+def test_a_batchs_line_that_is_cancelled_twice_is_still_free(run):
+    async def script(rig):
+        with rig.services.ledger.deferring("req"):
+            task = await rig.begin()
+            task.cancel()
+            await rig.cancels.get()
+            task.cancel()  # as when the batch ends while its lines are being stopped
+            await asyncio.wait([task])
+        rig.say(finish=Finish("cancelled", input_tokens=3))
+        await rig.services.ledger.wait_for_endings(10)
+        await rig.services.ledger.void("other")  # which is written after it
+        assert await rig.spent() == 0
+
+    run(script)
+
+
 def test_a_client_that_stops_reading_is_dropped_and_charged(run, monkeypatch):
     monkeypatch.setattr(limits, "MAX_READ_PAUSE_S", 0.01)
 
@@ -166,6 +183,24 @@ def test_a_client_that_stops_reading_is_dropped_and_charged(run, monkeypatch):
         rig.say(finish=Finish("cancelled", 8, 0, 1))
         await task
         assert await rig.spent() == 801
+
+    run(script)
+
+
+def test_answers_that_wait_in_the_gateway_count_in_their_tenants_share(run, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENANT_BUFFERED_BYTES", 10)
+
+    async def script(rig):
+        rig.call.count_outputs(Share(Shares()).grow, are_kept=False)
+        task = await rig.stream()
+        for _ in range(2):  # what the client has read no longer counts
+            rig.say(token=1, text="b" * 8)
+            assert b"bbb" in (await rig.received.get())["body"]
+        for _ in range(2):
+            rig.say(token=1, text="c" * 8)
+        await task
+        assert b"rate_limit_exceeded" in (await rig.received.get())["body"]
+        assert rig.cancels.qsize() and await rig.spent() == 803
 
     run(script)
 

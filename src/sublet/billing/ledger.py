@@ -46,6 +46,7 @@ class Ledger:
         self._open: set[str] = set()  # holds that have been given no ending yet
         self._ended = asyncio.Event()
         self._deferred: dict[str, list[Usage]] = {}
+        self._given_up: set[str] = set()  # deferred calls whose usage nobody waits for
         self._writer = ThreadPoolExecutor(1, "ledger")
         # The rest is the writer's alone.
         self._unwritten: list[Ending] = []  # the database was down: tried again when it is back
@@ -106,6 +107,9 @@ class Ledger:
         if id in self._deferred:
             self._deferred[id].append(usage)
             return
+        if id in self._given_up:
+            await self.void(id)
+            return
         if self._unsent:
             self._unsent.charging(id)
         await self._perform(Ending(id, "posted", usage, delivered))
@@ -134,11 +138,15 @@ class Ledger:
 
     @contextlib.contextmanager
     def deferring(self, id: str) -> Iterator[list[Usage]]:
-        """For a call that can wait. `post` only lists its usage, to be posted or voided later."""
+        """For a call that can wait. `post` only lists its usage, to be posted or voided later.
+
+        One that is still ending when the block is left is free.
+        """
         try:
             yield self._deferred.setdefault(id, [])
         finally:
-            del self._deferred[id]
+            if not self._deferred.pop(id) and id in self._open:
+                self._given_up.add(id)
 
     async def void(self, id: str) -> None:
         with contextlib.suppress(Unavailable):  # it is remembered
@@ -153,6 +161,7 @@ class Ledger:
     def _submit(self, operation: Operation) -> asyncio.Future[Outcome]:
         if isinstance(operation, Ending):
             self._open.discard(operation.id)
+            self._given_up.discard(operation.id)
             self._ended.set()
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((operation, future))

@@ -52,7 +52,7 @@ class Share:
         self._tenant_id = tenant_id
 
     def grow(self, size_bytes: int) -> None:
-        """For what it holds and does not pay for: its body, and what that loads or repeats."""
+        """For its body, what that loads or repeats, and its answers. Less than 0 gives back."""
         shares = self._shares
         held_bytes = shares.body_bytes[self._tenant_id] + size_bytes
         if held_bytes > limits.MAX_TENANT_BUFFERED_BYTES:
@@ -62,7 +62,7 @@ class Share:
             )
         # A tenant that holds little is let in whatever the others hold.
         is_full = shares.total_bytes + size_bytes > limits.MAX_BUFFERED_BYTES
-        if is_full and held_bytes > limits.MIB:
+        if is_full and size_bytes > 0 and held_bytes > limits.MIB:
             raise Unavailable("The server holds as many large requests as it can. Try again.")
         shares.body_bytes[self._tenant_id] = held_bytes
         shares.total_bytes += size_bytes

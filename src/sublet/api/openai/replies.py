@@ -21,7 +21,7 @@ from sublet.text.detokenizer import Vocabulary
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 SLICE_BYTES = 256 * limits.KIB  # a millisecond or two of work, which other streams wait for
 
-# Counts memory that a call takes and does not pay for. It raises if its tenant holds too much.
+# Counts memory that a call takes in the gateway. It raises if its tenant holds too much.
 Reserve = Callable[[int], None]
 
 
@@ -48,6 +48,7 @@ class Growing:
 class Reply(abc.ABC):
     def __init__(self, call: Call) -> None:
         self.call = call
+        self.keeps_outputs = True  # until its end
 
     async def prepare(self, reserve: Reserve) -> None:
         """What may be dear or too large, once the call has been checked and before it begins."""
@@ -113,6 +114,7 @@ class ChoicesReply(TextReply):
     def __init__(self, call: GenerationCall, body: CallBody) -> None:
         super().__init__(call, body)
         self._options = body.stream_options or StreamOptions()
+        self.keeps_outputs = not self.streams
         self._streamed_tokens = 0
         self._head: Json = {
             "id": f"{self.id_prefix}-{call.request.id}",

@@ -108,7 +108,9 @@ async def _call(request: Request, url: str) -> Response:
         return calls.reply_to(services_of(request), caller, url, fields, request_id(request))
 
     reply = await read_as(request, Json, to_reply)
-    await calls.prepare(reply, request.scope["share"].grow)
+    reserve = request.scope["share"].grow
+    await calls.prepare(reply, reserve)
+    reply.call.count_outputs(reserve, reply.keeps_outputs)
     return CallResponse(reply)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Self
 
 import msgspec
@@ -84,6 +84,10 @@ class Call(ABC):
             raise
         self._is_checked = True
 
+    def count_outputs(self, reserve: Callable[[int], None], are_kept: bool) -> None:
+        """In its tenant's share of the gateway's memory. The call fails if that has no room."""
+        self._backlog.count_in(reserve, are_kept)
+
     async def __aenter__(self) -> Self:
         await self.check()
         try:
@@ -96,6 +100,7 @@ class Call(ABC):
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._backlog.is_wanted = False
         if self._holding:
             self._cancelled |= not isinstance(error, SubletError)
             await asyncio.shield(self._abandon())
@@ -171,7 +176,7 @@ class Call(ABC):
         """The next outputs. The last ones settle the call, and a choice's failure is raised."""
         await self._backlog.wait()
         finishes = [stream.finish for stream in self._streams if stream.finish]
-        if error := _worst_error(finishes):
+        if error := self._backlog.refusal or _worst_error(finishes):
             await self._settle_failure()
             raise error
         events = self._backlog.take()
@@ -190,7 +195,6 @@ class Call(ABC):
         """Nobody will read on, but the workers' counts are needed for the charge."""
         try:
             if self._is_started:
-                self._backlog.is_wanted = False
                 self._services.nodes.dispatcher.cancel(self._streams)
                 while not all(stream.finish for stream in self._streams):
                     await self._backlog.wait()

@@ -4,6 +4,7 @@ import asyncio
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from sublet.worker import tracing
 
 PREFIX_TOKENS = 64  # prompts that agree this far are likely to share cached KV
 BATCH_EVENTS = 1024
+LOGPROB_BYTES = 64  # about what one takes in a reply
 
 Events = list[tuple[int, Outcome]]  # each with the index of its stream
 
@@ -44,6 +46,9 @@ class Backlog:
 
     def __init__(self) -> None:
         self.is_wanted = True  # if not, only the news that something has come is kept
+        self.refusal: SubletError | None = None  # why it takes no more
+        self._reserve: Callable[[int], None] = lambda _: None
+        self._is_kept, self._reserved_bytes = True, 0
         self._packed: deque[bytes] = deque()
         self._events: Events = []
         self._arrived = asyncio.Event()
@@ -51,8 +56,13 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._packed or self._events)
 
+    def count_in(self, reserve: Callable[[int], None], is_kept: bool) -> None:
+        """Its text and scores count until they are taken, or for good if the reply keeps them."""
+        self._reserve, self._is_kept = reserve, is_kept
+
     def put(self, index: int, event: Outcome) -> None:
-        if self.is_wanted:
+        if self.is_wanted and not self.refusal:
+            self._count(event)
             if len(self._events) >= BATCH_EVENTS:
                 self._packed.append(msgspec.msgpack.encode(self._events))
                 self._events = []
@@ -71,8 +81,22 @@ class Backlog:
         """The oldest."""
         if self._packed:
             return msgspec.msgpack.decode(self._packed.popleft(), type=Events)
+        if not self._is_kept:
+            self._reserve(-self._reserved_bytes)
+            self._reserved_bytes = 0
         events, self._events = self._events, []
         return events
+
+    def _count(self, event: Outcome) -> None:
+        if isinstance(event, Generated):
+            scores = [*event.prompt_logprobs, *(t.logprobs for t in event.tokens if t.logprobs)]
+            size_bytes = sum(len(token.text.encode()) for token in event.tokens)
+            size_bytes += LOGPROB_BYTES * sum(len(score.top) + 1 for score in scores)
+            try:
+                self._reserve(size_bytes)
+                self._reserved_bytes += size_bytes
+            except SubletError as refusal:
+                self.refusal = refusal
 
 
 class Stream:
