@@ -57,7 +57,7 @@ def blob_bytes(server):
         return sum(path.stat().st_size for path in server.data.glob("blobs/files/*"))
 
 
-def a_batch_stops_at_the_reserve(server):
+def a_batch_stops_short_of_the_reserve(server, adapter):
     tenant, other = server.tenant(), server.tenant()
     client = strict_client(tenant)
     resize(server.data, limits.DISK_RESERVE_BYTES + ROOM_BYTES - SPARE_BYTES)
@@ -69,8 +69,35 @@ def a_batch_stops_at_the_reserve(server):
     assert httpx.get(f"{server.url}/readyz").status_code == 200
     other.call("POST", "/v1/completions", json=SHORT)
     other.call("POST", "/v1/keys", json={"name": "still works"})
+    megabyte = {"data": {"purpose": "batch"}, "files": {"file": bytes(1 << 20)}}
+    assert tenant.http.post("/v1/files", **megabyte).json()["error"]["code"] == "disk_full"
+    with pytest.raises(SubletError, match="nearly full"):
+        tenant.deploy(adapter, "tuned")
+    assert other.deploy(adapter, "tuned")["status"] == "ready"
+    theirs = strict_client(other)
+    assert wait_for(theirs, submit(theirs, jsonl([SHORT] * 4))).request_counts.completed == 4
+    server.admin.call("DELETE", f"/admin/tenants/{other.name}")
     server.admin.call("DELETE", f"/admin/tenants/{tenant.name}")
     wait_until(lambda: blob_bytes(server) == 0)
+
+
+def a_batch_is_cancelled_on_a_full_disk(server):
+    tenant = server.tenant()
+    client = strict_client(tenant)
+    batch = submit(client, jsonl([SHORT] * 4 + [SHORT | {"max_tokens": 200}] * 500))
+    wait_for(client, batch, lambda batch: batch.request_counts.completed)
+    attempts = server.child("jobs").children()
+    with contextlib.closing(sqlite3.connect(server.data / "sublet.db", 30)) as plain:
+        plain.execute("BEGIN IMMEDIATE")  # so that none is stopped in mid-write
+        for attempt in attempts:
+            attempt.suspend()  # or it would end the batch by itself
+    with filled(server.data):
+        assert client.batches.cancel(batch.id).status == "cancelling"
+        for attempt in attempts:
+            attempt.resume()
+        assert (ended := wait_for(client, batch)).status == "cancelled"
+        assert all(check_accounted(tenant, client, ended))
+        server.admin.call("DELETE", f"/admin/tenants/{tenant.name}")
 
 
 def room_is_given_back_on_a_full_disk(server, adapter):
@@ -102,7 +129,8 @@ def fill_under_a_server(folder, backbone, adapter):
     subprocess.run(["mount", "-t", "tmpfs", "-o", ROOMY, "none", server.data], check=True)
     with server:
         server.add_backbone("tiny", backbone)
-        a_batch_stops_at_the_reserve(server)
+        a_batch_stops_short_of_the_reserve(server, adapter)
+        a_batch_is_cancelled_on_a_full_disk(server)
         room_is_given_back_on_a_full_disk(server, adapter)
         tenant, answered = server.tenant(), 0
 

@@ -33,8 +33,8 @@ def room_bytes(data: Path) -> int:
 def check_room(needed_bytes: int, room_bytes: float) -> None:
     if needed_bytes > room_bytes:
         raise Unavailable(
-            "The server's disk is nearly full: this would leave less than the "
-            f"{limits.DISK_RESERVE_BYTES:,} bytes that it keeps free. Tell its operator.",
+            "The server's disk is nearly full: this would take room that it keeps for its ledger "
+            "and its other tenants. Delete what you no longer need, or tell its operator.",
             code=FULL,
         )
 

@@ -1,8 +1,13 @@
+import hashlib
+import json
+
 import pytest
 
 from sublet import limits
 from sublet.errors import TooLarge
 from sublet.platform.jobs.staging import Meter
+from sublet.platform.tenants import tenants
+from sublet.store.tables.jobs import jobs
 
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 
@@ -38,6 +43,23 @@ def test_an_idempotency_key_makes_one_version(plane, acme, two_adapters):
     assert plane.tenant("other").deploy(two_adapters[1], "f", headers=key)["version"] == 1
 
 
+def test_a_key_from_before_options_carried_over_still_finds_its_build(plane, acme):
+    def send(**fields):
+        body = {"name": "f", "source": "acme/tuned", "keep_alive_s": 5} | fields
+        return acme.send("POST", "functions", json=body, headers={"idempotency-key": "once"})
+
+    id = send().json()["id"]
+    spec = {"type": "function/1", "tenant_id": plane.read(tenants.get, "acme").id, "name": "f"}
+    spec |= {"source": "acme/tuned", "isolated": False, "keep_alive_s": 5.0, "slo": {}}
+    spec |= dict.fromkeys(("backbone", "compression", "max_kl", "pooling", "normalize"))
+    stored = json.dumps(spec | {"calibration": False})
+    row = {"spec": stored, "fingerprint": hashlib.sha256(f"{stored}{{}}".encode()).hexdigest()}
+    plane.write(lambda connection: connection.execute(jobs.update().filter_by(id=id).values(row)))
+    assert send().json()["id"] == send(slo={"strict": False}).json()["id"] == id
+    for other in ({"keep_alive_s": 6}, {"force": True}, {"slo": {"ttft_ms": 9}}):
+        assert send(**other).status_code == 409
+
+
 def test_the_quota_counts_versions_and_waiting_uploads(plane, acme, two_adapters):
     size_bytes = acme.deploy(two_adapters[0], "a")["size_bytes"]
     assert plane.admin.ok("GET", "tenants/acme")["storage_bytes"] == size_bytes
@@ -53,9 +75,9 @@ def test_the_quota_counts_versions_and_waiting_uploads(plane, acme, two_adapters
 
 def test_uploads_at_once_share_the_room():
     meter = Meter()
-    with meter.metered("a", 10) as first:
+    with meter.metered("a", 10, 100) as first:
         first(6)
-        with meter.metered("a", 10) as second, pytest.raises(TooLarge):
+        with meter.metered("a", 10, 100) as second, pytest.raises(TooLarge):
             second(6)
         first(4)
 

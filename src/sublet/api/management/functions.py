@@ -23,6 +23,7 @@ from sublet.loader.files import Pooling
 from sublet.platform.building import deploys
 from sublet.platform.jobs import jobs
 from sublet.platform.services import Services
+from sublet.platform.tenants import storage
 from sublet.platform.tenants.tenants import Seconds, Tenant
 from sublet.protocol.control import State
 from sublet.protocol.slo import Slo
@@ -95,7 +96,8 @@ async def deploy(request: Request, caller: Authenticated) -> Response:
     services, tenant = services_of(request), caller.tenant
     key = uploads.idempotency_key(request)
     room_bytes = await services.database.read(deploys.upload_room_bytes, tenant.id, key)
-    with services.uploads.metered(tenant.id, room_bytes) as grow:
+    disk_bytes = await services.database.read(storage.disk_share_bytes, tenant.id)
+    with services.uploads.metered(tenant.id, room_bytes, disk_bytes) as grow:
         async with uploads.receive(request, Deploy, grow) as (fields, arrival):
             if fields.isolated and tenant.max_isolated == 0:
                 raise Forbidden("The operator allows you no isolated instances.", param="isolated")

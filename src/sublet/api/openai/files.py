@@ -23,6 +23,7 @@ from sublet.platform import faults
 from sublet.platform.batch import files
 from sublet.platform.batch.files import File
 from sublet.platform.jobs import staging
+from sublet.platform.tenants import storage
 from sublet.store.blobs import Blobs
 from sublet.store.database import new_id
 
@@ -102,10 +103,11 @@ async def create_file(request: Request, caller: Authenticated) -> Response:
     """Upload a batch's requests. They are checked when a batch is made of them."""
     services, tenant_id, id = services_of(request), caller.tenant.id, new_id("file")
     room_bytes = await services.database.write(releases.room_bytes, tenant_id)
+    disk_bytes = await services.database.read(storage.disk_share_bytes, tenant_id)
     folder = staging.arriving(services.settings, id)
     folder.create()
     try:
-        with services.uploads.metered(tenant_id, room_bytes) as grow:
+        with services.uploads.metered(tenant_id, room_bytes, disk_bytes) as grow:
             form, fields = await _receive(request, folder, grow)
         now = time.time()
         file = File(

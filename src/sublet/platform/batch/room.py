@@ -1,4 +1,4 @@
-"""The room for a batch's results: in its tenant's quota, and on the disk above the reserve."""
+"""The room for a batch's results: in its tenant's quota, and in its share of the disk."""
 
 import math
 from pathlib import Path
@@ -35,5 +35,8 @@ class Room(NamedTuple):
 
 
 def measure(connection: Connection, settings: Settings, tenant_id: str) -> Room:
-    disk_bytes = math.inf if settings.s3_url else disk.room_bytes(Path(settings.data))
+    disk_bytes = math.inf
+    if not settings.s3_url:
+        others_bytes = storage.others_bytes(connection, tenant_id)
+        disk_bytes = disk.room_bytes(Path(settings.data)) - others_bytes
     return Room(storage.room_bytes(connection, tenant_id), disk_bytes)

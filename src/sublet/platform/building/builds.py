@@ -19,7 +19,7 @@ from sublet.platform.building import sources
 from sublet.platform.jobs import jobs, staging
 from sublet.platform.jobs.jobs import Job
 from sublet.platform.jobs.staging import Staging
-from sublet.platform.tenants import audit
+from sublet.platform.tenants import audit, storage
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
@@ -38,10 +38,16 @@ class Reporter:
         self._database, self._job, self._folder = database, job, folder
         self._stage: str | None = None
         self._reported_s = 0.0
+        with database.reading() as connection:
+            is_operators = job.owner == jobs.OPERATOR
+            self._others_bytes = 0 if is_operators else storage.others_bytes(connection, job.owner)
+
+    def check_disk(self, coming_bytes: int = 0) -> None:
+        self._folder.check_disk(coming_bytes + self._others_bytes)
 
     def __call__(self, stage: str, done: float) -> None:
         if stage != self._stage or time.monotonic() - self._reported_s >= REPORT_EVERY_S:
-            self._folder.check_disk()
+            self.check_disk()
             with faults.despite_outage(), self._database.writing(serial=False) as connection:
                 jobs.report(connection, self._job, stage, round(done, 3))
             self._stage, self._reported_s = stage, time.monotonic()
@@ -83,7 +89,7 @@ def _build(
     if isinstance(spec, FunctionSpec):
         _check_lane(database, job, spec, folder.files)
     if lora.is_adapter(folder.files):  # which is packed with no report on the way
-        folder.check_disk(sum(path.stat().st_size for path in folder.files.iterdir()))
+        progress.check_disk(sum(path.stat().st_size for path in folder.files.iterdir()))
     artifacts = ClaimingArtifacts(store, database, job.id, folder.scratch)
     build = pipeline.Build(
         job.id, folder.files, folder.calibration, settings, database, artifacts, progress

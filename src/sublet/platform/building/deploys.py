@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from sublet import limits
 from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
-from sublet.functions import backbones, releases, succession
+from sublet.functions import backbones, options, releases, succession
 from sublet.functions.names import check_name
 from sublet.functions.options import Contents
 from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
@@ -59,6 +59,9 @@ async def submit(services: Services, spec: Spec, arrival: Arrival, token: str | 
         new = msgspec.structs.replace(new, token_pad=pad)
 
     def accept(connection: Connection) -> Job:
+        earlier = jobs.by_key(connection, new.owner, new.idempotency_key)
+        if earlier and _repeats_first_release(earlier, spec, arrival):
+            return earlier
         job = jobs.add(connection, new)
         if job.id == new.id:
             _admit(connection, spec, job)
@@ -105,7 +108,6 @@ async def remove_backbone(services: Services, name: str) -> None:
 
 def _new_job(spec: Spec, arrival: Arrival) -> Job:
     encoded = msgspec.json.encode(spec)
-    content = msgspec.json.encode(arrival.checksums, order="sorted")
     return Job(
         id=arrival.id,
         owner=jobs.OPERATOR if isinstance(spec, BackboneSpec) else spec.tenant_id,
@@ -114,9 +116,25 @@ def _new_job(spec: Spec, arrival: Arrival) -> Job:
         spec=encoded.decode(),
         upload_bytes=arrival.size_bytes,
         idempotency_key=arrival.idempotency_key,
-        fingerprint=hashlib.sha256(encoded + content).hexdigest(),
+        fingerprint=_fingerprint(encoded, arrival),
         created_at=time.time(),
     )
+
+
+def _fingerprint(spec: bytes, arrival: Arrival) -> str:
+    return hashlib.sha256(spec + msgspec.json.encode(arrival.checksums, order="sorted")).hexdigest()
+
+
+def _repeats_first_release(earlier: Job, spec: Spec, arrival: Arrival) -> bool:
+    """That stored each option's default where a request left it out, and lacked two fields."""
+    stored, asked = msgspec.json.decode(earlier.spec), msgspec.to_builtins(spec)
+    newer = "force" if isinstance(spec, FunctionSpec) else "origin"
+    if asked.pop(newer) or newer in stored:
+        return False
+    if isinstance(spec, FunctionSpec):
+        slo = {field: value for field, value in (asked.get("slo") or {}).items() if value}
+        asked = options.DEFAULTS | asked | {"slo": slo}
+    return asked == stored and earlier.fingerprint == _fingerprint(earlier.spec.encode(), arrival)
 
 
 def _lane(spec: Spec, arrival: Arrival) -> jobs.Lane:

@@ -74,12 +74,17 @@ class Meter:
         self._sizes_bytes: dict[str, dict[object, int]] = defaultdict(dict)
 
     @contextlib.contextmanager
-    def metered(self, tenant_id: str, room_bytes: int) -> Iterator[Callable[[int], None]]:
+    def metered(
+        self, tenant_id: str, room_bytes: int, disk_bytes: float
+    ) -> Iterator[Callable[[int], None]]:
+        """The tenant's room in its quota, and in its share of the disk."""
         sizes_bytes, upload = self._sizes_bytes[tenant_id], object()
 
         def grow(size_bytes: int) -> None:
             sizes_bytes[upload] += size_bytes
-            releases.check_room(sum(sizes_bytes.copy().values()), room_bytes)
+            total_bytes = sum(sizes_bytes.copy().values())
+            releases.check_room(total_bytes, room_bytes)
+            disk.check_room(total_bytes, disk_bytes)
 
         sizes_bytes[upload] = 0
         try:

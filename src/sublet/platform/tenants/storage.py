@@ -1,9 +1,10 @@
-"""What a tenant's rows take of its storage quota, and of the database's disk.
+"""What a tenant takes of its storage quota, and of the database's disk.
 
 Stored responses are counted as they come and go. Records, which are the rows of its audit log,
 jobs, batches and keys, are many and small, so a chore measures them.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -39,10 +40,26 @@ def room_bytes(connection: Connection, tenant_id: str) -> int:
     return releases.room_bytes(connection, tenant_id) - backlog(connection, tenant_id)[1]
 
 
+def others_bytes(connection: Connection, tenant_id: str) -> int:
+    """The room above the reserve that it must leave, since quotas may promise more than the disk.
+
+    This stays the same as the tenant writes, and shrinks as others do.
+    """
+    if math.isinf(free_bytes := disk_room_bytes(connection)):
+        return 0
+    own_bytes = releases.stored_bytes(connection, tenant_id) + backlog(connection, tenant_id)[1]
+    return max(0, int(free_bytes) + own_bytes) * limits.DISK_LEFT_PERCENT // 100
+
+
+def disk_share_bytes(connection: Connection, tenant_id: str) -> float:
+    """What it may yet store on the database's disk."""
+    return disk_room_bytes(connection) - others_bytes(connection, tenant_id)
+
+
 def check_room(connection: Connection, tenant_id: str, size_bytes: int) -> None:
     """For what is about to be stored in the database."""
     releases.check_room(size_bytes, room_bytes(connection, tenant_id))
-    disk.check_room(size_bytes, disk_room_bytes(connection))
+    disk.check_room(size_bytes, disk_share_bytes(connection, tenant_id))
 
 
 def count(connection: Connection, tenant_id: str, kind: Kind, more_bytes: int) -> None:
