@@ -160,8 +160,8 @@ def test_a_batchs_line_that_is_cancelled_twice_is_still_free(run):
             task.cancel()  # as when the batch ends while its lines are being stopped
             await asyncio.wait([task])
         rig.say(finish=Finish("cancelled", input_tokens=3))
-        await rig.services.ledger.wait_for_endings(10)
-        await rig.services.ledger.void("other")  # which is written after it
+        while (await rig.services.database.read(accounts.balance, rig.tenant.id))[1]:
+            await asyncio.sleep(0.01)
         assert await rig.spent() == 0
 
     run(script)

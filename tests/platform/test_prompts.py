@@ -13,7 +13,6 @@ from transformers import AutoTokenizer
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.platform.calls import encoders
-from sublet.platform.calls import prompts as prompts_module
 from sublet.platform.calls.prompts import Prompts
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.chat import Chat
@@ -117,7 +116,7 @@ def test_a_tenant_waits_only_for_its_own_process_which_ends_with_the_keep_alive(
 
 def test_the_tokens_of_all_prompts_have_a_limit(plane, acme, monkeypatch):
     base = plane.resolve("base")
-    monkeypatch.setattr(prompts_module, "MAX_PROMPT_TOKENS", 3000)
+    monkeypatch.setattr(limits, "MAX_PROMPT_TOKENS", 3000)
 
     async def main():
         prompts = Prompts(plane.services.artifacts)

@@ -24,12 +24,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from sublet import limits
 from sublet.protocol.slo import Slo, Tier, Workflow
 
 KINDS = ("streaming", "deadline", "workflow")
 LENGTH_SCALE = 0.25
-limits.MAX_PROMPT_TOKENS, MAX_TOKENS = 1536, 256
+MAX_PROMPT_TOKENS, MAX_TOKENS = 1536, 256
 STREAMING = Slo(ttft_ms=2000, tbt_ms=100)
 DEADLINE_MS = 5000  # of a whole answer, and of a workflow for each of its stages
 STAGES = (2, 3, 4)
@@ -181,7 +180,7 @@ def _scaled(rows: Sequence[tuple[float, int, int]], calls_per_s: float) -> Itera
     for at_s, prompt, output in rows:
         yield Row(
             (at_s - first_s) / span_s * duration_s if span_s else 0.0,
-            min(max(1, round(prompt * LENGTH_SCALE)), limits.MAX_PROMPT_TOKENS),
+            min(max(1, round(prompt * LENGTH_SCALE)), MAX_PROMPT_TOKENS),
             min(max(1, round(output * LENGTH_SCALE)), MAX_TOKENS),
         )
 
