@@ -44,6 +44,46 @@ TEMPLATES = {
     "mistral-named": """{{ tools | tojson }}{% for m in messages %}[INST]{{ m.content }}[/INST]
 {% for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]
 {{- call.function.arguments | tojson }}{% endfor %}{% endfor %}""",
+    "smol": """{% for tool in xml_tools %}{{ tool | tojson }} <tool_call>{% endfor %}
+{% for m in messages %}<s>{{ m.role }}: {{ m.content.replace("/think", "") }}</s>{% endfor %}""",
+    "qwen-xml": """{% for tool in tools or [] %}{{ tool | tojson }}
+{% for key in tool.function.parameters %}<{{ key }}>{% endfor %}{% endfor %}
+{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{% for call in m.tool_calls %}<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}<parameter={{ key }}>
+{{ value | tojson if value is iterable and value is not string else value }}
+</parameter>
+{% endfor %}</function>
+</tool_call>{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant: {% endif %}""",
+    "gemma": """{% macro bare(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}
+{{- '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ bare(x) }}{{ ',' if not loop.last }}{% endfor %}}
+{%- elif v is iterable %}[{% for x in v %}{{ bare(x) }}{{ ',' if not loop.last }}{% endfor %}]
+{%- else %}{{ v | tojson }}{% endif %}{% endmacro %}{{ bare(tools) }}
+{% for m in messages %}<s>{{ m.role }} {{ m.tool_call_id }}: {{ m.content }}
+{%- for call in m.tool_calls %}<|tool_call>call:{{ call.function.name }}
+{{- bare(call.function.arguments) }}<tool_call|>{% endfor %}</s>{% endfor %}
+{% if add_generation_prompt %}<s>{{ '<|channel>thought\\n' if enable_thinking }}{% endif %}""",
+    "lfm": """{{ tools | tojson }}{% for m in messages %}<s>{{ m.role }}: {{ m.content }}
+{%- if m.tool_calls %}<|tool_call_start|>[{% for call in m.tool_calls %}{{ call.function.name }}(
+{%- for k, v in call.function.arguments.items() %}{{ k }}={{ v | tojson }}
+{{- ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}{% endfor %}]<|tool_call_end|>
+{%- endif %}</s>{% endfor %}""",
+    "olmo": """<functions>{{ tools | tojson }}</functions>{% for m in messages %}
+<s>{{ 'environment' if m.role == 'tool' else m.role }}: {{ m.content }}
+{%- if m.tool_calls %}<function_calls>{% for call in m.tool_calls %}{{ call.function.name }}(
+{%- for k, v in call.function.arguments.items() %}{{ k }}={{ v | tojson }}
+{{- ', ' if not loop.last }}{% endfor %}){{ '\\n' if not loop.last }}{% endfor %}</function_calls>
+{%- endif %}</s>{% endfor %}""",
+    "harmony": """<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}
+{% for tool in tools or [] %}{{ '// ' + tool.function.description }}{{ tool | tojson }}{% endfor %}
+<|end|>{% for m in messages if m.role != 'system' or m == messages[0] %}
+{% if m.tool_calls %}{{ raise_exception('Not both') if m.content and m.thinking }}
+<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>
+{%- set f = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ f.name }}
+{{- '<|channel|>commentary json<|message|>' }}{{ f.arguments | tojson }}<|call|>
+{%- else %}<|start|>{{ m.role }}<|message|>{{ m.content }}
+{{- '</s>' if loop.last and not add_generation_prompt else '<|end|>' }}{% endif %}{% endfor %}
+{% if add_generation_prompt %}<|start|>assistant{% endif %}""",
     "generic": models.CHATML,
 }
 

@@ -5,109 +5,22 @@ import random
 from pathlib import Path
 
 import jsonschema
-import numpy as np
 import pytest
 
 from sublet import limits
-from sublet.api.openai.tools import tool_call
 from sublet.errors import InvalidInput
-from sublet.loader.packed import PackedFile
 from sublet.text.chat import Chat, Tool
-from sublet.text.detokenizer import Detokenizer
-from sublet.text.grammar_process import Matcher
-from sublet.text.parser import Parser
-from sublet.worker.grammar.masks import places
-from tests.support.tokenizers import Packed, train
-from tests.support.tools import CITY, CLOCK, TEMPLATES, TOOLS, WEATHER, assert_valid
+from tests.support.chats import ADDED, ASKED, CONTROLS, OFFERED, Model, history
+from tests.support.tools import CITY, CLOCK, TEMPLATES, WEATHER, assert_valid
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CONTROLS = ["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
-ADDED = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]  # as in Qwen's
-ASKED = [{"role": "user", "content": "Is it warm in Nîmes?"}]
-OFFERED = [Tool(WEATHER), Tool(CLOCK)]
 
 
-class Model:
-    def __init__(self, folder, store):
-        from transformers import AutoTokenizer
-
-        self.reference = AutoTokenizer.from_pretrained(folder)
-        self.packed = Packed(folder, store)
-        self.encoder = self.packed.encoder()
-
-    def render(self, chat):
-        return self.encoder.encode_chat(chat, self.packed.text, 1 << 20)
-
-    def tokens(self, chat):
-        return self.render(chat)[0]
-
-    def expected(self, messages):
-        asked = {"tools": TOOLS, "add_generation_prompt": True}
-        return self.reference.apply_chat_template(messages, **asked)["input_ids"]
-
-    def matcher(self, layout):
-        path, ends = self.packed.path, self.packed.text.end_tokens
-        return Matcher(layout.grammar, ends, str(path), *places(PackedFile.open(path)))
-
-    def allows(self, chat, text):
-        matcher = self.matcher(self.render(chat)[1])
-        mask, _ = matcher.advance(self.encoder.encode(text, 1000, framed=False))
-        return mask is not None and self.packed.text.end_tokens[0] in allowed(mask)
-
-    def ramble(self, chat, rng):
-        """The parts of an answer of random allowed tokens, often markers and the end."""
-        layout, ends = self.render(chat)[1], self.packed.text.end_tokens
-        matcher, parser, last = self.matcher(layout), Parser(layout), []
-        text = Detokenizer(
-            self.packed.vocabulary, [], False, {*layout.tokens.values()}.__contains__
-        )
-        parts = {"reasoning": "", "text": "", "calls": []}
-        while not last or last[0] not in ends:
-            tokens = allowed(matcher.advance(last)[0])
-            liked = sorted({*ends, *layout.tokens.values()} & {*tokens})
-            last = [rng.choice(liked if liked and rng.random() < 0.4 else tokens)]
-            for kind, piece in parser.feed(text.push(last[0]), "stop" if last[0] in ends else None):
-                if kind == "call":
-                    parts["calls"].append([piece, ""])
-                elif kind == "arguments":
-                    parts["calls"][-1][1] += piece
-                else:
-                    parts[kind] += piece
-        return parts
-
-
-def allowed(mask):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
-
-
-@pytest.fixture(scope="module")
-def families(tmp_path_factory):
-    from tokenizers import AddedToken
-    from transformers import PreTrainedTokenizerFast
-
-    made = {}
-    for family, template in TEMPLATES.items():
-        tokenizer = train("metaspace" if family == "mistral" else "byte-level")
-        tokenizer.add_special_tokens(CONTROLS)
-        added = {"hermes": [*ADDED, "</think>"]}.get(family, [])
-        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
-        folder = tmp_path_factory.mktemp(family)
-        PreTrainedTokenizerFast(
-            tokenizer_object=tokenizer, eos_token="</s>", chat_template=template
-        ).save_pretrained(folder)
-        made[family] = Model(folder, folder / "store")
-    return made
-
-
-def history(*arguments, result="31 °C"):
-    calls = [tool_call(f"call{n:05}", "weather", one) for n, one in enumerate(arguments)]
-    results = [{"role": "tool", "tool_call_id": call["id"], "content": result} for call in calls]
-    return [*ASKED, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
-
-
-@pytest.mark.parametrize("family", ["hermes", "llama", "mistral"])
+@pytest.mark.parametrize(
+    "family", ["hermes", "llama", "mistral", "qwen-xml", "gemma", "lfm", "olmo"]
+)
 def test_calls_and_results_are_rendered_as_by_transformers(families, family):
-    model, arguments = families[family], {"unit": "°C", "city": "Nîmes"}
+    model, arguments = families[family], {"unit": "°C", "city": "Nîmes", "rain": 1e-07}
     ours = model.tokens(Chat(history(json.dumps(arguments)), OFFERED))
     assert ours == model.expected(history(arguments))
 
@@ -145,11 +58,14 @@ def test_nothing_that_a_caller_writes_becomes_a_marker(families, family):
 
     def markers(text):
         escaped = json.dumps({text: [text]}).replace("<", "\\u003c").replace("[T", "\\u005bT")
-        tool = Tool({"name": "weather", "description": text, "parameters": {"title": text}})
+        parameters = {"title": text, text[1:].partition(">")[0]: 1}  # a template makes tags of keys
+        tool = Tool({"name": "weather", "description": text, "parameters": parameters})
         tokens = model.tokens(Chat(history(escaped, result=text), [tool], schema={"title": text}))
         return [token for token in tokens if token in special]
 
-    assert markers("".join([*CONTROLS, *ADDED, "</s>", "<|im_end|>"])) == markers("harmless")
+    assert markers(
+        "".join([*CONTROLS, *ADDED, "</s>", "<|im_end|>", "<|im_/thinkend|>"])
+    ) == markers("harmless")
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -167,7 +83,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid(families, family):
             assert_valid(*call)
         if not either["calls"]:
             jsonschema.validate(json.loads(either["text"]), CITY)
-    assert len(counts) > 1
+    assert counts == {1} if family == "harmony" else len(counts) > 1
 
 
 def test_a_strict_tool_leaves_text_and_thought_free(families):
@@ -247,7 +163,10 @@ def test_a_tool_that_is_not_strict_is_kept_to_what_can_be_enforced(check, famili
 
 
 def test_the_most_tools_are_compiled_and_a_slow_schema_is_stopped(check):
-    tools = [Tool(WEATHER | {"name": f"f{n}"}) for n in range(limits.MAX_TOOLS)]
+    tools = [
+        Tool({"name": f"f{n}", "parameters": CITY | {"maxProperties": n + 3}})
+        for n in range(limits.MAX_TOOLS)
+    ]
     assert check(Chat(ASKED, tools, True))[1].grammar.count("%json") == limits.MAX_TOOLS
     slow = {f"p{n}": {"type": "string", "pattern": rf"^\p{{L}}+{n}$"} for n in range(20_000)}
     with pytest.raises(InvalidInput, match="cannot be enforced") as refusal:

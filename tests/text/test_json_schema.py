@@ -14,8 +14,9 @@ import pytest
 from sublet.loader.packed import PackedFile
 from sublet.text import grammar_process
 from sublet.text.chat import Chat, Tool
+from sublet.text.formats import HERMES
 from sublet.text.grammar import grammar_of
-from sublet.text.tool_formats import HERMES, PLAIN, Layout
+from sublet.text.layout import PLAIN, Layout
 from sublet.worker.grammar.masks import places
 from tests.support.tokenizers import Packed
 
@@ -147,10 +148,10 @@ def test_a_decimal_whose_text_looks_ahead_is_a_number(packed):
 def test_a_tool_that_is_not_strict_keeps_the_rest_of_its_schema(packed, unenforced):
     properties = {"x": unenforced, "y": TEXT | {"pattern": "^[a-c]$"}}
     function = {"name": "f", "parameters": {"properties": properties, "required": ["x", "y"]}}
-    layout = Layout(dialect=HERMES, tools=frozenset("f"))
+    layout = Layout(format=HERMES.name, tools=frozenset("f"))
     grammar = usable(Chat([], [Tool(function)], must_call=True), layout)
     for y, is_valid in (("a", True), ("z", False)):
-        call = HERMES.write([("f", json.dumps({"x": "any", "y": y}))])
+        call = HERMES.framed([("f", json.dumps({"x": "any", "y": y}))])
         assert allows(packed, grammar, call) == is_valid
     strict = grammar_of(Chat([], [Tool(function | {"strict": True})]), layout, adds_space=False)
     assert re.search("regex|minProperties|maxProperties", grammar_process.check(strict)[1])

@@ -8,16 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet import limits
+from sublet.text.formats import GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
+from sublet.text.layout import THINKING, Layout
 from sublet.text.parser import Parser
-from sublet.text.tool_formats import (
-    GRANITE,
-    HERMES,
-    LLAMA,
-    MISTRAL,
-    MISTRAL_NAMED,
-    THINKING,
-    Layout,
-)
 
 DIALECTS = [GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
 PARIS = [("call", "f"), ("arguments", '{"city": "Paris"}')]
@@ -30,7 +23,12 @@ def parse(dialect, parts, finish="stop", is_thinking=False):
     """With neighbouring pieces of one text joined."""
     tools = frozenset("fg")
     parser = Parser(
-        Layout(dialect=dialect, tools=tools, thinking=THINKING[0], is_thinking=is_thinking)
+        Layout(
+            format=dialect and dialect.name,
+            tools=tools,
+            thinking=THINKING[0],
+            is_thinking=is_thinking,
+        )
     )
     joined = []
     for kind, text in itertools.chain(*map(parser.feed, parts), parser.feed("", finish)):
@@ -104,7 +102,7 @@ def test_a_call_that_is_cut_short_leaves_no_marker_in_the_text():
 
 
 def test_text_and_arguments_are_given_as_they_come():
-    parser = Parser(Layout(dialect=HERMES, tools=frozenset("f")))
+    parser = Parser(Layout(format=HERMES.name, tools=frozenset("f")))
     assert parser.feed("Hello <") == [("text", "Hello")]
     assert parser.feed('tool_call>{"name": "f", "arguments": {"a') == [
         ("call", "f"),
@@ -132,7 +130,16 @@ def test_calls_past_the_limit_are_text():
     assert (calls, rest) == (EMPTY * limits.MAX_ANSWER_CALLS, ("text", call * 2))
 
 
-FRAGMENTS = [*'{}[]",:;\\ \nfé<', F, G, F[:27], '"name"', '"f"', '"arguments"', *THINKING[0]]
+FRAGMENTS = [
+    *'{}[]",:;\\ \nfé<',
+    F,
+    G,
+    F[:27],
+    '"name"',
+    '"f"',
+    '"arguments"',
+    *THINKING[0].markers,
+]
 FRAGMENTS += sorted({marker for dialect in DIALECTS for marker in dialect.markers})
 
 
@@ -166,4 +173,4 @@ ARGUMENTS = st.dictionaries(
 )
 def test_what_a_dialect_writes_is_read_back(dialect, calls):
     expected = [piece for name, text in calls for piece in (("call", name), ("arguments", text))]
-    assert parse(dialect, dialect.write(calls)) == expected
+    assert parse(dialect, dialect.framed(calls)) == expected

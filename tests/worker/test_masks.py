@@ -20,7 +20,7 @@ from sublet.store.artifacts import FolderArtifacts
 from sublet.text.chat import Chat
 from sublet.text.config_build import pack_text
 from sublet.text.grammar import grammar_of
-from sublet.text.tool_formats import PLAIN
+from sublet.text.layout import PLAIN
 from sublet.worker.grammar import mask_process
 from sublet.worker.grammar.masks import Matchers
 from testbed import models

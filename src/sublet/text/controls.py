@@ -1,13 +1,37 @@
 """Keeps what a caller writes from becoming a control token."""
 
 import bisect
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # A tokenizer looks for control tokens first and normalises afterwards. So these noncharacters,
 # which our normaliser removes, hide a control token's spelling and leave no trace in the tokens.
 BREAK = "\ufdd0\ufdef"
+
+REMOVAL = re.compile(r"""replace\(\s*["']([^"'\s]{1,64})["']\s*,\s*(?:""|'')\s*\)""")
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    if isinstance(value, dict):
+        return {change(key): _each_text(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
+
+
+def kept_apart(value: Any, template: str) -> Any:
+    """A template that deletes a word, as SmolLM3's does "/think", would join what is around it."""
+    if not (words := _removed(template)):
+        return value
+    return _each_text(value, functools.partial(words.sub, BREAK))
+
+
+@functools.lru_cache(16)
+def _removed(template: str) -> re.Pattern[str] | None:
+    words = "|".join(map(re.escape, sorted(set(REMOVAL.findall(template)))))
+    return re.compile(rf"(?<=\S)(?=(?:{words})\S)") if words else None
 
 
 class Controls:
@@ -25,11 +49,7 @@ class Controls:
 
     def hide(self, value: Any) -> Any:
         """JSON data whose strings spell none of them."""
-        if isinstance(value, list):
-            return [self.hide(item) for item in value]
-        if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return self._starts.sub(self._broken, value) if isinstance(value, str) else value
+        return _each_text(value, functools.partial(self._starts.sub, self._broken))
 
     def found_in(self, text: str) -> set[str]:
         return {found for start in self._starts.finditer(text) if (found := self._at(start))}

@@ -13,8 +13,8 @@ from sublet.sandbox.forks import ForkServer
 from sublet.text.chat import Chat, schema_failed, template_failed
 from sublet.text.config import TextConfig
 from sublet.text.detokenizer import TokenizerIndex
+from sublet.text.layout import Layout
 from sublet.text.prompt_tasks import EncodeChat, EncodeTexts, GetFraming, Stage
-from sublet.text.tool_formats import Layout
 
 Encoded = tuple[list[int] | None, Layout]  # no tokens if they are too many
 Framing = tuple[list[int], list[int]]  # what a tokenizer puts before a text, and after it

@@ -1,11 +1,12 @@
 """JSON schemas as zod and pydantic write them, in the terms that llguidance can enforce.
 
-An answer that is valid for a rewritten schema is valid for the original.
+An answer that is valid for an `enforceable` schema is valid for the original.
 """
 
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -16,6 +17,7 @@ NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 ANNOTATIONS = {"title", "description", "examples", "default", "$comment"}
 COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 LOWER_BOUNDS, UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 MAX_BOUND = 10**18  # llguidance counts in 64 bits
 
 SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
@@ -62,6 +64,40 @@ def rewritten(schema: Any, change: Callable[[Schema], Any]) -> Any:
         if isinstance(named := node[keyword], dict):
             node[keyword] = {name: rewritten(each, change) for name, each in named.items()}
     return change(node)
+
+
+def target(reference: str, root: Schema) -> Any:
+    """None unless it points into `root`."""
+    start, *path = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    for key in path:
+        if isinstance(node, list):
+            node = {str(index): each for index, each in enumerate(node)}
+        key = key.replace("~1", "/").replace("~0", "~")
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+def well_formed(schema: Schema) -> Schema:
+    """Without the mistakes of tools that were written by hand, which OpenAI passes over too."""
+
+    def is_sound(keyword: str, value: Any) -> bool:
+        match keyword:
+            case "type":
+                types = value if isinstance(value, list) and value else [value]
+                return all(each in TYPES for each in types)
+            case "enum" | "required" | "anyOf" | "oneOf" | "allOf":
+                return isinstance(value, list) and bool(value)
+            case "properties":
+                return isinstance(value, dict)
+            case "$ref":
+                return isinstance(value, str) and target(value, schema) is not None
+        return value is not None or keyword == "const"
+
+    sound: Schema = rewritten(
+        schema, lambda node: {k: v for k, v in node.items() if is_sound(k, v)}
+    )
+    return sound
 
 
 def enforceable(schema: Schema) -> Schema:

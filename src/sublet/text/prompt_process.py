@@ -19,9 +19,9 @@ from sublet import limits
 from sublet.sandbox import child, confined, forks
 from sublet.sandbox.child import Channel
 from sublet.text import chat_prompt, grammar, templates
+from sublet.text.layout import Layout
 from sublet.text.prompt_tasks import EncodeChat, EncodeTexts, GetFraming, Stage
 from sublet.text.tokenizer import Tokenizer
-from sublet.text.tool_formats import Layout
 
 KEPT_BYTES = 32 * limits.MIB  # the most that an idle fork has grown by
 TASKS = msgspec.json.Decoder(EncodeChat | EncodeTexts | GetFraming)

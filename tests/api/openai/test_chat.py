@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletionChunk
 from sublet.api.openai.chat import ChatBody, ChatReply, Message
 from sublet.platform.calls.call import Output
 from sublet.protocol.events import Finish, Start
-from sublet.text.tool_formats import PLAIN
+from sublet.text.layout import PLAIN
 
 
 def test_choices_that_begin_out_of_order_are_assembled():

@@ -30,8 +30,9 @@ from sublet.platform.calls.call import Output, Outputs
 from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.calls.requests import Request
 from sublet.store.database import new_id
-from sublet.text.parser import Parser, Piece
-from sublet.text.tool_formats import Layout
+from sublet.text.layout import Layout
+from sublet.text.parser import Parser
+from sublet.text.reader import Piece
 
 FIELD_OF = {"reasoning": "reasoning_content", "text": "content"}
 
@@ -195,7 +196,7 @@ class ChatReply(ChoicesReply):
     def pieces(self, index: int, output: Output) -> list[Json]:
         pieces = []
         if not self._answers:  # OpenAI's SDK needs the choices to appear in order of index
-            opening = {"role": "assistant", "content": None if self.call.layout.dialect else ""}
+            opening = {"role": "assistant", "content": None if self.call.layout.tools else ""}
             pieces = [_piece(each, opening) for each in range(self.call.request.n)]
         answer = self._answers[index]
         deltas = [_delta(answer, piece) for piece in answer.read(output)]

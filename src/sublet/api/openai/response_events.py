@@ -27,7 +27,8 @@ from sublet.platform.calls.call import Outputs
 from sublet.platform.calls.generation import GenerationCall
 from sublet.store.database import Database, new_id
 from sublet.text.chat import Chat
-from sublet.text.parser import Kind, Parser, Piece
+from sublet.text.parser import Parser
+from sublet.text.reader import Kind, Piece
 
 # What each kind of text is called, in its events and as a part.
 NAME_OF: dict[Kind, str] = {

@@ -10,7 +10,7 @@ from sublet.platform.calls.stream import Events
 from sublet.protocol.events import Generated, Outcome
 from sublet.protocol.requests import Input
 from sublet.text.detokenizer import Vocabulary
-from sublet.text.tool_formats import Layout
+from sublet.text.layout import Layout
 
 
 class GenerationCall(Call):

@@ -10,8 +10,8 @@ from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
 from sublet.text.chat import Chat
 from sublet.text.encoder import Encoder, Framing
+from sublet.text.layout import PLAIN, Layout
 from sublet.text.prompt_tasks import EncodeTexts
-from sublet.text.tool_formats import PLAIN, Layout
 
 Prompt = Chat | str | list[int]
 Inputs = list[str] | list[list[int]]  # of a call for embeddings

@@ -14,7 +14,7 @@ from sublet.protocol.requests import Generate, Tenant, pack_tokens
 from sublet.protocol.sampling import Sampling
 from sublet.protocol.slo import Slo, Tier, Workflow
 from sublet.text.chat import Chat
-from sublet.text.tool_formats import PLAIN, Layout
+from sublet.text.layout import PLAIN, Layout
 
 # Dividing by less would overflow, and would choose the likeliest token anyway.
 MIN_TEMPERATURE = 1e-5
