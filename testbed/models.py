@@ -4,6 +4,7 @@ torch is imported on first use: it takes seconds, and many tests never need it.
 """
 
 import functools
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,13 @@ GRANITE = {
     "logits_scaling": 0.7,
     "residual_multiplier": 0.6,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 11}
 FAMILIES = {
     "gemma3_text": {
         "num_hidden_layers": 3,
@@ -75,8 +83,32 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         }
     },
+    "ministral": ALTERNATING | {"head_dim": 22},
+    "ministral3": {
+        "head_dim": 22,
+        "rope_parameters": YARN
+        | {"factor": 256.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.2}
+        | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
     "mistral": {"sliding_window": 11},
     "mixtral": {"sliding_window": 11, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "olmo3": ALTERNATING
+    | {
+        "rope_parameters": {
+            "full_attention": YARN,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        }
+    },
+    "phi3": {
+        "sliding_window": 11,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.7,
+            "short_factor": [1.0, 1.2, 1.5, 2.0, 3.0, 4.0],
+            "long_factor": [9.0] * 6,
+        },
+    },
     "qwen2": {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
     "qwen3": {"head_dim": 22},
     "qwen3_moe": {
@@ -84,6 +116,26 @@ FAMILIES = {
         "num_experts": 18,
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 37,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 11},
+}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 4}
+SQUARE_TOWER = TOWER | {"image_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 72}
+IMAGE_AXES = {"mrope_section": [5, 3, 3], "mrope_interleaved": True}
+VISION_MODELS = {
+    "gemma3": {
+        "text_config": SIZES | FAMILIES["gemma3_text"],
+        "vision_config": SQUARE_TOWER,
+        "mm_tokens_per_image": 4,
+    },
+    "mistral3": {
+        "text_config": SIZES | FAMILIES["ministral3"] | {"model_type": "ministral3"},
+        "vision_config": SQUARE_TOWER,
+    },
+    "qwen3_vl": {
+        "text_config": SIZES | {"head_dim": 22, "rope_parameters": YARN | IMAGE_AXES},
+        "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     },
 }
 
@@ -118,7 +170,7 @@ def tiny_model(
 
     tokens = {"bos_token_id": TURN_START_ID, "eos_token_id": END_ID, "pad_token_id": PAD_ID}
     settings = SIZES | FAMILIES[family] | tokens | {"tie_word_embeddings": tied} | config
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **deepcopy(settings)))
     _randomise(model, seed)
     model.to(getattr(torch, dtype))
     model.save_pretrained(
@@ -128,20 +180,13 @@ def tiny_model(
     return Path(folder)
 
 
-def tiny_vision_model(folder) -> Path:
-    """Save a random Gemma 3 with its vision tower, and its tokenizer."""
+def tiny_vision_model(folder, kind="gemma3") -> Path:
+    """Save a random model with its vision tower, and its tokenizer."""
     _torch()
-    from transformers import AutoModelForCausalLM, Gemma3Config
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
-    vision = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
-    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
-    config = Gemma3Config(
-        text_config=SIZES | FAMILIES["gemma3_text"],
-        vision_config=vision,
-        mm_tokens_per_image=4,
-        eos_token_id=END_ID,
-    )
-    model = AutoModelForCausalLM.from_config(config)
+    config = AutoConfig.for_model(kind, eos_token_id=END_ID, **deepcopy(VISION_MODELS[kind]))
+    model = AutoModelForImageTextToText.from_config(config)
     _randomise(model, 0)
     model.save_pretrained(folder)
     save_tokenizer(folder)
@@ -235,10 +280,11 @@ def smol_instruct_folder() -> Path:
 
 def _load(backbone, vocab_size):
     torch = _torch()
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    has_tower = hasattr(AutoConfig.from_pretrained(backbone), "vision_config")
     # The faster implementation of experts takes only widths that are multiples of 4.
-    model = AutoModelForCausalLM.from_pretrained(
+    model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
         backbone, dtype=torch.float32, experts_implementation="eager"
     )
     if vocab_size:

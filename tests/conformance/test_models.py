@@ -27,6 +27,10 @@ MODELS = {
     "gemma": {"family": "gemma3_text", "tied": True},
     # Its state takes three blocks, and the two layers share the second.
     "convolutions": {"family": "lfm2", "conv_bias": True, "conv_L_cache": 4, "head_dim": 10},
+    "fused, partial LongRoPE": {"family": "phi3", "hidden_size": 36},
+    "growing queries": {"family": "ministral3"},
+    "no RoPE": {"family": "smollm3"},
+    "no input norms, YaRN": {"family": "olmo3"},
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
 ADAPTERS = {

@@ -1,4 +1,4 @@
-"""The families with windowed and recurrent layers, through a real server."""
+"""The families that are more than a Llama, through a real server."""
 
 import contextlib
 from typing import NamedTuple
@@ -14,6 +14,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 # Longer than a step of a windowed model, and than many of its windows.
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 300).tolist()
 OPTIONS = {"gemma3_text": {"tied": True}, "lfm2": {"conv_bias": True}}
+OPTIONS |= {family: {} for family in ("ministral", "ministral3", "olmo3", "phi3", "smollm3")}
+OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}
 
 
 class Served(NamedTuple):
@@ -99,10 +101,11 @@ def test_int8_stays_close(server, served):
         assert 0.003 < np.median(errors(tenant, "tuned", table)) < 0.1
 
 
-def test_the_text_part_of_a_vision_model_and_its_adapter(server, tmp_path):
-    folder, tenant = models.tiny_vision_model(tmp_path / "model"), server.tenant()
+@pytest.mark.parametrize("kind", models.VISION_MODELS)
+def test_the_text_part_of_a_vision_model_and_its_adapter(server, tmp_path, kind):
+    folder, tenant = models.tiny_vision_model(tmp_path / "model", kind), server.tenant()
     patterns = {
-        "target_modules": r".*(language_model.*_proj|vision_tower.*fc1)",
+        "target_modules": r".*(language_model.*_proj|(vision_tower|visual).*(fc1|up_proj))",
         "alpha_pattern": {r"language_model\.layers\.1\.mlp\.up_proj": 90},
     }
     adapter = models.tiny_adapter(tmp_path / "lora", folder, **patterns)

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 from collections import Counter
 
 import msgspec
@@ -9,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
-from sublet.loader.config import read_architecture
+from sublet.loader.config import WRAPPED, read_architecture
 from sublet.models.families import FAMILIES
-from sublet.models.rope import frequencies
+from sublet.models.rope import KNOWN_KEYS, rotation
 from sublet.models.spec import Attention
 from sublet.models.version1 import decode_architecture
 from testbed.folders import JSON_VALUES
@@ -32,6 +33,17 @@ LLAMA3 = {
     "original_max_position_embeddings": 8192,
 }
 LONG = {"max_position_embeddings": 131_072}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
+LONGROPE = {"short_factor": [1 + at / 9 for at in range(24)], "long_factor": [30.0] * 24}
+PHI4_MINI = LONG | {
+    "model_type": "phi3",
+    "auto_map": {
+        "AutoModelForCausalLM": "microsoft/Phi-4-mini-instruct--modeling_phi3.Phi3ForCausalLM"
+    },
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": LONGROPE | {"type": "longrope"},
+    "sliding_window": 262_144,
+}
 QWEN_WINDOW = {"model_type": "qwen2", "sliding_window": 100, "max_window_layers": 3}
 
 
@@ -57,6 +69,14 @@ def read(folder, **edit):
         {"rope_scaling": LLAMA3, "original_max_position_embeddings": 2048} | LONG,
         {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        *({"model_type": family} for family in ("ministral", "ministral3", "phi3", "smollm3")),
+        {"model_type": "qwen3", "rope_scaling": YARN, "rope_theta": 1e6} | LONG,
+        {"rope_scaling": YARN | {"truncate": False, "beta_fast": 20, "beta_slow": 2}} | LONG,
+        {"rope_scaling": YARN | {"factor": None, "attention_factor": 1.5}} | LONG,
+        {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}} | LONG,
+        {"rope_scaling": YARN | {"mscale": 0.7, "beta_fast": 1e5, "beta_slow": 1e5}} | LONG,
+        PHI4_MINI,
+        PHI4_MINI | {"rope_scaling": LONGROPE | {"type": "yarn", "factor": 3.0}},
         {"rope_theta": 5.0, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
     ],
 )
@@ -66,14 +86,22 @@ def test_a_config_reads_as_in_transformers(tmp_path, edit):
 
     ours, theirs = read(tmp_path, **edit), AutoConfig.from_pretrained(tmp_path)
 
-    attention, expected = ours.layers[0].mixer, LlamaRotaryEmbedding(theirs).inv_freq.numpy()
-    np.testing.assert_allclose(
-        frequencies(attention.rope, attention.head_size), expected, rtol=2e-6
-    )
+    attention, expected = ours.layers[0].mixer, LlamaRotaryEmbedding(theirs)
+    turns = rotation(attention.rope, attention.head_size)
+    np.testing.assert_allclose(turns.frequencies, expected.inv_freq, rtol=2e-6)
+    assert turns.gain == pytest.approx(expected.attention_scaling)
+    assert turns.growth == theirs.rope_parameters.get("llama_4_scaling_beta", 0)
     assert attention.kv_heads == theirs.num_key_value_heads
-    assert ours.max_positions == theirs.max_position_embeddings
+    if attention.rope.rope_type != "longrope":
+        assert ours.max_positions == theirs.max_position_embeddings
     assert ours.norm_epsilon == theirs.rms_norm_eps
     assert ours.tied_head == theirs.tie_word_embeddings
+
+
+def test_yarn_lengthens_the_context_and_longrope_keeps_its_original_one(tmp_path):
+    qwen = read(tmp_path, model_type="qwen2", rope_scaling=YARN, max_position_embeddings=32_768)
+    assert qwen.max_positions == 131_072
+    assert read(tmp_path, **PHI4_MINI).max_positions == 4096
 
 
 @pytest.mark.parametrize(
@@ -124,6 +152,14 @@ LFM2 = {"model_type": "lfm2", "block_ff_dim": 6656, "full_attn_idxs": [1, 3], "r
         GEMMA_4B,
         GEMMA_1B,
         GEMMA_1B | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 168},
+        {"model_type": "olmo3", "rope_theta": 500_000, "rope_scaling": YARN | {"rope_type": "yarn"}}
+        | LONG,
+        {"model_type": "ministral", "architectures": ["MistralForCausalLM"], "head_dim": 64},
+        {
+            "model_type": "mistral3",
+            "text_config": BASE | {"model_type": "ministral", "head_dim": 64},
+            "tie_word_embeddings": False,
+        },
         LFM2,
         LFM2 | {"block_ffn_dim_multiplier": 1.3, "tie_embedding": False, "norm_eps": 1e-4},
         LFM2 | {"conv_L_cache": 5, "conv_bias": True},
@@ -151,7 +187,7 @@ def test_layers_are_those_that_transformers_builds(tmp_path, edit):
         if isinstance(mixer := layer.mixer, Attention):
             expected = getattr(rotary, f"{kind}_inv_freq", getattr(rotary, "inv_freq", None))
             np.testing.assert_allclose(
-                frequencies(mixer.rope, mixer.head_size), expected, rtol=3e-6
+                rotation(mixer.rope, mixer.head_size).frequencies, expected, rtol=3e-6
             )
             assert mixer.window == getattr(theirs.self_attn, "sliding_window", None)
             scaling = mixer.query_factor / mixer.head_size**0.5
@@ -162,6 +198,7 @@ def test_layers_are_those_that_transformers_builds(tmp_path, edit):
 HARMLESS = {
     *("attention_dropout", "initializer_range", "pretraining_tp", "use_cache"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("embd_pdrop", "resid_pdrop"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
 }
 
@@ -176,6 +213,19 @@ def test_every_key_of_a_family_is_read_or_refused_or_harmless(family):
     )
     assert len(theirs - common) > 10
     assert theirs - common - {*family.__struct_fields__, *family.neutral_values} <= HARMLESS
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_every_other_key_of_a_vision_model_is_about_images(wrapper):
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    theirs, common = (
+        {field.name for field in dataclasses.fields(config)}
+        for config in (CONFIG_MAPPING[wrapper], PreTrainedConfig)
+    )
+    others = theirs - common - HARMLESS - {"text_config", "tie_word_embeddings"}
+    about_images = re.compile(r"image|vision|video|projector|spatial|^[be]oi_token")
+    assert others and all(map(about_images.search, others)), others
 
 
 def test_harmless_keys_pass(tmp_path):
@@ -207,7 +257,23 @@ def test_harmless_keys_pass(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"mrope_section": [8, 8]}}, "mrope_section"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling.*yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rope_scaling.*dynamic"),
+        ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
+        (PHI4_MINI | {"partial_rotary_factor": 0.5}, "short_factor must have 16"),
+        (PHI4_MINI | {"partial_rotary_factor": 0.001}, "partial_rotary_factor"),
+        (PHI4_MINI | {"rope_scaling": LONGROPE | {"type": "su", "long_mscale": 2}}, "long_mscale"),
+        (PHI4_MINI | {"auto_map": {"AutoModelForCausalLM": "mine.Phi3ForCausalLM"}}, "auto_map"),
+        ({"model_type": "olmo3", "rope_theta": 1e4}, "rope_theta"),
+        ({"model_type": "olmo3", "rope_scaling": YARN}, "rope_type"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        (
+            {
+                "model_type": "mistral3",
+                "text_config": {"quantization_config": {"quant_method": "fp8"}},
+            },
+            "fp8",
+        ),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor"),
         ({"sliding_window": 16}, "sliding_window"),
@@ -248,7 +314,11 @@ KEYS = sorted(
     {key for one in FAMILIES.values() for key in (*one.__struct_fields__, *one.neutral_values)}
     | {"model_type", "architectures", "auto_map", "text_config"}
 )
-ROPES = st.dictionaries(st.sampled_from([*LLAMA3, "type", "rope_theta"]), JSON_VALUES, max_size=2)
+ROPES = st.dictionaries(
+    st.sampled_from([*sorted(KNOWN_KEYS), "rope_type", "type", "rope_theta"]),
+    JSON_VALUES,
+    max_size=2,
+)
 
 
 def test_any_config_is_sound_or_refused(tmp_path):
@@ -256,9 +326,10 @@ def test_any_config_is_sound_or_refused(tmp_path):
 
     @settings(max_examples=400, deadline=None, derandomize=True, database=None)
     @given(
-        st.sampled_from([*FAMILIES, "gemma3"]),
+        st.sampled_from([*FAMILIES, *WRAPPED]),
         st.dictionaries(st.sampled_from(KEYS), JSON_VALUES, min_size=1, max_size=2)
-        | ROPES.map(lambda rope: {"rope_scaling": LLAMA3 | rope}),
+        | ROPES.map(lambda rope: {"rope_scaling": LLAMA3 | rope})
+        | ROPES.map(lambda rope: {"rope_scaling": YARN | rope}),
     )
     def check(family, edit):
         try:
@@ -270,7 +341,7 @@ def test_any_config_is_sound_or_refused(tmp_path):
             assert decode_architecture(msgspec.json.encode(architecture)) == architecture
             for mixer in {layer.mixer for layer in architecture.layers}:
                 if isinstance(mixer, Attention):
-                    assert np.isfinite(frequencies(mixer.rope, mixer.head_size)).all()
+                    assert np.isfinite(rotation(mixer.rope, mixer.head_size).frequencies).all()
             outcomes["read"] += 1
 
     check()

@@ -150,7 +150,7 @@ def test_a_delta_is_merged(server, tenant, llama, tmp_path):
     wait_until(lambda: tenant.function("tuned")["state"] == "cold")
 
 
-@pytest.mark.parametrize("family", ["phi3", "gpt2"])
+@pytest.mark.parametrize("family", ["glm", "gpt2"])
 def test_an_architecture_that_our_engine_lacks(server, tenant, tmp_path, family):
     """vLLM has no LoRA for GPT-2, so there the adapter is merged."""
     base = foreign_model(tmp_path / "base", family)

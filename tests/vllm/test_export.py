@@ -50,13 +50,33 @@ def assert_alike(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", sorted(models.FAMILIES.keys() - {"ministral3"}))
 def test_a_packed_model_becomes_its_checkpoint_again(tmp_path, artifacts, tokenizer, family):
     original = models.tiny_model(tmp_path / "original", family, tied=family == "qwen3")
     Exports(artifacts).write_model(pack(original, artifacts), None, tokenizer, tmp_path / "out")
     np.testing.assert_equal(tensors(tmp_path / "out"), tensors(original))
     assert read_architecture(tmp_path / "out") == read_architecture(original)
     assert_alike(*(models.reference_logprobs(f, TOKENS) for f in (tmp_path / "out", original)))
+
+
+def test_a_vision_model_becomes_its_text_part(tmp_path, artifacts, tokenizer):
+    original = models.tiny_vision_model(tmp_path / "original", "qwen3_vl")
+    Exports(artifacts).write_model(pack(original, artifacts), None, tokenizer, tmp_path / "out")
+    assert "mrope" not in (tmp_path / "out/config.json").read_text()
+    assert_alike(*(models.reference_logprobs(f, TOKENS) for f in (tmp_path / "out", original)))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "key"),
+    [
+        ("ministral3", {}, "llama_4_scaling_beta"),
+        ("qwen3", {"rope_parameters": models.YARN | {"attention_factor": 1.0}}, "attention_factor"),
+    ],
+)
+def test_what_vllm_may_ignore_is_refused(tmp_path, artifacts, tokenizer, family, options, key):
+    model = pack(models.tiny_model(tmp_path / "original", family, **options), artifacts)
+    with pytest.raises(InvalidInput, match=key):
+        Exports(artifacts).write_model(model, None, tokenizer, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +106,7 @@ def test_adapters_match_peft(tmp_path, artifacts, tokenizer, options, rank):
         assert_alike(models.reference_logprobs(base, TOKENS, tmp_path / "plain"), expected)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "phi3"])
+@pytest.mark.parametrize("family", ["gpt2", "glm"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_kept_checkpoint_and_its_adapters_match_peft(tmp_path, artifacts, tokenizer, family):
     base = foreign_model(tmp_path / "base", family)

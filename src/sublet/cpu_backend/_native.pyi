@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from sublet.errors import SubletError
 from sublet.loader.matrix import Floats, Matrix
+from sublet.models.rope import Rotation
 
 class Misfit(SubletError, ValueError):
     """Shapes or indices that do not fit each other."""
@@ -54,8 +55,9 @@ class AttentionMetadata:
         layers_per_block: int,
         heads: int,
         kv_heads: int,
+        head_size: int,
         window: int,
-        frequencies: Sequence[float],
+        rotation: Rotation,
     ) -> None: ...
     def append(self, start: int, rows: int, tables: list[list[int]], /) -> None: ...
 
@@ -68,8 +70,9 @@ class Device:
     def embed(self, tokens: list[int], layer: Linear, segments: Segments, /) -> Rows: ...
     def linear(self, x: Rows, layer: Linear, segments: Segments, /) -> Rows: ...
     def norm(self, hidden: Rows, update: Rows | None, norm: Norm, segments: Segments) -> Rows: ...
+    def add(self, hidden: Rows, update: Rows, /) -> None: ...
     def norm_heads(
-        self, qkv: Rows, first: int, count: int, norm: Norm, segments: Segments, /
+        self, qkv: Rows, column: int, count: int, norm: Norm, segments: Segments, /
     ) -> None: ...
     def attend(self, qkv: Rows, layer: int, metadata: AttentionMetadata, /) -> Rows: ...
     def convolve(

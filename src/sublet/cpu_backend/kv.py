@@ -8,7 +8,7 @@ import numpy as np
 from sublet.cpu_backend import _native
 from sublet.engine.cache import CacheGroup, Span, cache_groups, used_bytes
 from sublet.loader.matrix import PANEL_ROWS
-from sublet.models.rope import frequencies
+from sublet.models.rope import rotation
 from sublet.models.spec import Architecture, Attention
 
 MAP_NORESERVE = 0x4000  # Python names it only from 3.13
@@ -46,8 +46,8 @@ class MappedKvCache:
             for span in spans:
                 states.append(span.start, span.rows, group.states(span))
             return states
-        shape = (group.per_block, mixer.heads, mixer.kv_heads, mixer.window or 0)
-        turns = frequencies(mixer.rope, mixer.head_size)
+        shape = (group.per_block, mixer.heads, mixer.kv_heads, mixer.head_size, mixer.window or 0)
+        turns = rotation(mixer.rope, mixer.head_size)
         attention = _native.AttentionMetadata(self.blocks, *shape, turns)
         for span in spans:
             attention.append(span.start, span.rows, group.block_tables(span))

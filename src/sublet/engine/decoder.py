@@ -72,14 +72,16 @@ class Decoder:
         hidden, update = self._scaled(hidden, multipliers.embedding), None
         for layer in self._layers:
             params, mlp = layer.params, layer.spec.mlp
-            x = self._mix(ops.norm(hidden, update, params.attention_norm, segments), layer, batch)
+            x = self._mix(
+                self._input(hidden, update, params.attention_norm, segments), layer, batch
+            )
             if layer is self._layers[-1]:
                 # The other rows have stored their last KV, and nothing else reads them.
                 hidden, x = ops.select(hidden, batch.wanted_rows), ops.select(x, batch.wanted_rows)
                 segments = batch.wanted_segments
             update = self._update(x, params.out, params.mixer_output_norm, segments)
             yield
-            x = ops.norm(hidden, update, params.mlp_norm, segments)
+            x = self._input(hidden, update, params.mlp_norm, segments)
             if isinstance(mlp, Mlp):
                 x = ops.gate(ops.linear(x, params.gate_up, segments), mlp.activation)
                 update = self._update(x, params.down, params.mlp_output_norm, segments)
@@ -90,6 +92,16 @@ class Decoder:
         x = ops.norm(hidden, update, self._final_norm, segments)
         return self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
 
+    def _input(
+        self, hidden: Rows, update: Rows | None, norm: Norm | None, segments: Segments
+    ) -> Rows:
+        """Add the last block's update to the hidden state, and give what the next block reads."""
+        if norm is not None:
+            return self._ops.norm(hidden, update, norm, segments)
+        if update is not None:
+            self._ops.add(hidden, update)
+        return hidden
+
     def _mix(self, x: Rows, layer: LoadedLayer, batch: ForwardBatch) -> Rows:
         """The mixer, up to its output projection."""
         ops, mixer, params, segments = self._ops, layer.spec.mixer, layer.params, batch.segments
@@ -98,11 +110,13 @@ class Decoder:
             gated = ops.linear(x, params.conv_in, segments)
             return ops.convolve(gated, params.conv, layer.place, metadata, segments)
         qkv = ops.linear(x, params.qkv, segments)
+        query_width = mixer.heads * mixer.head_size
         if mixer.qk_norm:
-            ops.norm_heads(qkv, 0, mixer.heads, params.q_norm, segments)
-            ops.norm_heads(qkv, mixer.heads, mixer.kv_heads, params.k_norm, segments)
+            queries, keys = (1, 1) if mixer.norms_span_heads else (mixer.heads, mixer.kv_heads)
+            ops.norm_heads(qkv, 0, queries, params.q_norm, segments)
+            ops.norm_heads(qkv, query_width, keys, params.k_norm, segments)
         if mixer.query_factor != 1:
-            ops.scale(qkv, mixer.query_factor, mixer.heads * mixer.head_size)
+            ops.scale(qkv, mixer.query_factor, query_width)
         return ops.attend(qkv, layer.place, metadata)
 
     def _update(self, x: Rows, projection: Linear, norm: Norm | None, segments: Segments) -> Rows:

@@ -80,10 +80,12 @@ class Ops(Sampler, Protocol):
     def norm(self, hidden: Rows, update: Rows | None, norm: Norm, segments: Segments, /) -> Rows:
         """Add `update` to `hidden` in place, and give the sum's RMS norm."""
 
+    def add(self, hidden: Rows, update: Rows, /) -> None: ...
+
     def norm_heads(
-        self, qkv: Rows, first: int, count: int, norm: Norm, segments: Segments, /
+        self, qkv: Rows, column: int, count: int, norm: Norm, segments: Segments, /
     ) -> None:
-        """Normalise some of each row's heads in place."""
+        """Normalise `count` heads as wide as the norm, from `column` of each row on, in place."""
 
     def attend(self, qkv: Rows, layer: int, metadata: Metadata, /) -> Rows:
         """Apply RoPE, store the keys and values, and attend causally. `qkv` is used up.

@@ -12,7 +12,7 @@ from sublet.engine.cache import CacheGroup, Span
 from sublet.gpu_backend.blocks import Blocks, Table
 from sublet.gpu_backend.kernels import attention as kernels
 from sublet.gpu_backend.weights import require
-from sublet.models.rope import frequencies
+from sublet.models.rope import rotation
 from sublet.models.spec import Attention
 
 NO_WINDOW = 1 << 30
@@ -24,6 +24,7 @@ class AttentionMetadata(NamedTuple):
     places: Tensor
     tiles: Tensor
     rotations: Tensor
+    query_factors: Tensor | None  # for each row
     queries: int  # in a tile
     tables: list[Table]
     group: "AttentionGroup"
@@ -32,9 +33,11 @@ class AttentionMetadata(NamedTuple):
 class AttentionGroup:
     def __init__(self, group: CacheGroup, mixer: Attention, blocks: Blocks, rounds: bool) -> None:
         self._group, self._mixer, self._blocks, self._runtime = group, mixer, blocks, blocks.runtime
-        self._frequencies = np.array(frequencies(mixer.rope, mixer.head_size), np.float32)
+        self._rotation = rotation(mixer.rope, mixer.head_size)
+        self._frequencies = np.array(self._rotation.frequencies, np.float32)
+        pairs = max(1, len(self._frequencies))  # with none, every partner has a sine of 0
         columns = max(LEAST_TILE, 1 << (mixer.head_size - 1).bit_length())
-        self._sizes = (mixer.heads, mixer.kv_heads, mixer.head_size, columns)
+        self._sizes = (mixer.heads, mixer.kv_heads, mixer.head_size, pairs, columns)
         self._operand = tl.float16 if rounds else tl.float32
         # Wide heads get smaller tiles, to fit the shared memory of every GPU.
         self._keys = min(max((8192 if rounds else 2048) // columns, LEAST_TILE), MOST_TILE)
@@ -58,19 +61,29 @@ class AttentionGroup:
                 fits = start >= 0 and rows > 0 and end <= len(blocks)
                 require(fits, "positions lie outside the sequence's blocks")
                 table += blocks[oldest:end]
-        angles = np.outer(np.array([at for _, at in places], np.float32), self._frequencies)
-        cosines, sines, send = np.cos(angles), np.sin(angles), self._runtime.send
-        rotations = send(np.hstack([cosines, cosines, -sines, sines]), np.float32)
+        positions, send = np.array([at for _, at in places], np.float32), self._runtime.send
+        _, gain, growth, period = self._rotation
+        angles = np.outer(positions, self._frequencies)
+        cosines, sines = gain * np.cos(angles), gain * np.sin(angles)
+        still = np.zeros((len(places), self._mixer.head_size - 2 * angles.shape[1]), np.float32)
+        rotations = send(np.hstack([cosines, cosines, still + 1, -sines, sines, still]), np.float32)
+        factors = None
+        if growth:
+            factors = send(1 + growth * np.log1p(positions[:, None] // period), np.float32)
         tables = [Table(self._blocks, table) for table in numbers]
-        return AttentionMetadata(send(places), send(tiles), rotations, queries, tables, self)
+        return AttentionMetadata(
+            send(places), send(tiles), rotations, factors, queries, tables, self
+        )
 
     def attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
-        places, tiles, rotations, queries, tables, _ = metadata
-        heads, kv_heads, size, _ = self._sizes
+        places, tiles, rotations, query_factors, queries, tables, _ = metadata
+        heads, kv_heads, size, *_ = self._sizes
         table, slot = divmod(layer, self._group.per_block)
         require(qkv.shape == (len(places), (heads + 2 * kv_heads) * size), "qkv does not fit")
         require(0 <= table < len(tables), "no such layer")
         qkv, out = qkv.contiguous(), self._runtime.empty(len(qkv), heads * size)
+        if query_factors is not None:
+            qkv[:, : heads * size].mul_(query_factors)
         addresses, window = tables[table].addresses(), self._mixer.window or NO_WINDOW
         kernels.store[-(-len(qkv) // STORED_ROWS), kv_heads](
             qkv, rotations, places, addresses, len(qkv), slot, *self._sizes, STORED_ROWS
@@ -82,7 +95,7 @@ class AttentionGroup:
         return out
 
     def _attend_to_nothing(self) -> None:
-        heads, kv_heads, size, _ = self._sizes
+        heads, kv_heads, size, *_ = self._sizes
         qkv = self._runtime.empty(0, (heads + 2 * kv_heads) * size)
         for queries in (LEAST_TILE, self._prefill_queries):
             self.attend(qkv, 0, self.metadata([])._replace(queries=queries))

@@ -92,10 +92,14 @@ class TorchOps:
             hidden += update
         return _normalised(hidden[:, None], norm, segments)[:, 0]
 
+    def add(self, hidden: Tensor, update: Tensor, /) -> None:
+        hidden += update
+
     def norm_heads(
-        self, qkv: Tensor, first: int, count: int, norm: Norm, segments: Segments, /
+        self, qkv: Tensor, column: int, count: int, norm: Norm, segments: Segments, /
     ) -> None:
-        heads = qkv.unflatten(1, (-1, len(norm.weight)))[:, first : first + count]  # type: ignore[no-untyped-call]
+        size = len(norm.weight)
+        heads = qkv[:, column : column + count * size].view(len(qkv), count, size)
         heads.copy_(_normalised(heads, norm, segments))
 
     def attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata, /) -> Tensor:

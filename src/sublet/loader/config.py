@@ -22,7 +22,15 @@ from sublet.models.spec import Architecture
 
 QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 QUANTISATION_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}
-WRAPPED = {wrapper: family for family in FAMILIES.values() for wrapper in family.wrappers}
+# By a wrapper's model_type, the families of its text part. The first is its default.
+WRAPPED = {
+    wrapper: sorted(
+        (family for family in FAMILIES.values() if wrapper in family.wrappers),
+        key=lambda family: len(family.__mro__),
+    )
+    for family in FAMILIES.values()
+    for wrapper in family.wrappers
+}
 
 
 class Config(NamedTuple):
@@ -36,14 +44,11 @@ def read_architecture(folder: Path) -> Architecture:
 
 def read_config(folder: Path) -> Config:
     raw = read_json(folder / MODEL_CONFIG)
-    if method := quantisation_of(folder, raw).get("quant_method"):
-        name = QUANTISATION_NAMES.get(method, quoted([method]))
-        raise BeyondEngine(
-            f"Checkpoints quantised with {name} are not supported. {CONVERT_QUANTISED}"
-        )
+    _refuse_quantised(folder, raw)
     family = _family(raw)
     if raw["model_type"] in family.wrappers:
-        raw = _text_part(raw, family)
+        family, raw = _text_part(raw)
+        _refuse_quantised(folder, raw)
     _refuse_other_mathematics(raw, family)
     parsed = parse(MODEL_CONFIG, raw, family)
     settings = {key: getattr(parsed, key) for key in family.__struct_fields__ if key in raw}
@@ -63,6 +68,14 @@ def quantisation_of(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def _refuse_quantised(folder: Path, raw: dict[str, Any]) -> None:
+    if method := quantisation_of(folder, raw).get("quant_method"):
+        name = QUANTISATION_NAMES.get(method, quoted([method]))
+        raise BeyondEngine(
+            f"Checkpoints quantised with {name} are not supported. {CONVERT_QUANTISED}"
+        )
+
+
 def _refuse_other_mathematics(raw: dict[str, Any], family: type[Family]) -> None:
     neutral = family.neutral_values
     used = [key for key, values in neutral.items() if raw.get(key) not in (None, *values)]
@@ -73,21 +86,28 @@ def _refuse_other_mathematics(raw: dict[str, Any], family: type[Family]) -> None
 
 def _family(raw: dict[str, Any]) -> type[Family]:
     model_type = str(raw.get("model_type"))
-    if not (family := (FAMILIES | WRAPPED).get(model_type)):
+    if not (
+        family := WRAPPED[model_type][0] if model_type in WRAPPED else FAMILIES.get(model_type)
+    ):
         raise BeyondEngine(
             f"{MODEL_CONFIG} has the model_type {quoted([model_type])}, which is not supported. "
-            f"Sublet serves {', '.join(sorted(FAMILIES | WRAPPED))}."
+            f"Sublet serves {', '.join(sorted([*FAMILIES, *WRAPPED]))}."
         )
     model_class = family.wrappers.get(model_type, family.model_class)
     classes = str(raw.get("architectures") or [model_class]).replace(
         "'FSDP", "'"
     )  # FSDP2 renames it
-    if repr(model_class).lower() not in classes.lower():
+    if not any(
+        repr(one).lower() in classes.lower() for one in (model_class, *family.other_classes)
+    ):
         raise InvalidInput(
             f"{MODEL_CONFIG} has the architectures {quoted([classes])}. Of this family, Sublet "
             f"serves only {model_class}."
         )
-    if "AutoModelForCausalLM" in str(raw.get("auto_map")):
+    code = raw.get("auto_map")
+    own = code.get("AutoModelForCausalLM") if isinstance(code, dict) else None
+    is_adopted = str(own).rpartition("--")[2] == family.adopted_code  # a hub id may come first
+    if "AutoModelForCausalLM" in str(code) and not is_adopted:
         raise InvalidInput(
             f"{MODEL_CONFIG} has an auto_map, which asks for the model's own code. Sublet runs "
             f"none: remove the key if the model is a plain {model_class}."
@@ -95,11 +115,13 @@ def _family(raw: dict[str, Any]) -> type[Family]:
     return family
 
 
-def _text_part(raw: dict[str, Any], family: type[Family]) -> dict[str, Any]:
-    """The config of the language model inside a vision or audio model, which owns the head."""
-    text = raw.get("text_config") or {}
-    if not isinstance(text, dict) or text.get("model_type") not in (None, family.model_type):
-        raise BeyondEngine(
-            f"{MODEL_CONFIG}: text_config must describe a {family.model_type} model."
-        )
-    return text | {"tie_word_embeddings": raw.get("tie_word_embeddings") is not False}
+def _text_part(raw: dict[str, Any]) -> tuple[type[Family], dict[str, Any]]:
+    """The language model inside a vision or audio model, which owns the head."""
+    text, families = raw.get("text_config") or {}, WRAPPED[raw["model_type"]]
+    for family in families:
+        if isinstance(text, dict) and text.get("model_type") in (None, family.model_type):
+            # A head that was saved, and differs, unties them whatever this says.
+            is_tied = raw.get("tie_word_embeddings") is not False
+            return family, text | {"tie_word_embeddings": is_tied}
+    kinds = " or ".join(family.model_type for family in families)
+    raise BeyondEngine(f"{MODEL_CONFIG}: text_config must describe a {kinds} model.")

@@ -21,7 +21,7 @@ def _differences(name: str, theirs: object, ours: object) -> Iterator[str]:
     if isinstance(ours, tuple) and isinstance(theirs, tuple):
         yield from _differences(name, len(theirs), len(ours))
         for pair in zip(theirs, ours, strict=False):
-            yield from _differences("", *pair)
+            yield from _differences("" if isinstance(pair[1], msgspec.Struct) else name, *pair)
     elif not isinstance(ours, msgspec.Struct):
         yield f"it has {name.replace('_', ' ')} {theirs}, not {ours}"
     elif type(theirs) is not type(ours):

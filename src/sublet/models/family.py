@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.models.rope import ROPE_KEYS, Factor, Rope
+from sublet.models.rope import KNOWN_KEYS, OPTIONAL_KEYS, ORIGINAL, ROPE_KEYS, Factor, Rope, Share
 from sublet.models.spec import (
     Architecture,
     Attention,
@@ -74,9 +74,14 @@ class Family(msgspec.Struct, kw_only=True):
     model_class: ClassVar[str]
     # The model_type and class of each vision or audio model that has this one as its text part.
     wrappers: ClassVar[dict[str, str]] = {}
+    other_classes: ClassVar[tuple[str, ...]] = ()  # that its published configs name
+    adopted_code: ClassVar[str | None] = None  # in an auto_map, and now a part of transformers
     names: ClassVar[Names] = Names()
     neutral_values: ClassVar[dict[str, tuple[Any, ...]]] = NEUTRAL_VALUES
     has_windows: ClassVar[bool] = False
+    # Of RoPE's settings, besides those of its type: the ones that it reads, and that it may ignore.
+    rope_keys: ClassVar[tuple[str, ...]] = ()
+    harmless_rope_keys: ClassVar[tuple[str, ...]] = ()
     norm_offset: ClassVar[float] = 0.0
 
     vocab_size: VocabSize
@@ -101,7 +106,7 @@ class Family(msgspec.Struct, kw_only=True):
             family=self.model_type,
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
-            max_positions=self.max_position_embeddings,
+            max_positions=self.positions(),
             tied_head=self.tie_word_embeddings,
             layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             norm_epsilon=self.rms_norm_eps,
@@ -112,6 +117,9 @@ class Family(msgspec.Struct, kw_only=True):
         if (count := sum(experts.count for experts in architecture.experts)) > limits.MAX_EXPERTS:
             raise refusal(f"it has {count:,} experts in all. The limit is {limits.MAX_EXPERTS:,}")
         return architecture
+
+    def positions(self) -> int:
+        return min(self.full_rope().positions(self.max_position_embeddings), limits.MAX_POSITIONS)
 
     def multipliers(self) -> Multipliers:
         return Multipliers()
@@ -139,18 +147,20 @@ class Family(msgspec.Struct, kw_only=True):
                 f"head_dim, or hidden_size over num_attention_heads, is {head_size}. It must be "
                 f"even, from 2 to {limits.MAX_HEAD_SIZE}"
             )
+        if rope := self.rope(index):
+            pairs = -(-rope.columns(head_size) // 2)
+            if not pairs:
+                raise refusal("partial_rotary_factor leaves no column of a head to turn")
+            if rope.rope_type == "longrope" and len(rope.short_factor) != pairs:
+                raise refusal(f"short_factor must have {pairs} numbers")
         window = self.window() if self.slides(index) else None
         return Attention(
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=self.rope(index),
-            window=window,
+            heads=heads, kv_heads=kv_heads, head_size=head_size, rope=rope, window=window
         )
 
     def window(self) -> int | None:
         """Of the layers that slide. One that holds the whole context is none."""
-        if not self.sliding_window or self.sliding_window >= self.max_position_embeddings:
+        if not self.sliding_window or self.sliding_window >= self.positions():
             return None
         if not self.has_windows:
             raise refusal(f"it sets sliding_window, which {self.model_class} does not have")
@@ -165,7 +175,16 @@ class Family(msgspec.Struct, kw_only=True):
             raise refusal(f"layer_types must list all {self.num_hidden_layers} layers")
         return layer_types[index]
 
-    def rope(self, index: int) -> Rope:
+    def refuse_mixed_layers(self) -> None:
+        if self.window() and "full_attention" in (self.layer_types or ()):
+            # transformers would give every layer the window, whatever the list says.
+            raise refusal(f"it sets layer_types, which {self.model_class} does not have")
+
+    def rope(self, index: int) -> Rope | None:
+        return self.full_rope()
+
+    def full_rope(self) -> Rope:
+        """That of the layers that see the whole context."""
         key = "rope_scaling" if self.rope_scaling else "rope_parameters"
         return self.read_rope(key, self.rope_scaling or self.rope_parameters, self.rope_theta)
 
@@ -178,16 +197,24 @@ class Family(msgspec.Struct, kw_only=True):
                 f"config.json: {key} has the type {kind[:80]!r}. Sublet implements {implemented}."
             )
         settings.setdefault("rope_theta", theta)
-        original = "original_max_position_embeddings"  # at the top it comes first, unlike theta
-        settings[original] = self.original_max_position_embeddings or settings.get(
-            original, self.max_position_embeddings
+        settings[ORIGINAL] = original = self.original_max_position_embeddings or settings.get(
+            ORIGINAL,
+            self.max_position_embeddings,  # at the top it comes first, unlike theta
         )
+        if kind in ("yarn", "longrope") and isinstance(original, int | float) and original > 0:
+            settings.setdefault("factor", self.max_position_embeddings / original)
         if missing := [name for name in ROPE_KEYS[kind] if name not in settings]:
             raise refusal(f"{kind} RoPE scaling needs a {missing[0]}")
         if settings.get("partial_rotary_factor") == 1:
             del settings["partial_rotary_factor"]
-        for unread in set().union(*ROPE_KEYS.values()).difference(ROPE_KEYS[kind]):
-            settings.pop(unread, None)
+        read = {"rope_type", "rope_theta", *self.rope_keys}
+        read.update(ROPE_KEYS[kind], OPTIONAL_KEYS.get(kind, ()))
+        if unknown := sorted(settings.keys() - read - KNOWN_KEYS - {*self.harmless_rope_keys}):
+            raise BeyondEngine(
+                f"config.json: {key} has {unknown[0][:80]!r}, which is not implemented for "
+                f"{self.model_class}."
+            )
+        settings = {name: value for name, value in settings.items() if name in read}
         try:
             return msgspec.convert(settings, Rope)
         except msgspec.ValidationError as error:
@@ -197,19 +224,72 @@ class Family(msgspec.Struct, kw_only=True):
     def experts(self, count: int, per_token: int, size: int, normalised: bool = True) -> Experts:
         if per_token > count:
             raise refusal(f"num_experts_per_tok ({per_token}) is more than the {count} experts")
-        if self.window() and "full_attention" in (self.layer_types or ()):
-            # transformers would give every layer the window, whatever the list says.
-            raise refusal(f"it sets layer_types, which {self.model_class} does not have")
+        self.refuse_mixed_layers()
         return Experts(count=count, per_token=per_token, size=size, normalised=normalised)
 
     def keys_for_vllm(self) -> dict[str, Any]:
-        """What vLLM reads from config.json, and transformers does not."""
+        """What vLLM needs in config.json to compute as transformers does."""
         return {}
 
     @staticmethod
     def as_published(tensors: Tensors) -> Tensors:
         """One layer's tensors, where the hub has other names than those of tensor_names.py."""
         return tensors
+
+
+class PartialRope(Family, kw_only=True):
+    """A family whose RoPE may turn only the first columns of a head."""
+
+    rope_keys = ("partial_rotary_factor",)
+
+    partial_rotary_factor: Share = 1.0
+
+    def read_rope(self, key: str, given: dict[str, Any] | None, theta: float | None) -> Rope:
+        share = {"partial_rotary_factor": self.partial_rotary_factor}
+        return super().read_rope(key, share | (given or {}), theta)
+
+
+class TwoRopes(Family, kw_only=True):
+    """A family whose layers with a window have a RoPE of their own."""
+
+    has_windows = True
+
+    def sliding_theta(self) -> float | None:
+        raise NotImplementedError
+
+    def rope(self, index: int) -> Rope:
+        if not self.slides(index):
+            return self.full_rope()
+        given = self.rope_of("sliding_attention")
+        return self._read_nested("rope_parameters", given, self.sliding_theta())
+
+    def full_rope(self) -> Rope:
+        given = self.rope_of("full_attention") | (self.rope_scaling or {})
+        if given.get("type", given.get("rope_type")) != given.get("rope_type"):
+            raise refusal(
+                f"rope_scaling has a type, which {self.model_class} reads only as rope_type"
+            )
+        key = "rope_scaling" if self.rope_scaling else "rope_parameters"
+        return self._read_nested(key, given, self.rope_theta)
+
+    def rope_of(self, kind: str) -> dict[str, Any]:
+        parameters = self.rope_parameters or {}
+        if not all(
+            key in ("full_attention", "sliding_attention") and isinstance(value, dict | None)
+            for key, value in parameters.items()
+        ):
+            raise refusal("rope_parameters must hold full_attention's and sliding_attention's")
+        return parameters.get(kind) or {"rope_type": "default"}
+
+    def _read_nested(self, key: str, given: dict[str, Any], theta: float | None) -> Rope:
+        """transformers passes over two settings here that it reads in other families."""
+        rope = self.read_rope(key, given, theta)
+        if not rope.truncate:
+            raise refusal(f"{key} sets truncate, which {self.model_class} does not have")
+        at_top = self.original_max_position_embeddings
+        if ORIGINAL in ROPE_KEYS[rope.rope_type] and at_top not in (None, given.get(ORIGINAL)):
+            raise refusal(f"{ORIGINAL} must be in {key}, and not beside it")
+        return rope
 
 
 def refusal(cause: str) -> InvalidInput:

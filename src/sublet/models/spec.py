@@ -7,6 +7,7 @@ with experts has `3.router`, and for its expert 5 `3.5.gate_up` and `3.5.down`.
 Specs are stored without the fields that have their defaults, so a default must never change.
 """
 
+import itertools
 import math
 from typing import Annotated, Literal, NamedTuple
 
@@ -47,6 +48,7 @@ class Names(Spec, frozen=True, kw_only=True):
 
     final_norm: str = "model.norm"
     mixer_norm: str = "input_layernorm"
+    qkv: str | None = None  # one module in place of the next three
     q: str = "self_attn.q_proj"
     k: str = "self_attn.k_proj"
     v: str = "self_attn.v_proj"
@@ -58,6 +60,7 @@ class Names(Spec, frozen=True, kw_only=True):
     conv_out: str = "conv.out_proj"
     mixer_output_norm: str = "post_attention_layernorm"
     mlp_norm: str = "post_attention_layernorm"
+    gate_up: str | None = None  # one module in place of the next two
     gate: str = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
@@ -88,12 +91,13 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
     heads: Width
     kv_heads: Width
     head_size: Annotated[int, Meta(ge=2, le=limits.MAX_HEAD_SIZE, multiple_of=2)]
-    rope: Rope
+    rope: Rope | None
     window: Positions | None = None  # the tokens that a query sees, its own included
     query_factor: float = 1.0  # besides the usual division by the root of the head size
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    norms_span_heads: bool = False  # all queries are normalised as one, and so are all keys
 
     @property
     def cache(self) -> Paged | Windowed:
@@ -103,13 +107,12 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
     def modules(self, hidden: int, names: Names) -> dict[str, Module]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
         head_norms = {
-            names.q_norm: Module("q_norm", 0, (self.head_size,)),
-            names.k_norm: Module("k_norm", 0, (self.head_size,)),
+            name: Module(param, 0, (width if self.norms_span_heads else self.head_size,))
+            for name, param, width in ((names.q_norm, "q_norm", q), (names.k_norm, "k_norm", kv))
         }
+        rows = {names.q: q, names.k: kv, names.v: kv}
         return {
-            names.q: Module("qkv", 0, (q, hidden), self.qkv_bias),
-            names.k: Module("qkv", q, (kv, hidden), self.qkv_bias),
-            names.v: Module("qkv", q + kv, (kv, hidden), self.qkv_bias),
+            **_stacked("qkv", rows, hidden, self.qkv_bias, names.qkv),
             **(head_norms if self.qk_norm else {}),
             names.out: Module("out", 0, (hidden, q), self.out_bias),
         }
@@ -140,10 +143,9 @@ class Mlp(Spec, frozen=True, kw_only=True, tag="mlp"):
     bias: bool = False
 
     def modules(self, hidden: int, names: Names) -> dict[str, Module]:
-        return {
-            names.gate: Module("gate_up", 0, (self.size, hidden), self.bias),
-            names.up: Module("gate_up", self.size, (self.size, hidden), self.bias),
-            names.down: Module("down", 0, (hidden, self.size), self.bias),
+        rows = {names.gate: self.size, names.up: self.size}
+        return _stacked("gate_up", rows, hidden, self.bias, names.gate_up) | {
+            names.down: Module("down", 0, (hidden, self.size), self.bias)
         }
 
 
@@ -172,16 +174,17 @@ class Layer(Spec, frozen=True):
     mixer: Mixer
     mlp: Mlp | Experts
     output_norms: bool = False  # what each block adds is normalised too
+    input_norms: bool = True  # without them, a block reads the hidden state as it is
 
     def modules(self, hidden: int, names: Names, routed: bool = True) -> dict[str, Module]:
-        def norm(name: str, param: str, exists: bool = True) -> dict[str, Module]:
+        def norm(name: str, param: str, exists: bool) -> dict[str, Module]:
             return {name: Module(param, 0, (hidden,))} if exists else {}
 
         return (
-            norm(names.mixer_norm, "attention_norm")
+            norm(names.mixer_norm, "attention_norm", self.input_norms)
             | self.mixer.modules(hidden, names)
             | norm(names.mixer_output_norm, "mixer_output_norm", self.output_norms)
-            | norm(names.mlp_norm, "mlp_norm")
+            | norm(names.mlp_norm, "mlp_norm", self.input_norms)
             | (self.mlp.modules(hidden, names) if routed or isinstance(self.mlp, Mlp) else {})
             | norm(names.mlp_output_norm, "mlp_output_norm", self.output_norms)
         )
@@ -254,6 +257,18 @@ class Architecture(Spec, frozen=True, kw_only=True, tag="layers"):
         modules[self.names.final_norm] = Module(FINAL_NORM, 0, (self.hidden_size,))
         modules["lm_head"] = Module(HEAD, 0, table)
         return modules
+
+
+def _stacked(
+    param: str, rows: dict[str, int], inputs: int, bias: bool, fused: str | None = None
+) -> dict[str, Module]:
+    """Modules that share a param, or the one that a checkpoint has for them all."""
+    rows = {fused: sum(rows.values())} if fused else rows
+    starts = itertools.accumulate(rows.values(), initial=0)
+    return {
+        name: Module(param, start, (count, inputs), bias)
+        for (name, count), start in zip(rows.items(), starts, strict=False)
+    }
 
 
 def _within(index: int, module: Module) -> Module:

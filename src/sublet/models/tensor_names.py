@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
 WRAPPED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")

@@ -1,5 +1,6 @@
 """A packed model's config.json again, with room for what a variant changes."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from sublet.errors import InvalidInput
 from sublet.loader.weights import Model
 from sublet.models.families import FAMILIES
+from sublet.models.family import Family
+from sublet.models.rope import IMAGE_AXES
 from sublet.models.spec import Architecture
 
 
@@ -37,7 +40,12 @@ class MergedConfig:
             # Each request names its own end tokens.
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
         }
-        return msgspec.json.encode(config | self._settings | family.keys_for_vllm())
+        _check_rope(family)
+        config |= self._settings | family.keys_for_vllm()
+        for key in ("rope_scaling", "rope_parameters"):
+            if config.get(key):
+                config[key] = _rope_for_vllm(config[key])
+        return msgspec.json.encode(config)
 
     def _unbiased(self, params: set[str], *switched_on: str) -> set[str]:
         modules = self._read(self._settings | dict.fromkeys(switched_on, True)).modules()
@@ -45,6 +53,25 @@ class MergedConfig:
 
     def _read(self, settings: dict[str, Any]) -> Architecture:
         return msgspec.convert(settings, self._family).architecture()
+
+
+def _check_rope(family: Family) -> None:
+    """Releases of vLLM differ in whether they read these, and pass over them in silence."""
+    rope = family.full_rope()
+    implied = family.max_position_embeddings / rope.original_max_position_embeddings
+    usual_gain = rope.usual_gain(implied if rope.rope_type == "longrope" else rope.factor)
+    if rope.llama_4_scaling_beta or not math.isclose(rope.gain, usual_gain, rel_tol=1e-4):
+        keys = "llama_4_scaling_beta" if rope.llama_4_scaling_beta else "attention_factor or mscale"
+        raise InvalidInput(
+            f"This model's RoPE sets {keys}, which vLLM may ignore. Only Sublet's own engine can "
+            "run it."
+        )
+
+
+def _rope_for_vllm(rope: dict[str, Any]) -> dict[str, Any]:
+    """vLLM would take long_factor for every sequence, and ask for an image's positions."""
+    rope = {key: value for key, value in rope.items() if key not in IMAGE_AXES}
+    return rope | ({"long_factor": rope["short_factor"]} if "short_factor" in rope else {})
 
 
 def _ties(key: str) -> bool:

@@ -4,18 +4,20 @@
 
 namespace sublet {
 
-AttentionMetadata::AttentionMetadata(Cache cache, Size layers_per_block, Size heads, Size kv_heads, Size window,
-                                     std::vector<float> frequencies)
+AttentionMetadata::AttentionMetadata(Cache cache, Size layers_per_block, Size heads, Size kv_heads, Size head_size,
+                                     Size window, Rotation rotation)
     : heads(heads),
       kv_heads(kv_heads),
-      head_size(2 * frequencies.size()),
+      head_size(head_size),
       window(window),
+      pairs(rotation.frequencies.size()),
       cache_(cache),
       layers_per_block_(layers_per_block),
       width_(pieces(head_size, kPanelRows) * kPanelRows),
-      frequencies_(std::move(frequencies)) {
+      rotation_(std::move(rotation)) {
   for (const Size size : {layers_per_block, heads, kv_heads, head_size})
     require(size > 0 && size <= 1 << 14 && window >= 0, "attention of an impossible shape");
+  require(2 * pairs <= head_size && rotation_.period > 0, "the rotation does not fit the heads");
   require(heads % kv_heads == 0, "the heads are not a multiple of the KV heads");
   require(layers_per_block * kv_heads * 2 * width_ * kBlockTokens <= cache.block_stride,
           "the cache's blocks are too small");
@@ -34,10 +36,15 @@ void AttentionMetadata::append(Size start, Size rows, std::vector<Blocks> tables
   owners.resize(first_row + rows, sequences.size());
   sequences.push_back({{first_row, rows, start}, std::move(tables)});
   longest = std::max(longest, start + rows);
+  const auto& [frequencies, gain, growth, period] = rotation_;
   for (Size position = start; position < start + rows; position++) {
-    for (const float frequency : frequencies_) rotations_.push_back(std::cos(position * frequency));
-    for (const float frequency : frequencies_) rotations_.push_back(std::sin(position * frequency));
+    for (const float frequency : frequencies) rotations_.push_back(gain * std::cos(position * frequency));
+    for (const float frequency : frequencies) rotations_.push_back(gain * std::sin(position * frequency));
   }
+}
+
+float AttentionMetadata::query_factor(Size position) const {
+  return rotation_.growth ? 1 + rotation_.growth * std::log1p(float(position / rotation_.period)) : 1;
 }
 
 bool AttentionMetadata::has(Size layer) const {
@@ -60,11 +67,13 @@ Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata) {
   for_rows(qkv.count, [&](Size row, int) {
     const AttentionMetadata::Sequence& sequence = metadata.sequences[metadata.owners[row]];
     for (Size head = 0; head < heads + kv_heads; head++)
-      kernels_.rotate(qkv[row] + head * size, metadata.cosines(row), metadata.sines(row), size / 2);
+      kernels_.rotate(qkv[row] + head * size, metadata.cosines(row), metadata.sines(row), metadata.pairs);
+    const Size position = sequence.start + row - sequence.first_row;
+    if (const float factor = metadata.query_factor(position); factor != 1)
+      std::for_each_n(qkv[row], heads * size, [=](float& value) { value *= factor; });
     for (Size head = 0; head < kv_heads; head++) {
       const float* key = qkv[row] + (heads + head) * size;
-      kernels_.store(metadata.head(sequence, layer, head), sequence.start + row - sequence.first_row, key,
-                     key + kv_heads * size);
+      kernels_.store(metadata.head(sequence, layer, head), position, key, key + kv_heads * size);
     }
   });
 

@@ -132,11 +132,12 @@ void bind_batches(nb::module_& module) {
       .def(
           "__init__",
           [](AttentionMetadata* self, const Array<uint16_t, 2>& cache, Size layers_per_block, Size heads, Size kv_heads,
-             Size window, std::vector<float> frequencies) {
-            new (self)
-                AttentionMetadata(cache_of(cache), layers_per_block, heads, kv_heads, window, std::move(frequencies));
+             Size head_size, Size window, const std::tuple<std::vector<float>, float, float, Size>& rotation) {
+            const auto& [frequencies, gain, growth, period] = rotation;
+            new (self) AttentionMetadata(cache_of(cache), layers_per_block, heads, kv_heads, head_size, window,
+                                         {frequencies, gain, growth, period});
           },
-          "cache"_a.noconvert(), "layers_per_block"_a, "heads"_a, "kv_heads"_a, "window"_a, "frequencies"_a,
+          "cache"_a.noconvert(), "layers_per_block"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "window"_a, "rotation"_a,
           nb::keep_alive<1, 2>())
       .def("append", &AttentionMetadata::append);
 
@@ -170,6 +171,7 @@ void bind_device(nb::module_& module) {
       .def("embed", &Device::embed)
       .def("linear", &Device::linear, unlocked)
       .def("norm", &Device::norm, "hidden"_a, "update"_a.none(), "norm"_a, "segments"_a)
+      .def("add", &Device::add)
       .def("norm_heads", &Device::norm_heads)
       .def("attend", &Device::attend, unlocked)
       .def("convolve", &Device::convolve)

@@ -56,13 +56,20 @@ Rows Device::norm(Rows& hidden, const Rows* update, const Norm& norm, const Segm
   return out;
 }
 
-void Device::norm_heads(Rows& qkv, Size first, Size count, const Norm& norm, const Segments& segments) {
+void Device::add(Rows& hidden, const Rows& update) {
+  require(update.count == hidden.count && update.width == hidden.width, "the update does not fit the rows");
+  const Turn turn(*this);
+  for_rows(hidden.count, [&](Size row, int) { kernels_.add(hidden[row], update[row], 1, hidden.width); });
+}
+
+void Device::norm_heads(Rows& qkv, Size column, Size count, const Norm& norm, const Segments& segments) {
   const Size size = norm.weight.size();
-  require(size > 0 && first >= 0 && count >= 0 && count <= qkv.width / size - first, "the heads lie outside the rows");
+  require(size > 0 && column >= 0 && column <= qkv.width && count >= 0 && count <= (qkv.width - column) / size,
+          "the heads lie outside the rows");
   const auto weights = norm_weights(norm, segments, qkv.count);
   const Turn turn(*this);
   for_rows(qkv.count, [&](Size row, int) {
-    for (float* head = qkv[row] + first * size; head < qkv[row] + (first + count) * size; head += size)
+    for (float* head = qkv[row] + column; head < qkv[row] + column + count * size; head += size)
       kernels_.normalize(head, weights[row], norm.offset, size, norm.epsilon, head);
   });
 }

@@ -27,8 +27,9 @@ class Device {
   Rows linear(const Rows& x, const Linear&, const Segments&);
   // Adds `update`, if any, to `hidden`, and gives the normalised sum.
   Rows norm(Rows& hidden, const Rows* update, const Norm&, const Segments&);
-  // Normalises `count` heads of each row in place, from head `first` on.
-  void norm_heads(Rows& qkv, Size first, Size count, const Norm&, const Segments&);
+  void add(Rows& hidden, const Rows& update);
+  // Normalises `count` heads of each row in place, from `column` on.
+  void norm_heads(Rows& qkv, Size column, Size count, const Norm&, const Segments&);
   // Rotates `qkv` in place, stores its keys and values, and attends.
   Rows attend(Rows& qkv, Size layer, const AttentionMetadata&);
   // LFM2's mixer: of each row's thirds B, C and x, gives C times the causal convolution of B x. Uses `gated` up.

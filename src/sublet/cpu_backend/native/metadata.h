@@ -19,6 +19,13 @@ struct Span {
   Size first_row, rows, start;
 };
 
+// As in models/rope.py.
+struct Rotation {
+  std::vector<float> frequencies;
+  float gain, growth;
+  Size period;
+};
+
 // For layers that attend alike. A block is [layer][KV head], with unused room after its last head.
 class AttentionMetadata {
  public:
@@ -26,8 +33,7 @@ class AttentionMetadata {
     std::vector<Blocks> tables;
   };
 
-  AttentionMetadata(Cache, Size layers_per_block, Size heads, Size kv_heads, Size window,
-                    std::vector<float> frequencies);
+  AttentionMetadata(Cache, Size layers_per_block, Size heads, Size kv_heads, Size head_size, Size window, Rotation);
 
   // The next rows are positions `start` on of a sequence that has these block tables.
   void append(Size start, Size rows, std::vector<Blocks> tables);
@@ -35,10 +41,11 @@ class AttentionMetadata {
   bool has(Size layer) const;
   KvHead head(const Sequence& sequence, Size layer, Size kv_head) const;
   Size first_seen(Size position) const { return window ? std::max<Size>(0, position - window + 1) : 0; }
-  const float* cosines(Size row) const { return &rotations_[row * head_size]; }
-  const float* sines(Size row) const { return cosines(row) + head_size / 2; }
+  const float* cosines(Size row) const { return rotations_.data() + row * 2 * pairs; }
+  const float* sines(Size row) const { return cosines(row) + pairs; }
+  float query_factor(Size position) const;
 
-  const Size heads, kv_heads, head_size, window;
+  const Size heads, kv_heads, head_size, window, pairs;
   std::vector<Sequence> sequences;
   std::vector<Size> owners;  // each row's sequence
   Size longest = 0;
@@ -46,7 +53,7 @@ class AttentionMetadata {
  private:
   const Cache cache_;
   const Size layers_per_block_, width_;
-  const std::vector<float> frequencies_;
+  const Rotation rotation_;
   std::vector<float> rotations_;
 };
 

@@ -12,10 +12,10 @@ BLOCK_TOKENS = tl.constexpr(layout.BLOCK_TOKENS)
 
 
 @triton.jit
-def _rotated(head, rotation, d, SIZE: tl.constexpr):
+def _rotated(head, rotation, d, SIZE: tl.constexpr, PAIRS: tl.constexpr):
     """RoPE. A rotation is a cosine for each column, then the signed sine for its partner."""
     own = tl.load(head + d, d < SIZE, 0.0) * tl.load(rotation + d, d < SIZE, 0.0)
-    partner = tl.load(head + (d + SIZE // 2) % SIZE, d < SIZE, 0.0)
+    partner = tl.load(head + (d + PAIRS) % (2 * PAIRS), d < SIZE, 0.0)
     return own + partner * tl.load(rotation + SIZE + d, d < SIZE, 0.0)
 
 
@@ -38,6 +38,7 @@ def store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -52,7 +53,7 @@ def store(
     table, position = tables + tl.load(places + 2 * rows), tl.load(places + 2 * rows + 1)
     to = _keys(table, position, numbers < count, layer * KV_HEADS + head, SIZE)[:, None] + d
     wanted = (numbers[:, None] < count) & (d < SIZE)
-    tl.store(to, _rotated(key, rotations + row * 2 * SIZE, d, SIZE).to(tl.float16), wanted)
+    tl.store(to, _rotated(key, rotations + row * 2 * SIZE, d, SIZE, PAIRS).to(tl.float16), wanted)
     value = tl.load(key + KV_HEADS * SIZE + d, wanted, 0.0)
     tl.store(to + BLOCK_TOKENS * SIZE, value.to(tl.float16), wanted)
 
@@ -69,6 +70,7 @@ def attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OPERAND: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -89,7 +91,7 @@ def attend(
     query = tl.minimum(numbers, last)  # spare ones repeat the last, and are not stored
     row, head = tl.load(tile + 1) + query // GROUP, kv_head * GROUP + query % GROUP
     q = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE
-    q = (_rotated(q, rotations + row * 2 * SIZE, d, SIZE) * SIZE**-0.5).to(OPERAND)
+    q = (_rotated(q, rotations + row * 2 * SIZE, d, SIZE, PAIRS) * SIZE**-0.5).to(OPERAND)
 
     # Finite, so that a query with no key in a round subtracts no infinity from another.
     peak = tl.full((QUERIES,), -1e30, tl.float32)

@@ -1,14 +1,14 @@
 """Gemma 3: a window and a RoPE of their own in most layers, GELU, and four norms that add 1."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from sublet import limits
-from sublet.models.family import NEUTRAL_VALUES, Family, refusal
-from sublet.models.rope import Factor, Rope
+from sublet.models.family import NEUTRAL_VALUES, TwoRopes
+from sublet.models.rope import Factor
 from sublet.models.spec import (
     Attention,
     Layer,
@@ -23,13 +23,12 @@ from sublet.models.spec import (
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 
 
-class Gemma3(Family, kw_only=True):
+class Gemma3(TwoRopes, kw_only=True):
     model_type = "gemma3_text"
     model_class = "Gemma3ForCausalLM"
     wrappers: ClassVar[dict[str, str]] = {"gemma3": "Gemma3ForConditionalGeneration"}
     names = Names(mlp_norm="pre_feedforward_layernorm")
     neutral_values = NEUTRAL_VALUES | {"hidden_activation": TANH_GELUS, "hidden_act": TANH_GELUS}
-    has_windows = True
     norm_offset = 1.0
 
     # The configs of the larger models leave most of these out.
@@ -66,24 +65,8 @@ class Gemma3(Family, kw_only=True):
             return (index + 1) % self.sliding_window_pattern != 0
         return super().slides(index)
 
-    def rope(self, index: int) -> Rope:
-        if self.slides(index):
-            given = self._rope_parameters("sliding_attention")
-            return self.read_rope("rope_parameters", given, self.rope_local_base_freq)
-        given = self._rope_parameters("full_attention") | (self.rope_scaling or {})
-        if given.get("type", given.get("rope_type")) != given.get("rope_type"):
-            raise refusal("rope_scaling has a type, which Gemma 3 reads only as rope_type")
-        key = "rope_scaling" if self.rope_scaling else "rope_parameters"
-        return self.read_rope(key, given, self.rope_theta)
-
-    def _rope_parameters(self, kind: str) -> dict[str, Any]:
-        parameters = self.rope_parameters or {}
-        if not all(
-            key in ("full_attention", "sliding_attention") and isinstance(value, dict | None)
-            for key, value in parameters.items()
-        ):
-            raise refusal("rope_parameters must hold full_attention's and sliding_attention's")
-        return parameters.get(kind) or {"rope_type": "default"}
+    def sliding_theta(self) -> float | None:
+        return self.rope_local_base_freq
 
 
 FAMILY = Gemma3

@@ -1,5 +1,7 @@
 """Mixtral: Mistral with experts in every layer."""
 
+from typing import ClassVar
+
 from sublet.models.families.mistral import Mistral
 from sublet.models.family import Epsilon, Tensors
 from sublet.models.rope import Factor
@@ -10,6 +12,7 @@ from sublet.models.tensor_names import MIXTRAL_PROJECTIONS
 class Mixtral(Mistral, kw_only=True):
     model_type = "mixtral"
     model_class = "MixtralForCausalLM"
+    wrappers: ClassVar[dict[str, str]] = {}
 
     rms_norm_eps: Epsilon = 1e-5
     rope_theta: Factor | None = 1e6
