@@ -13,8 +13,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 # Longer than a step of a windowed model, and than many of its windows.
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 300).tolist()
-OPTIONS = {"gemma3_text": {"tied": True}, "lfm2": {"conv_bias": True}}
-OPTIONS |= {family: {} for family in ("ministral", "ministral3", "olmo3", "phi3", "smollm3")}
+OWN_MODULES = {"gemma3_text": {"tied": True}, "lfm2": {"conv_bias": True}, "olmo3": {}, "phi3": {}}
+# These have Llama's or Qwen3's modules, which is all that compression and rounding see.
+OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "smollm3")}
 OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}
 
 
@@ -85,6 +86,7 @@ def test_cached_and_isolated_answers_are_the_same(served):
     assert answer(tenant, "apart", prompt) == (288, first)
 
 
+@pytest.mark.parametrize("served", OWN_MODULES, indirect=True)
 def test_a_full_fine_tune_becomes_a_delta(served, tmp_path):
     tuned = finetunes.perturbed(tmp_path / "tuned", served.folder)
     served.tenant.deploy(tuned, "delta", backbone="family", compression="quality")
@@ -94,6 +96,7 @@ def test_a_full_fine_tune_becomes_a_delta(served, tmp_path):
     assert ours < bare / 5
 
 
+@pytest.mark.parametrize("served", OWN_MODULES, indirect=True)
 def test_int8_stays_close(server, served):
     with backbone(server, tenant := server.tenant(), "rounded", served.folder, "int8"):
         tenant.deploy(served.adapter, "tuned", backbone="rounded")
