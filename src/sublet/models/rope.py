@@ -128,4 +128,5 @@ def _kept(rope: Rope, plain: NDArray[np.float64], columns: int) -> NDArray[np.fl
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, columns - 1)
-    return np.clip((np.arange(len(plain)) - low) / (low - high or -1e-3) + 1, 0, 1)
+    ramp: NDArray[np.float64] = (np.arange(len(plain)) - low) / (high - low or 1e-3)
+    return np.clip(1 - ramp, 0, 1)

@@ -33,7 +33,7 @@ class MergedConfig:
 
     def json(self, dtype: str) -> bytes:
         family = msgspec.convert(self._settings, self._family)
-        config = {
+        config: dict[str, Any] = {
             "architectures": [family.model_class],
             "model_type": family.model_type,
             "dtype": dtype,
