@@ -53,6 +53,16 @@ YARN = {
     "original_max_position_embeddings": 64,
 }
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 11}
+QWEN35 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 22,
+    "partial_rotary_factor": 0.55,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 10,
+}
 FAMILIES = {
     "gemma3_text": {
         "num_hidden_layers": 3,
@@ -111,6 +121,10 @@ FAMILIES = {
     },
     "qwen2": {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
     "qwen3": {"head_dim": 22},
+    "qwen3_5_text": QWEN35,
+    "qwen3_5_moe_text": QWEN35
+    | {"num_experts": 5, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 37, "shared_expert_intermediate_size": 41},
     "qwen3_moe": {
         "head_dim": 22,
         "num_experts": 18,
@@ -133,6 +147,7 @@ VISION_MODELS = {
         "text_config": SIZES | FAMILIES["ministral3"] | {"model_type": "ministral3"},
         "vision_config": SQUARE_TOWER,
     },
+    "qwen3_5": {"text_config": SIZES | QWEN35, "vision_config": QWEN_TOWER},
     "qwen3_vl": {
         "text_config": SIZES | {"head_dim": 22, "rope_parameters": YARN | IMAGE_AXES},
         "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]},
@@ -194,14 +209,16 @@ def tiny_vision_model(folder, kind="gemma3") -> Path:
 
 
 def _randomise(model, seed):
-    torch, norm = _torch(), 0 if "gemma" in model.config.model_type else 1  # Gemma's add 1
+    torch, adds_one = _torch(), model.config.model_type.startswith(("gemma", "qwen3_5"))
+    means = {"bias": 0, "A_log": -2.5, "linear_attn.norm.weight": 1}  # a state that fades slowly
     torch.manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim >= 2:
                 weight.normal_(0, 1.5 / weight.shape[-1] ** 0.5)
             else:
-                weight.normal_(0 if name.endswith("bias") else norm, 0.3)
+                mean = next((means[end] for end in means if name.endswith(end)), 1 - adds_one)
+                weight.normal_(mean, 0.3)
 
 
 def save_tokenizer(folder, *, added_tokens=(), template=CHATML, end_token=END) -> None:

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 20).tolist()
 GROWN = models.VOCAB_SIZE + 20
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
+DELTA_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 MODELS = {
     "biases": {"family": "llama", "dtype": "float32", "attention_bias": True, "mlp_bias": True},
     "window": {"family": "mistral", "dtype": "float16", "tied": True},
@@ -31,6 +32,9 @@ MODELS = {
     "growing queries": {"family": "ministral3"},
     "no RoPE": {"family": "smollm3"},
     "no input norms, YaRN": {"family": "olmo3"},
+    # Its state takes three blocks too.
+    "delta rule": {"family": "qwen3_5_text", "attention_bias": True, "head_dim": 24} | DELTA_HEADS,
+    "shared expert": {"family": "qwen3_5_moe_text", "num_experts": 3} | DELTA_HEADS,
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
 ADAPTERS = {
@@ -43,6 +47,7 @@ OWN_ADAPTERS = {
         "target_modules": r".*(_proj|embed_tokens)",
         "modules_to_save": ["k_norm", "post_feedforward_layernorm"],
     },
+    "whole mixer": {"modules_to_save": ["0.linear_attn"]},
     "filters": {"bias": "all", "modules_to_save": ["0.conv.conv"]},
 }
 
@@ -126,7 +131,13 @@ def test_adapters_in_one_batch_match_peft_and_their_answers_alone(backend, libra
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("experts", "rank 5"), ("gemma", "norms"), ("convolutions", "filters")]
+    ("name", "kind"),
+    [
+        ("experts", "rank 5"),
+        ("gemma", "norms"),
+        ("convolutions", "filters"),
+        ("delta rule", "whole mixer"),
+    ],
 )
 def test_an_adapter_of_another_family_matches_peft_beside_its_backbone(
     backend, library, name, kind
@@ -140,8 +151,11 @@ def test_an_adapter_of_another_family_matches_peft_beside_its_backbone(
     assert np.abs(models.log_softmax(plain) - bare.expected[:4]).mean() < 0.003
 
 
-def test_a_state_continues_from_any_snapshot_however_often_a_step_runs(backend, library, tmp_path):
-    case = library.model("convolutions")
+@pytest.mark.parametrize("name", ["convolutions", "delta rule"])
+def test_a_state_continues_from_any_snapshot_however_often_a_step_runs(
+    backend, library, tmp_path, name
+):
+    case = library.model(name)
     engine = backend.engine(case.digest)
 
     def step(start, end, firsts):

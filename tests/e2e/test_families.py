@@ -13,7 +13,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 # Longer than a step of a windowed model, and than many of its windows.
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 300).tolist()
-OWN_MODULES = {"gemma3_text": {"tied": True}, "lfm2": {"conv_bias": True}, "olmo3": {}, "phi3": {}}
+OWN_MODULES = {
+    "gemma3_text": {"tied": True},
+    "lfm2": {"conv_bias": True},
+    "olmo3": {},
+    "phi3": {},
+    "qwen3_5_text": {},
+}
 # These have Llama's or Qwen3's modules, which is all that compression and rounding see.
 OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "smollm3")}
 OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}

@@ -40,6 +40,7 @@ def logprobs(artifacts, digest, tokens, isa):
         ("qwen2", {"tied": True}),
         ("qwen3", {}),
         ("gemma3_text", {"tied": True, "attention_bias": True} | SHARED_BLOCKS),
+        ("qwen3_5_text", {"linear_key_head_dim": 20, "linear_value_head_dim": 70}),
         ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
     ],
 )

@@ -12,8 +12,9 @@ import pytest
 from msgspec.structs import replace
 
 from sublet.cpu_backend.ops import NativeOps
+from sublet.engine.cache import cache_layout
 from sublet.engine.step import Slice, finish
-from sublet.models.spec import Layer, ShortConv
+from sublet.models.spec import DeltaRule, Layer, ShortConv
 from sublet.store.artifacts import FolderArtifacts
 from testbed import seeded
 from testbed.backends import Backend
@@ -38,6 +39,7 @@ def test_loading_compiles_every_kernel_that_any_batch_needs(tmp_path):
             "store",
             "attend",
             "copy_states",
+            "delta_rule",
         }
         assert not running
         for one in loading:
@@ -84,12 +86,13 @@ def compile_for(capability, artifacts):
     ]
     wide = seeded.llama(99, 72, 100, 1, 4, 1, 256, window=20)  # Gemma's heads, and a convolution
     convolution = Layer(ShortConv(width=72, taps=3), wide.layers[0].mlp)
-    hybrid = backend.engine(
-        seeded.model(artifacts, replace(wide, layers=(convolution, *wide.layers)), "auto")
-    )
-    loaded = len(kernels)
+    rule = DeltaRule(key_heads=1, heads=2, key_size=128, value_size=128, taps=4)
+    layers = (convolution, Layer(rule, convolution.mlp), *wide.layers)
+    hybrid = backend.engine(seeded.model(artifacts, replace(wide, layers=layers), "auto"))
+    loaded, state_blocks = len(kernels), cache_layout(replace(wide, layers=layers)).state_blocks
     for rows in (1, 80):
-        finish(hybrid.logits([Slice([1] * rows, 3, [*range(6)], states={3: [6], 3 + rows: [7]})]))
+        states = {3: [6] * state_blocks, 3 + rows: [7] * state_blocks}
+        finish(hybrid.logits([Slice([1] * rows, 3, [*range(6)], states=states)]))
     for engine in engines:
         for rows in (1, 16, 17, 80):
             slices = [Slice([1] * rows, 3, [*range(6)], one, scored=[1]) for one in variants]

@@ -43,7 +43,8 @@ def keep(folder, artifacts):
 
 
 def tensors(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    saved = (item for path in folder.glob("*.safetensors") for item in load_file(path).items())
+    return {name.replace(".language_model.", "."): values for name, values in saved}
 
 
 def assert_alike(ours, theirs):

@@ -66,7 +66,9 @@ def needed_memory_bytes(folder: Path) -> int:
     mixed = max(module.start + module.shape[0] for modules in mixers for module in modules)
     tokens = samples.calibration_tokens(shape) + samples.SAMPLE_TOKENS
     piece = hidden * max(widest, min(shape.vocab_size, MAX_BAND_ROWS))
-    sample_kv = cache_layout(shape).blocks_for(samples.SAMPLE_TOKENS) * block_bytes(shape)
+    layout = cache_layout(shape)
+    sample_blocks = layout.blocks_for(samples.SAMPLE_TOKENS) + 2 * layout.state_blocks
+    sample_kv = sample_blocks * block_bytes(shape)
     stages = (
         4 * 3 * hidden * max(shape.vocab_size, 2 * widest),  # copies of the largest tensor
         samples.BATCH_SAMPLES * sample_kv,

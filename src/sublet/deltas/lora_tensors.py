@@ -40,7 +40,7 @@ class Role(enum.StrEnum):
 ROLES = {role.value: role for role in Role} | {"lora_magnitude_vector.weight": Role.MAGNITUDE}
 # PEFT's wrappers put these words into the names of tensors.
 WRAPPERS = {"base_layer", "modules_to_save", "original_module", "token_adapter"}
-MODULE_NAME_PARTS = 5
+MODULE_NAME_PARTS = 6
 ROUTED = re.compile(r"\.(block_sparse_moe|experts|switch_mlp|mlp\.gate)\.")
 
 

@@ -7,7 +7,18 @@ from typing import NamedTuple
 from sublet.engine.ops import Filter, Linear, Metadata, Norm, Ops, Rows, Segments
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from sublet.models.spec import EMBED, FINAL_NORM, HEAD, Attention, Experts, Layer, Mixer, Mlp
+from sublet.models.spec import (
+    EMBED,
+    FINAL_NORM,
+    HEAD,
+    PLAIN_VECTORS,
+    DeltaRule,
+    Experts,
+    Layer,
+    Mixer,
+    Mlp,
+    ShortConv,
+)
 
 
 class ForwardBatch(NamedTuple):
@@ -27,6 +38,10 @@ class LayerParams(NamedTuple):
     k_norm: Norm
     conv_in: Linear
     conv: Filter
+    delta_rate: Norm
+    delta_step: Norm
+    delta_norm: Norm
+    delta_gate: Linear
     out: Linear
     mixer_output_norm: Norm
     mlp_norm: Norm
@@ -34,6 +49,9 @@ class LayerParams(NamedTuple):
     down: Linear
     mlp_output_norm: Norm
     router: Linear
+    shared_gate_up: Linear
+    shared_down: Linear
+    shared_router: Linear
 
 
 class LoadedLayer(NamedTuple):
@@ -87,7 +105,7 @@ class Decoder:
                 update = self._update(x, params.down, params.mlp_output_norm, segments)
                 yield
             else:
-                update = None
+                update = self._shared_expert(x, params, segments) if mlp.shared_size else None
                 yield from self._add_experts(hidden, x, layer, mlp, segments)
         x = ops.norm(hidden, update, self._final_norm, segments)
         return self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
@@ -106,10 +124,19 @@ class Decoder:
         """The mixer, up to its output projection."""
         ops, mixer, params, segments = self._ops, layer.spec.mixer, layer.params, batch.segments
         metadata = batch.metadata[layer.group]
-        if not isinstance(mixer, Attention):
+        if isinstance(mixer, ShortConv):
             gated = ops.linear(x, params.conv_in, segments)
             return ops.convolve(gated, params.conv, layer.place, metadata, segments)
+        if isinstance(mixer, DeltaRule):
+            weights = params.conv, params.delta_rate, params.delta_step
+            inputs = ops.linear(x, params.conv_in, segments)
+            out = ops.delta_rule(inputs, *weights, mixer.key_heads, layer.place, metadata, segments)
+            ops.norm_heads(out, 0, mixer.heads, params.delta_norm, segments)
+            ops.modulate(out, ops.linear(x, params.delta_gate, segments), "silu")
+            return out
         qkv = ops.linear(x, params.qkv, segments)
+        if mixer.gated:
+            qkv, gates = ops.split_gates(qkv, mixer.heads, mixer.head_size)
         query_width = mixer.heads * mixer.head_size
         if mixer.qk_norm:
             queries, keys = (1, 1) if mixer.norms_span_heads else (mixer.heads, mixer.kv_heads)
@@ -117,7 +144,10 @@ class Decoder:
             ops.norm_heads(qkv, query_width, keys, params.k_norm, segments)
         if mixer.query_factor != 1:
             ops.scale(qkv, mixer.query_factor, query_width)
-        return ops.attend(qkv, layer.place, metadata)
+        out = ops.attend(qkv, layer.place, metadata)
+        if mixer.gated:
+            ops.modulate(out, gates, "sigmoid")
+        return out
 
     def _update(self, x: Rows, projection: Linear, norm: Norm | None, segments: Segments) -> Rows:
         """What a block adds to the hidden state."""
@@ -125,6 +155,13 @@ class Decoder:
         if norm is not None:
             update = self._ops.norm(update, None, norm, segments)
         return self._scaled(update, self.architecture.multipliers.residual)
+
+    def _shared_expert(self, x: Rows, params: LayerParams, segments: Segments) -> Rows:
+        ops = self._ops
+        inner = ops.gate(ops.linear(x, params.shared_gate_up, segments), "silu")
+        update = self._update(inner, params.shared_down, None, segments)
+        ops.modulate(update, ops.linear(x, params.shared_router, segments), "sigmoid")
+        return update
 
     def _add_experts(
         self, hidden: Rows, x: Rows, layer: LoadedLayer, experts: Experts, segments: Segments
@@ -151,7 +188,8 @@ def _load_params(ops: Ops, file: PackedFile, model: Model) -> dict[str, Linear |
             params[name] = ops.load_linear(name, file.matrix(model.matrices[name]), bias)
         elif len(module.shape) == 1:
             weight = file.array(model.vectors[name])
-            params[name] = ops.load_norm(name, weight, shape.norm_epsilon, shape.norm_offset)
+            offset = 0.0 if name.endswith(PLAIN_VECTORS) else shape.norm_offset
+            params[name] = ops.load_norm(name, weight, shape.norm_epsilon, offset)
         else:
             params[name] = ops.load_filter(name, file.array(model.vectors[name]), bias)
     return params

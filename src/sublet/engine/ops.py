@@ -1,7 +1,7 @@
 """What a back end gives the model definition. Its weights and activations are its own affair."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from sublet.allocator.cache.swap import Run
 from sublet.engine.cache import Span
@@ -21,6 +21,8 @@ Patches = Any
 Segments = Any
 Metadata = Any  # a step's AttentionMetadata or StateMetadata, for one cache group
 Queue = Any  # the rows that go to one expert, and its weight in each
+
+Gating = Literal["silu", "sigmoid"]
 
 
 class KvCache(Protocol):
@@ -97,6 +99,29 @@ class Ops(Sampler, Protocol):
         self, gated: Rows, filter: Filter, layer: int, metadata: Metadata, segments: Segments, /
     ) -> Rows:
         """A `ShortConv` of each row's thirds, which are used up. It writes the step's states."""
+
+    def delta_rule(
+        self,
+        x: Rows,
+        filter: Filter,
+        rate: Norm,
+        step: Norm,
+        key_heads: int,
+        layer: int,
+        metadata: Metadata,
+        segments: Segments,
+        /,
+    ) -> Rows:
+        """A `DeltaRule` up to its norm. It writes the step's states.
+
+        A row is the convolution's inputs, then each head's b, then each head's a.
+        """
+
+    def split_gates(self, qkv: Rows, heads: int, size: int, /) -> tuple[Rows, Rows]:
+        """Each of the first heads is followed by its gates. Gives the rows without, and those."""
+
+    def modulate(self, x: Rows, gates: Rows, activation: Gating, /) -> None:
+        """Multiply `x` in place by the activation of its gates: one for each column, or for all."""
 
     def gate(self, gate_up: Rows, activation: Activation, /) -> Rows:
         """The activation of each row's first half, times its second."""

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from sublet.engine.ops import Sampler, SwapSpace
+from sublet.engine.ops import Gating, Sampler, SwapSpace
 from sublet.gpu_backend.attention import AttentionMetadata
 from sublet.gpu_backend.blocks import Blocks, block_bytes
 from sublet.gpu_backend.kv import PagedKvCache
 from sublet.gpu_backend.products import Products
-from sublet.gpu_backend.recurrent import StateMetadata
+from sublet.gpu_backend.recurrent import DeltaGroup, StateMetadata
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.segments import Segments
 from sublet.gpu_backend.weights import Filter, Linear, Norm, Packed, Patches, require
@@ -124,6 +124,35 @@ class TorchOps:
             if patch.bias is not None:
                 bias[first:end] += patch.bias
         return metadata.group.convolve(gated, weight, bias, layer, metadata)
+
+    def delta_rule(
+        self,
+        x: Tensor,
+        filter: Filter,
+        rate: Norm,
+        step: Norm,
+        key_heads: int,
+        layer: int,
+        metadata: StateMetadata,
+        segments: Segments,
+        /,
+    ) -> Tensor:
+        heads, group = len(rate.weight), metadata.group
+        require(len(x) == segments.rows, "the segments do not cover the rows")
+        inputs, b, a = x.tensor_split([-2 * heads, -heads], dim=1)
+        weight = _by_row(filter.weight, filter.name, segments).unflatten(1, (inputs.shape[1], -1))  # type: ignore[no-untyped-call]
+        rates, steps = (_by_row(one.weight, one.name, segments) for one in (rate, step))
+        decays = torch.exp(-rates.exp() * functional.softplus(a + steps))
+        assert isinstance(group, DeltaGroup)
+        return group.delta_rule(inputs, weight, decays, b.sigmoid(), layer, metadata)
+
+    def split_gates(self, qkv: Tensor, heads: int, size: int, /) -> tuple[Tensor, Tensor]:
+        width = heads * size
+        queries, gates = qkv[:, : 2 * width].view(len(qkv), heads, 2, size).unbind(2)
+        return torch.cat([queries.flatten(1), qkv[:, 2 * width :]], dim=1), gates.flatten(1)
+
+    def modulate(self, x: Tensor, gates: Tensor, activation: Gating, /) -> None:
+        x *= functional.silu(gates) if activation == "silu" else gates.sigmoid()
 
     def gate(self, gate_up: Tensor, activation: Activation, /) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)

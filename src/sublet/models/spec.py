@@ -19,11 +19,13 @@ from sublet.models.rope import Rope
 
 EMBED, FINAL_NORM, HEAD = "embed", "norm", "head"
 ROUTER = "router"
+PLAIN_VECTORS = ("delta_rate", "delta_step", "delta_norm")  # to which no norm_offset is added
 MAX_CONV_TAPS = 64  # LIMIT: tokens that a short convolution spans (`conv_L_cache`)
 
 Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
 Positions = Annotated[int, Meta(ge=1, le=limits.MAX_POSITIONS)]
 VocabSize = Annotated[int, Meta(ge=1, le=limits.MAX_VOCAB_SIZE)]
+HeadSize = Annotated[int, Meta(ge=1, le=limits.MAX_HEAD_SIZE)]
 Taps = Annotated[int, Meta(ge=2, le=MAX_CONV_TAPS)]
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -98,6 +100,7 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
     out_bias: bool = False
     qk_norm: bool = False
     norms_span_heads: bool = False  # all queries are normalised as one, and so are all keys
+    gated: bool = False  # each query is followed by the logits of a gate on its head's output
 
     @property
     def cache(self) -> Paged | Windowed:
@@ -110,7 +113,7 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
             name: Module(param, 0, (width if self.norms_span_heads else self.head_size,))
             for name, param, width in ((names.q_norm, "q_norm", q), (names.k_norm, "k_norm", kv))
         }
-        rows = {names.q: q, names.k: kv, names.v: kv}
+        rows = {names.q: 2 * q if self.gated else q, names.k: kv, names.v: kv}
         return {
             **_stacked("qkv", rows, hidden, self.qkv_bias, names.qkv),
             **(head_norms if self.qk_norm else {}),
@@ -137,6 +140,48 @@ class ShortConv(Spec, frozen=True, kw_only=True, tag="short_conv"):
         }
 
 
+class DeltaRule(Spec, frozen=True, kw_only=True, tag="delta_rule"):
+    """The gated delta rule. Queries, keys and values pass a causal convolution and SiLU, and the
+    first two get a length of 1. Then each head updates a matrix S, and reads it:
+
+        S = S exp(-exp(rate) softplus(a + step))
+        S = S + key (value - S' key)' sigmoid(b)
+        out = S' query / sqrt(key_size)
+
+    `out` is normalised, and multiplied by SiLU of a gate.
+    """
+
+    key_heads: Width
+    heads: Width  # of values. Neighbours share a query and a key.
+    key_size: HeadSize
+    value_size: HeadSize
+    taps: Taps
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+    @property
+    def cache(self) -> Recurrent:
+        """Each head's S, then the convolution's last inputs, each padded to whole rows."""
+        kept = (self.taps - 1) * -(-self.channels // self.value_size)
+        return Recurrent(self.value_size, self.heads * self.key_size + kept)
+
+    def modules(self, hidden: int, names: Names) -> dict[str, Module]:
+        """By Qwen3.5's names."""
+        width = self.heads * self.value_size
+        rows = {"in_proj_qkv": self.channels, "in_proj_b": self.heads, "in_proj_a": self.heads}
+        modules = _stacked("conv_in", rows, hidden, bias=False) | {
+            "conv1d": Module("conv", 0, (self.channels, 1, self.taps)),
+            "A_log": Module("delta_rate", 0, (self.heads,)),
+            "dt_bias": Module("delta_step", 0, (self.heads,)),
+            "norm": Module("delta_norm", 0, (self.value_size,)),
+            "in_proj_z": Module("delta_gate", 0, (width, hidden)),
+            "out_proj": Module("out", 0, (hidden, width)),
+        }
+        return {f"linear_attn.{name}": module for name, module in modules.items()}
+
+
 class Mlp(Spec, frozen=True, kw_only=True, tag="mlp"):
     size: Width
     activation: Activation = "silu"  # of the gate
@@ -154,6 +199,15 @@ class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
     per_token: Width
     size: Width  # of each one's MLP
     normalised: bool  # the weights of a token's experts are made to add up to 1
+    shared_size: Width | None = None  # of one more that every token passes, behind a sigmoid gate
+
+    def shared_modules(self, hidden: int) -> dict[str, Module]:
+        if not self.shared_size:
+            return {}
+        return {
+            name.replace("mlp.", "mlp.shared_expert."): one._replace(param=f"shared_{one.param}")
+            for name, one in Mlp(size=self.shared_size).modules(hidden, Names()).items()
+        } | {"mlp.shared_expert_gate": Module(f"shared_{ROUTER}", 0, (1, hidden))}
 
     def modules(self, hidden: int, names: Names) -> dict[str, Module]:
         """By the names of tensor_names.py, whatever the family."""
@@ -165,7 +219,7 @@ class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
         }
 
 
-Mixer = Attention | ShortConv
+Mixer = Attention | ShortConv | DeltaRule
 
 
 class Layer(Spec, frozen=True):
@@ -185,6 +239,7 @@ class Layer(Spec, frozen=True):
             | self.mixer.modules(hidden, names)
             | norm(names.mixer_output_norm, "mixer_output_norm", self.output_norms)
             | norm(names.mlp_norm, "mlp_norm", self.input_norms)
+            | (self.mlp.shared_modules(hidden) if isinstance(self.mlp, Experts) else {})
             | (self.mlp.modules(hidden, names) if routed or isinstance(self.mlp, Mlp) else {})
             | norm(names.mlp_output_norm, "mlp_output_norm", self.output_norms)
         )

@@ -2,15 +2,17 @@
 
 Routers and experts have those of Qwen3-MoE on the hub: `mlp.gate`, and `mlp.experts.N.` with
 `gate_proj`, `up_proj` and `down_proj`. A tensor that stacks experts is seen as its slices.
-The text part of a vision model has the names that it has alone, and the rest is left out.
+The text part of a vision model has the names that it has alone, and the rest is left out. So are
+layers that predict further tokens (`mtp`).
 """
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 WRAPPED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
+BARE = (".A_log", ".dt_bias")  # parameters of no module, which are seen as the weights of one
 BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -39,6 +41,7 @@ def parts(tensor: str, shape: tuple[int, ...]) -> Iterator[ExpertTensor]:
     if UNSERVED.match(tensor):
         return
     tensor = WRAPPED.sub("model.", tensor).removeprefix("language_model.")
+    tensor += ".weight" if tensor.endswith(BARE) else ""
     block = BLOCK.fullmatch(tensor)
     mlp, rest = (f"{block[1]}.mlp", block[2]) if block else ("", "")
     if rest in ROUTERS:

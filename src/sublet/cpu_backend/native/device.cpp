@@ -3,9 +3,7 @@
 #include <numeric>
 
 namespace sublet {
-namespace {
 
-// The weight of a norm for each row: its variant's, or else the model's.
 std::vector<const float*> norm_weights(const Norm& norm, const Segments& segments, Size rows) {
   require(segments.rows == rows, "the segments do not cover the rows");
   std::vector<const float*> weights;
@@ -16,8 +14,6 @@ std::vector<const float*> norm_weights(const Norm& norm, const Segments& segment
   }
   return weights;
 }
-
-}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -82,6 +78,34 @@ Rows Device::gate(const Rows& gate_up, const std::string& activation) {
   Rows out(gate_up.count, gate_up.width / 2);
   for_rows(out.count, [&](Size row, int) { gate(gate_up[row], gate_up[row] + out.width, out.width, out[row]); });
   return out;
+}
+
+std::pair<Rows, Rows> Device::split_gates(const Rows& qkv, Size heads, Size size) {
+  require(heads > 0 && size > 0 && heads <= qkv.width / 2 / size, "the heads lie outside the rows");
+  const Size width = heads * size;
+  const Turn turn(*this);
+  Rows rest(qkv.count, qkv.width - width), gates(qkv.count, width);
+  for_rows(qkv.count, [&](Size row, int) {
+    for (Size at = 0; at < width; at += size) {
+      std::copy_n(qkv[row] + 2 * at, size, rest[row] + at);
+      std::copy_n(qkv[row] + 2 * at + size, size, gates[row] + at);
+    }
+    std::copy(qkv[row] + 2 * width, qkv[row] + qkv.width, rest[row] + width);
+  });
+  return {std::move(rest), std::move(gates)};
+}
+
+void Device::modulate(Rows& x, const Rows& gates, const std::string& activation) {
+  require(activation == "silu" || activation == "sigmoid", "no such activation");
+  const auto gate = activation == "silu" ? kernels_.gate_silu : kernels_.gate_sigmoid;
+  require(gates.count == x.count && (gates.width == x.width || gates.width == 1), "the gates do not fit the rows");
+  const Turn turn(*this);
+  for_rows(x.count, [&](Size row, int) {
+    if (gates.width == x.width) return gate(gates[row], x[row], x.width, x[row]);
+    float factor = 1;
+    gate(gates[row], &factor, 1, &factor);
+    std::for_each_n(x[row], x.width, [=](float& value) { value *= factor; });
+  });
 }
 
 Rows Device::select(const Rows& x, const std::vector<Size>& rows) {

@@ -17,6 +17,9 @@ struct Queue {
 
 using Patches = std::vector<const Patch*>;  // of one param, and null where there is none
 
+// The weight of a norm for each row: its variant's, or else the model's.
+std::vector<const float*> norm_weights(const Norm&, const Segments&, Size rows);
+
 class Device {
  public:
   using Ranking = std::vector<std::pair<Size, float>>;
@@ -34,6 +37,11 @@ class Device {
   Rows attend(Rows& qkv, Size layer, const AttentionMetadata&);
   // LFM2's mixer: of each row's thirds B, C and x, gives C times the causal convolution of B x. Uses `gated` up.
   Rows convolve(Rows& gated, const Filter&, Size layer, const StateMetadata&, const Segments&);
+  // The next three are as in engine/ops.py.
+  Rows delta_rule(const Rows& x, const Filter&, const Norm& rate, const Norm& step, Size key_heads, Size layer,
+                  const StateMetadata&, const Segments&);
+  std::pair<Rows, Rows> split_gates(const Rows& qkv, Size heads, Size size);
+  void modulate(Rows& x, const Rows& gates, const std::string& activation);
   Rows gate(const Rows& gate_up, const std::string& activation);
   Rows select(const Rows& x, const std::vector<Size>& rows);
   void scale(Rows& x, float factor, std::optional<Size> columns);

@@ -84,6 +84,18 @@ struct SamplingMetadata {
 // Floats of scratch that a kernel needs for a row, a context or a vocabulary of this length.
 constexpr Size padded(Size length) { return (length + 63) / 64 * 64 + 64; }
 
+// One head's matrix: a row for each column of a key, with zeros up to a multiple of kDeltaColumns.
+constexpr Size kDeltaColumns = 64;
+struct DeltaState {
+  float* first;
+  Size stride, key_size, value_size;
+};
+
+struct DeltaToken {
+  const float *query, *key, *value;
+  float decay, beta;
+};
+
 struct Kernels {
   const char* name;
   // Scratch: kUnitRows * padded(columns).
@@ -98,9 +110,11 @@ struct Kernels {
   void (*normalize)(const float* x, const float* weight, float offset, Size count, float epsilon, float* out);
   void (*gate_silu)(const float* gate, const float* up, Size count, float* out);
   void (*gate_gelu)(const float* gate, const float* up, Size count, float* out);
+  void (*gate_sigmoid)(const float* gate, const float* up, Size count, float* out);
   void (*modulate)(float* x, const float* factors, Size count);
   // The filter has a row for each of the inputs, then the bias.
   void (*convolve)(const float* const* inputs, const float* filter, Size stride, Size taps, Size count, float* out);
+  void (*delta_rule)(const DeltaState&, const DeltaToken&, float* out);
   void (*rotate)(float* head, const float* cosines, const float* sines, Size pairs);
   void (*store)(const KvHead&, Size position, const float* key, const float* value);
   // Up to kTileQueries. Scratch: kTileQueries * (padded(width) + padded(the last position)).
