@@ -106,7 +106,13 @@ def test_a_model_matches_transformers(backend, library, name):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("biases", "bf16"), ("experts", "int8"), ("gemma", "int8"), ("convolutions", "int8")],
+    [
+        ("biases", "bf16"),
+        ("experts", "int8"),
+        ("gemma", "int8"),
+        ("convolutions", "int8"),
+        ("shared expert", "int8"),
+    ],
 )
 def test_a_lower_precision_stays_close(backend, library, name, precision):
     case = library.model(name, precision)

@@ -20,9 +20,11 @@ OWN_MODULES = {
     "phi3": {},
     "qwen3_5_text": {},
 }
-# These have Llama's or Qwen3's modules, which is all that compression and rounding see.
+# Compression and rounding see only modules, and these have another family's.
 OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "smollm3")}
 OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}
+# Every token takes both experts, as a near tie between two could fall either way.
+OPTIONS["qwen3_5_moe_text"] = {"num_experts": 2}
 
 
 class Served(NamedTuple):

@@ -33,7 +33,7 @@ from tests.support.workers import OneChoice, native_loop, received
 CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
 TIMEOUT_S = 60
-CACHE_KINDS = ["llama", "gemma3_text", "lfm2"]  # paged, windowed and recurrent
+CACHE_KINDS = ["llama", "gemma3_text", "lfm2", "qwen3_5_text"]  # paged, windowed and recurrent
 SLOS = [Slo(), Slo(), Slo(ttft_ms=1, tbt_ms=1), Slo(deadline_ms=50), Slo(ttft_ms=20, strict=True)]
 
 
