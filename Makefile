@@ -9,13 +9,25 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 # As variables, they reach a build's own environment too. Newer pips take only the second there.
 LOCKED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 
-.PHONY: run cluster test test-asan test-install test-vllm lint bench locust dist lock tools
+.PHONY: run cluster quick test test-asan test-install test-vllm lint bench locust dist lock tools
 
 run: $(VENV)/.installed
 	exec $(BIN)/sublet serve --demo $(ARGS)
 
 cluster: $(VENV)/.installed-load
 	exec $(BIN)/python -m load.cluster $(ARGS)
+
+# What needs no server: the scheduler, the worker's loop, the ledger, text and the manual.
+QUICK := tests/allocator tests/simulation tests/sandbox tests/api/openai tests/api/test_bodies.py \
+  tests/billing/test_money.py tests/billing/test_simulation.py tests/billing/test_unsent.py \
+  tests/engine/test_cache_kinds.py tests/engine/test_sampler.py tests/cpu_backend/test_kv.py \
+  tests/loader/test_frozen.py tests/loader/test_matrix.py tests/loader/test_packed.py \
+  tests/platform/test_calls.py tests/platform/test_dispatch.py tests/text/test_parser.py \
+  tests/text/test_detokenizer.py tests/text/test_json_schema.py tests/worker \
+  tests/test_manual.py tests/test_settings.py tests/test_surface.py
+
+quick: $(VENV)/.installed-dev
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile -k 'not postgresql' $(QUICK) $(ARGS)
 
 # Files run side by side, as much of a test is waiting.
 # Tests start hundreds of processes, which would each compile the source again.

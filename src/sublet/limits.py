@@ -63,7 +63,9 @@ MAX_STORED_RESPONSES_BYTES = 256 * MIB  # of one tenant; past it the oldest are 
 MAX_TEMPLATE_BYTES = 256 * KIB
 MAX_RENDERED_BYTES = 16 * MIB
 TEMPLATE_FUEL = 200_000  # minijinja's steps, and 20 more for each byte of template and messages
+TEMPLATE_FUEL_PER_PAIR = 24  # of messages, as some templates compare each with the later ones
 TEMPLATE_CPU_S, TEMPLATE_CPU_S_PER_MIB = 0.05, 0.5
+TEMPLATE_CPU_S_PER_PAIR = 1e-6
 TEMPLATE_MEMORY_BYTES = 512 * MIB
 
 # Tokenizers

@@ -141,7 +141,7 @@ class Run:
         self.model.crash(seat)
         if seat in self.ledgers:
             self.ledgers[seat]._renewing.cancel()
-        gateways_own = SimpleNamespace(writing=self.writing)
+        gateways_own = SimpleNamespace(writing=self.writing, check_disk=lambda: None)
         self.ledgers[seat] = await started(gateways_own, seat, self.folder / seat)
 
     def usage(self, id, cost):

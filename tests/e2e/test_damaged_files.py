@@ -135,7 +135,8 @@ def test_a_warm_graph_and_its_tokenizer(own, tmp_path):
     paths = deploy(own, tenant, folder)
     right = embed(tenant)
     assert len(paths) == 2
-    for path in paths:
+    # The graph first: its file records measured memory, so a new deploy may give it another name.
+    for path in reversed(paths):
         overwrite(path)
         with refused_and_free(own, tenant):
             embed(tenant)

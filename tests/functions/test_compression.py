@@ -45,7 +45,7 @@ def test_memory_is_reserved_while_the_process_runs_and_given_back_if_it_fails(
 
 
 def test_with_no_worker_a_compression_goes_ahead(plane, acme, tiny_llama):
-    built = acme.deploy(tiny_llama, "f", backbone="base")
+    built = acme.deploy(tiny_llama, "f", backbone="base", force=True)
     assert built["report"]["kl"] == pytest.approx(0, abs=1e-6)
     target = plane.resolve("f").target
     assert plane.collect() == {target.model, target.variant, target.tokenizer}

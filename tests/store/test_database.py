@@ -18,6 +18,7 @@ from sqlalchemy import (
     select,
 )
 
+from sublet import limits
 from sublet.errors import InvalidInput, Unavailable
 from sublet.store import database as module
 from sublet.store.database import Database, upsert
@@ -163,7 +164,7 @@ def test_a_server_that_hangs_is_given_up_on(counting, monkeypatch):
 
 
 def test_one_tenants_endless_reads_are_stopped_and_hold_nobody_else_up(counting, monkeypatch):
-    monkeypatch.setattr(module, "READ_S", 0.2)
+    monkeypatch.setattr(limits, "MAX_READ_S", 0.2)
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT max(i) FROM n"
     let_go = threading.Event()
 

@@ -20,9 +20,6 @@ from sublet.text.chat import Message, template_failed
 
 # Marks the assistant's text for trainers, and changes nothing in it.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
-# LIMIT: a template's steps and seconds that are added for each pair of messages, as Gemma 4's and
-# gpt-oss's look from each message at all the later ones
-TEMPLATE_FUEL_PER_PAIR, TEMPLATE_CPU_S_PER_PAIR = 24, 1e-6
 
 
 def render(source: str, messages: list[Message], variables: dict[str, Any]) -> str:
@@ -33,8 +30,10 @@ def render(source: str, messages: list[Message], variables: dict[str, Any]) -> s
     cpu_s = limits.TEMPLATE_CPU_S + limits.TEMPLATE_CPU_S_PER_MIB * size_bytes / limits.MIB
     fuel, pairs = limits.TEMPLATE_FUEL + 20 * size_bytes, math.comb(len(messages), 2)
     try:
-        with confined.within(cpu_s + TEMPLATE_CPU_S_PER_PAIR * pairs, limits.TEMPLATE_MEMORY_BYTES):
-            return _render(source, variables, fuel + TEMPLATE_FUEL_PER_PAIR * pairs)
+        with confined.within(
+            cpu_s + limits.TEMPLATE_CPU_S_PER_PAIR * pairs, limits.TEMPLATE_MEMORY_BYTES
+        ):
+            return _render(source, variables, fuel + limits.TEMPLATE_FUEL_PER_PAIR * pairs)
     except Exception as error:
         raise template_failed(child.cause_of(error)) from None
 
