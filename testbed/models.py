@@ -75,6 +75,9 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         },
     },
+    "gpt_oss": ALTERNATING
+    | {"head_dim": 22, "num_local_experts": 3, "num_experts_per_tok": 2}
+    | {"rope_parameters": YARN | {"truncate": False}},
     "granite": GRANITE,
     "granitemoe": GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3},
     "lfm2": {
@@ -214,7 +217,9 @@ def _randomise(model, seed):
     torch.manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim >= 2:
+            if name.endswith("gate_up_proj_bias"):  # a few of gpt-oss's reach its bounds
+                weight.normal_(0, 0.3).add_(torch.randn_like(weight).div(2.2).trunc(), alpha=8)
+            elif weight.ndim >= 2:
                 weight.normal_(0, 1.5 / weight.shape[-1] ** 0.5)
             else:
                 mean = next((means[end] for end in means if name.endswith(end)), 1 - adds_one)

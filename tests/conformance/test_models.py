@@ -35,6 +35,7 @@ MODELS = {
     # Its state takes three blocks too.
     "delta rule": {"family": "qwen3_5_text", "attention_bias": True, "head_dim": 24} | DELTA_HEADS,
     "shared expert": {"family": "qwen3_5_moe_text", "num_experts": 3} | DELTA_HEADS,
+    "sinks": {"family": "gpt_oss"},
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
 ADAPTERS = {
@@ -48,6 +49,7 @@ OWN_ADAPTERS = {
         "modules_to_save": ["k_norm", "post_feedforward_layernorm"],
     },
     "whole mixer": {"modules_to_save": ["0.linear_attn"]},
+    "own sinks": {"target_modules": ["o_proj"], "modules_to_save": ["1.self_attn"]},
     "filters": {"bias": "all", "modules_to_save": ["0.conv.conv"]},
 }
 
@@ -112,6 +114,7 @@ def test_a_model_matches_transformers(backend, library, name):
         ("gemma", "int8"),
         ("convolutions", "int8"),
         ("shared expert", "int8"),
+        ("sinks", "int8"),
     ],
 )
 def test_a_lower_precision_stays_close(backend, library, name, precision):
@@ -143,6 +146,7 @@ def test_adapters_in_one_batch_match_peft_and_their_answers_alone(backend, libra
         ("gemma", "norms"),
         ("convolutions", "filters"),
         ("delta rule", "whole mixer"),
+        ("sinks", "own sinks"),
     ],
 )
 def test_an_adapter_of_another_family_matches_peft_beside_its_backbone(

@@ -25,6 +25,7 @@ OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "s
 OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}
 # Every token takes both experts, as a near tie between two could fall either way.
 OPTIONS["qwen3_5_moe_text"] = {"num_experts": 2}
+OPTIONS["gpt_oss"] = {"num_local_experts": 2}
 
 
 class Served(NamedTuple):

@@ -87,12 +87,18 @@ def compile_for(capability, artifacts):
     wide = seeded.llama(99, 72, 100, 1, 4, 1, 256, window=20)  # Gemma's heads, and a convolution
     convolution = Layer(ShortConv(width=72, taps=3), wide.layers[0].mlp)
     rule = DeltaRule(key_heads=1, heads=2, key_size=128, value_size=128, taps=4)
-    layers = (convolution, Layer(rule, convolution.mlp), *wide.layers)
+    sinks = replace(wide.layers[0].mixer, head_size=64, sinks=True)
+    layers = (
+        convolution,
+        Layer(rule, convolution.mlp),
+        Layer(sinks, convolution.mlp),
+        *wide.layers,
+    )
     hybrid = backend.engine(seeded.model(artifacts, replace(wide, layers=layers), "auto"))
     loaded, state_blocks = len(kernels), cache_layout(replace(wide, layers=layers)).state_blocks
     for rows in (1, 80):
         states = {3: [6] * state_blocks, 3 + rows: [7] * state_blocks}
-        finish(hybrid.logits([Slice([1] * rows, 3, [*range(6)], states=states)]))
+        finish(hybrid.logits([Slice([1] * rows, 3, [*range(6)] * 2, states=states)]))
     for engine in engines:
         for rows in (1, 16, 17, 80):
             slices = [Slice([1] * rows, 3, [*range(6)], one, scored=[1]) for one in variants]

@@ -69,7 +69,10 @@ def read(folder, **edit):
         {"rope_scaling": LLAMA3, "original_max_position_embeddings": 2048} | LONG,
         {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
-        *({"model_type": family} for family in ("ministral", "ministral3", "phi3", "smollm3")),
+        *(
+            {"model_type": family}
+            for family in ("gpt_oss", "ministral", "ministral3", "phi3", "smollm3")
+        ),
         {"model_type": "qwen3", "rope_scaling": YARN, "rope_theta": 1e6} | LONG,
         {"rope_scaling": YARN | {"truncate": False, "beta_fast": 20, "beta_slow": 2}} | LONG,
         {"rope_scaling": YARN | {"factor": None, "attention_factor": 1.5}} | LONG,
@@ -252,6 +255,8 @@ def test_harmless_keys_pass(tmp_path):
         ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 9.0}, "swiglu_limit"),
         ({"hidden_act": "gelu"}, "hidden_act: gelu"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

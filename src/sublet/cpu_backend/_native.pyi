@@ -74,7 +74,15 @@ class Device:
     def norm_heads(
         self, qkv: Rows, column: int, count: int, norm: Norm, segments: Segments, /
     ) -> None: ...
-    def attend(self, qkv: Rows, layer: int, metadata: AttentionMetadata, /) -> Rows: ...
+    def attend(
+        self,
+        qkv: Rows,
+        layer: int,
+        metadata: AttentionMetadata,
+        sinks: Norm | None = None,
+        segments: Segments | None = None,
+        /,
+    ) -> Rows: ...
     def convolve(
         self,
         gated: Rows,
@@ -112,6 +120,7 @@ class Device:
         gate_up: Linear,
         down: Linear,
         segments: Segments,
+        activation: str = "silu",
         /,
     ) -> None: ...
     def sample_rows(

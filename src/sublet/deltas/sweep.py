@@ -54,9 +54,15 @@ class WatchedOps(NativeOps):
         return super().kv_cache(_one_of_each(architecture), blocks)
 
     def attend(
-        self, qkv: _native.Rows, layer: int, metadata: _native.AttentionMetadata, /
+        self,
+        qkv: _native.Rows,
+        layer: int,
+        metadata: _native.AttentionMetadata,
+        sinks: _native.Norm | None = None,
+        segments: _native.Segments | None = None,
+        /,
     ) -> _native.Rows:
-        return super().attend(qkv, 0, metadata)
+        return super().attend(qkv, 0, metadata, sinks, segments)
 
     def linear(
         self, x: _native.Rows, layer: _native.Linear, segments: _native.Segments, /

@@ -36,6 +36,7 @@ class LayerParams(NamedTuple):
     qkv: Linear
     q_norm: Norm
     k_norm: Norm
+    sinks: Norm
     conv_in: Linear
     conv: Filter
     delta_rate: Norm
@@ -144,7 +145,7 @@ class Decoder:
             ops.norm_heads(qkv, query_width, keys, params.k_norm, segments)
         if mixer.query_factor != 1:
             ops.scale(qkv, mixer.query_factor, query_width)
-        out = ops.attend(qkv, layer.place, metadata)
+        out = ops.attend(qkv, layer.place, metadata, params.sinks, segments)
         if mixer.gated:
             ops.modulate(out, gates, "sigmoid")
         return out
@@ -171,7 +172,7 @@ class Decoder:
         scores = ops.linear(x, layer.params.router, segments)
         for expert, queue in ops.route(scores, experts.per_token, experts.normalised, factor):
             gate_up, down = layer.experts[expert]
-            ops.add_expert(hidden, x, queue, gate_up, down, segments)
+            ops.add_expert(hidden, x, queue, gate_up, down, segments, experts.activation)
             yield
 
     def _scaled(self, x: Rows, factor: float) -> Rows:

@@ -89,10 +89,19 @@ class Ops(Sampler, Protocol):
     ) -> None:
         """Normalise `count` heads as wide as the norm, from `column` of each row on, in place."""
 
-    def attend(self, qkv: Rows, layer: int, metadata: Metadata, /) -> Rows:
+    def attend(
+        self,
+        qkv: Rows,
+        layer: int,
+        metadata: Metadata,
+        sinks: Norm | None = None,
+        segments: Segments | None = None,
+        /,
+    ) -> Rows:
         """Apply RoPE, store the keys and values, and attend causally. `qkv` is used up.
 
-        Here and below, `layer` counts the layers of the metadata's cache group.
+        `sinks` has a score for each head, and needs `segments`. Here and below, `layer`
+        counts the layers of the metadata's cache group.
         """
 
     def convolve(
@@ -148,6 +157,7 @@ class Ops(Sampler, Protocol):
         gate_up: Linear,
         down: Linear,
         segments: Segments,
+        activation: Activation = "silu",
         /,
     ) -> None:
         """Run an MLP once on the queued rows of `x`, and add them, weighted, to `hidden`."""

@@ -92,7 +92,8 @@ def _store(
         # With LongRoPE, our engine serves fewer positions than the config states.
         positions = max(shape.max_positions, read_config(folder).settings.get(POSITIONS_KEY, 0))
         is_short = shape.max_positions < (spec.context_tokens or positions) <= positions
-        is_for_vllm = (most_bytes < size_bytes or is_short) and size_bytes <= capacities.vllm_bytes
+        is_large = most_bytes < max(size_bytes, 2 * shape.parameters())  # MXFP4 is widened
+        is_for_vllm = (is_large or is_short) and size_bytes <= capacities.vllm_bytes
         if not (is_as_saved and is_for_vllm):
             return pack_model(folder, spec.precision, build.artifacts, packing)
         shape = Foreign(shape.family, shape.vocab_size, positions, None)

@@ -42,7 +42,7 @@ class AttentionGroup:
         # Wide heads get smaller tiles, to fit the shared memory of every GPU.
         self._keys = min(max((8192 if rounds else 2048) // columns, LEAST_TILE), MOST_TILE)
         self._prefill_queries = self._keys if rounds else LEAST_TILE
-        self._runtime.compile((self._sizes, rounds), self._attend_to_nothing)
+        self._runtime.compile((self._sizes, mixer.sinks, rounds), self._attend_to_nothing)
 
     def metadata(self, spans: Sequence[Span]) -> AttentionMetadata:
         share = self._mixer.heads // self._mixer.kv_heads
@@ -75,7 +75,10 @@ class AttentionGroup:
             send(places), send(tiles), rotations, factors, queries, tables, self
         )
 
-    def attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
+    def attend(
+        self, qkv: Tensor, layer: int, metadata: AttentionMetadata, sinks: Tensor | None
+    ) -> Tensor:
+        """`sinks` is [row, head], with one row or all."""
         places, tiles, rotations, query_factors, queries, tables, _ = metadata
         heads, kv_heads, size, *_ = self._sizes
         table, slot = divmod(layer, self._group.per_block)
@@ -88,14 +91,17 @@ class AttentionGroup:
         kernels.store[-(-len(qkv) // STORED_ROWS), kv_heads](
             qkv, rotations, places, addresses, len(qkv), slot, *self._sizes, STORED_ROWS
         )
+        if sinks is not None:
+            sinks = sinks.expand(len(qkv), heads).contiguous()
         tiling = (*self._sizes, self._operand, queries, self._keys)
         kernels.attend[len(tiles), kv_heads](
-            qkv, rotations, tiles, addresses, out, slot, window, *tiling, num_stages=2
+            qkv, rotations, tiles, addresses, sinks, out, slot, window, *tiling, num_stages=2
         )
         return out
 
     def _attend_to_nothing(self) -> None:
         heads, kv_heads, size, *_ = self._sizes
         qkv = self._runtime.empty(0, (heads + 2 * kv_heads) * size)
+        sinks = self._runtime.empty(1, heads) if self._mixer.sinks else None
         for queries in (LEAST_TILE, self._prefill_queries):
-            self.attend(qkv, 0, self.metadata([])._replace(queries=queries))
+            self.attend(qkv, 0, self.metadata([])._replace(queries=queries), sinks)

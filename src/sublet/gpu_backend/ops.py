@@ -102,8 +102,17 @@ class TorchOps:
         heads = qkv[:, column : column + count * size].view(len(qkv), count, size)
         heads.copy_(_normalised(heads, norm, segments))
 
-    def attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata, /) -> Tensor:
-        return metadata.group.attend(qkv, layer, metadata)
+    def attend(
+        self,
+        qkv: Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        sinks: Norm | None = None,
+        segments: Segments | None = None,
+        /,
+    ) -> Tensor:
+        scores = _by_row(sinks.weight, sinks.name, segments) if sinks and segments else None
+        return metadata.group.attend(qkv, layer, metadata, scores)
 
     def convolve(
         self,
@@ -156,6 +165,9 @@ class TorchOps:
 
     def gate(self, gate_up: Tensor, activation: Activation, /) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
+        if activation == "clamped":
+            gate = gate.clamp(max=7)
+            return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
         return ACTIVATIONS[activation](gate) * up
 
     def select(self, x: Tensor, rows: list[int], /) -> Tensor:
@@ -192,11 +204,12 @@ class TorchOps:
         gate_up: Linear,
         down: Linear,
         batch: Segments,
+        activation: Activation = "silu",
         /,
     ) -> None:
         self._runtime.keep_pace()
         segments, inputs = batch.of(queue.rows), x.index_select(0, queue.indices)
-        gated = self.gate(self.linear(inputs, gate_up, segments), "silu")
+        gated = self.gate(self.linear(inputs, gate_up, segments), activation)
         outputs = self.linear(gated, down, segments)
         hidden.index_add_(0, queue.indices, outputs.mul_(queue.weights))
 

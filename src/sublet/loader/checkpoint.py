@@ -13,10 +13,10 @@ from safetensors import SafetensorError, safe_open
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader import files
+from sublet.loader import files, mxfp4
 from sublet.loader.files import examples, quoted
 from sublet.loader.selection import shard_names
-from sublet.models.tensor_names import ExpertTensor, parts, text_prefix
+from sublet.models.tensor_names import INTERLEAVED_SIGN, ExpertTensor, parts, text_prefix
 
 DTYPES = ("BF16", "F16", "F32")
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
@@ -51,12 +51,14 @@ class Checkpoint:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.prefix = "model."  # what its decoder's modules began with
         self._sources: dict[str, tuple[Any, str, ExpertTensor]] = {}
-        for path in paths:
-            file = open_weights(path)
-            for tensor in file.keys():  # noqa: SIM118  (it is not a dict)
-                self.prefix = text_prefix(rename(tensor)) or self.prefix
-                for part in parts(rename(tensor), tuple(file.get_slice(tensor).get_shape())):
-                    self._add(file, tensor, part)
+        saved = [(file, name) for file in map(open_weights, paths) for name in file.keys()]  # noqa: SIM118
+        self._files = {name: file for file, name in saved}
+        interleaves = any(name.endswith(INTERLEAVED_SIGN) for name in self._files)
+        for file, tensor in saved:
+            self.prefix = text_prefix(rename(tensor)) or self.prefix
+            shape = tuple(file.get_slice(tensor).get_shape())
+            for part in parts(rename(tensor), shape, interleaves):
+                self._add(file, tensor, part)
 
     @classmethod
     def of_model(cls, folder: Path) -> Self:
@@ -67,17 +69,40 @@ class Checkpoint:
         """A copy of the tensor, in its own type."""
         file, name, part = self._sources[name]
         saved = file.get_slice(name)
-        if (dtype := saved.get_dtype()) not in DTYPES:
+        if part.form != "mxfp4" and (dtype := saved.get_dtype()) not in DTYPES:
             raise InvalidInput(
                 f"The tensor {quoted([name])} has the type {dtype}. Save it as {', '.join(DTYPES)}."
             )
-        values: NDArray[Any] = saved[part.place] if part.place else file.get_tensor(name)
+        values: NDArray[Any]
+        if not part.place:
+            values = file.get_tensor(name)
+        elif part.form == "mxfp4":
+            values = self._widened(name, *part.place)
+        elif part.place[1].step:  # which safetensors cannot take
+            whole = saved[part.place[0]]
+            values = (whole.T if part.form == "transposed" else whole)[part.place[1]].copy()
+        else:
+            values = saved[part.place]
         if not np.isfinite(values).all():
             raise InvalidInput(
                 f"The tensor {quoted([name])} has NaN or infinite values. If the training "
                 "diverged, use an earlier checkpoint."
             )
         return values
+
+    def _widened(self, name: str, expert: int, rows: slice) -> NDArray[Any]:
+        blocks, other = self._files[name].get_slice(name), name.removesuffix("blocks") + "scales"
+        scales = self._files[other].get_slice(other) if other in self._files else None
+        if (
+            scales is None
+            or {blocks.get_dtype(), scales.get_dtype()} != {"U8"}
+            or blocks.get_shape() != [*scales.get_shape(), mxfp4.GROUP_BYTES]
+        ):
+            raise InvalidInput(
+                f"The tensor {quoted([name])} is not MXFP4: that has {mxfp4.GROUP_BYTES} bytes for "
+                f"each byte of {quoted([other])}."
+            )
+        return mxfp4.widened(blocks[expert][rows], scales[expert][rows])
 
     def _add(self, file: Any, tensor: str, part: ExpertTensor) -> None:
         if 0 in part.shape or FLAT.search(tensor):

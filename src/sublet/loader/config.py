@@ -69,7 +69,8 @@ def quantisation_of(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_quantised(folder: Path, raw: dict[str, Any]) -> None:
-    if method := quantisation_of(folder, raw).get("quant_method"):
+    method = quantisation_of(folder, raw).get("quant_method")
+    if method and method not in FAMILIES.get(str(raw.get("model_type")), Family).quantisations:
         name = QUANTISATION_NAMES.get(method, quoted([method]))
         raise BeyondEngine(
             f"Checkpoints quantised with {name} are not supported. {CONVERT_QUANTISED}"

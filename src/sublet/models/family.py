@@ -76,9 +76,11 @@ class Family(msgspec.Struct, kw_only=True):
     wrappers: ClassVar[dict[str, str]] = {}
     other_classes: ClassVar[tuple[str, ...]] = ()  # that its published configs name
     adopted_code: ClassVar[str | None] = None  # in an auto_map, and now a part of transformers
+    quantisations: ClassVar[tuple[str, ...]] = ()  # whose tensors a Checkpoint reads for it
     names: ClassVar[Names] = Names()
     neutral_values: ClassVar[dict[str, tuple[Any, ...]]] = NEUTRAL_VALUES
     has_windows: ClassVar[bool] = False
+    default_rope: ClassVar[dict[str, Any]] = {}  # where the config has no rope_parameters
     # Of RoPE's settings, besides those of its type: the ones that it reads, and that it may ignore.
     rope_keys: ClassVar[tuple[str, ...]] = ()
     harmless_rope_keys: ClassVar[tuple[str, ...]] = ()
@@ -186,7 +188,8 @@ class Family(msgspec.Struct, kw_only=True):
     def full_rope(self) -> Rope:
         """That of the layers that see the whole context."""
         key = "rope_scaling" if self.rope_scaling else "rope_parameters"
-        return self.read_rope(key, self.rope_scaling or self.rope_parameters, self.rope_theta)
+        given = self.default_rope if self.rope_parameters is None else self.rope_parameters
+        return self.read_rope(key, self.rope_scaling or given, self.rope_theta)
 
     def read_rope(self, key: str, given: dict[str, Any] | None, theta: float | None) -> Rope:
         settings = {name: value for name, value in (given or {}).items() if value is not None}

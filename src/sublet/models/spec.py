@@ -19,7 +19,7 @@ from sublet.models.rope import Rope
 
 EMBED, FINAL_NORM, HEAD = "embed", "norm", "head"
 ROUTER = "router"
-PLAIN_VECTORS = ("delta_rate", "delta_step", "delta_norm")  # to which no norm_offset is added
+PLAIN_VECTORS = ("delta_rate", "delta_step", "delta_norm", "sinks")  # which get no norm_offset
 MAX_CONV_TAPS = 64  # LIMIT: tokens that a short convolution spans (`conv_L_cache`)
 
 Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
@@ -27,7 +27,8 @@ Positions = Annotated[int, Meta(ge=1, le=limits.MAX_POSITIONS)]
 VocabSize = Annotated[int, Meta(ge=1, le=limits.MAX_VOCAB_SIZE)]
 HeadSize = Annotated[int, Meta(ge=1, le=limits.MAX_HEAD_SIZE)]
 Taps = Annotated[int, Meta(ge=2, le=MAX_CONV_TAPS)]
-Activation = Literal["silu", "gelu_tanh"]
+# "clamped" is gate sigmoid(1.702 gate) (up + 1), with the gate at most 7 and `up` within 7 of 0.
+Activation = Literal["silu", "gelu_tanh", "clamped"]
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -101,6 +102,7 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
     qk_norm: bool = False
     norms_span_heads: bool = False  # all queries are normalised as one, and so are all keys
     gated: bool = False  # each query is followed by the logits of a gate on its head's output
+    sinks: bool = False  # each head has a learned score that takes a share of its softmax
 
     @property
     def cache(self) -> Paged | Windowed:
@@ -117,6 +119,7 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
         return {
             **_stacked("qkv", rows, hidden, self.qkv_bias, names.qkv),
             **(head_norms if self.qk_norm else {}),
+            **({"self_attn.sinks": Module("sinks", 0, (self.heads,))} if self.sinks else {}),
             names.out: Module("out", 0, (hidden, q), self.out_bias),
         }
 
@@ -200,6 +203,8 @@ class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
     size: Width  # of each one's MLP
     normalised: bool  # the weights of a token's experts are made to add up to 1
     shared_size: Width | None = None  # of one more that every token passes, behind a sigmoid gate
+    activation: Activation = "silu"
+    bias: bool = False  # in the router too
 
     def shared_modules(self, hidden: int) -> dict[str, Module]:
         if not self.shared_size:
@@ -211,8 +216,8 @@ class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
 
     def modules(self, hidden: int, names: Names) -> dict[str, Module]:
         """By the names of tensor_names.py, whatever the family."""
-        one = Mlp(size=self.size).modules(hidden, Names())
-        return {"mlp.gate": Module(ROUTER, 0, (self.count, hidden))} | {
+        one = Mlp(size=self.size, bias=self.bias).modules(hidden, Names())
+        return {"mlp.gate": Module(ROUTER, 0, (self.count, hidden), self.bias)} | {
             name.replace("mlp.", f"mlp.experts.{expert}."): _within(expert, module)
             for expert in range(self.count)
             for name, module in one.items()

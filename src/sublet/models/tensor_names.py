@@ -8,11 +8,11 @@ layers that predict further tokens (`mtp`).
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 WRAPPED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
-BARE = (".A_log", ".dt_bias")  # parameters of no module, which are seen as the weights of one
+BARE = (".A_log", ".dt_bias", ".sinks")  # parameters of no module, seen as the weights of one
 BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -23,12 +23,18 @@ STACKS = {  # [expert, output, input], with the outputs of these projections one
     "input_linear.weight": ("gate_proj", "up_proj"),
     "output_linear.weight": ("down_proj",),
 }
+# gpt-oss, the one family with biased experts, alternates the outputs of a stack's projections. Its
+# stacks are [expert, input, output], or in MXFP4 blocks [expert, output, group of inputs, byte].
+INTERLEAVED_SIGN = ".experts.gate_up_proj_bias"
+INTERLEAVED = re.compile(r"(experts\.(?:gate_up|down)_proj)(|_bias|_blocks|_scales)")
+INTERLEAVED_AXES = {"": 3, "_bias": 2, "_blocks": 4, "_scales": 3}
 
 
 class ExpertTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     place: tuple[int, slice] | None = None  # in the saved tensor, unless it is all of it
+    form: Literal["plain", "transposed", "mxfp4"] = "plain"  # of that expert's part
 
 
 def text_prefix(tensor: str) -> str | None:
@@ -36,7 +42,7 @@ def text_prefix(tensor: str) -> str | None:
     return match[1] if (match := WRAPPED.match(tensor)) else None
 
 
-def parts(tensor: str, shape: tuple[int, ...]) -> Iterator[ExpertTensor]:
+def parts(tensor: str, shape: tuple[int, ...], interleaves: bool = False) -> Iterator[ExpertTensor]:
     """What a saved tensor holds. One that is not understood keeps its name."""
     if UNSERVED.match(tensor):
         return
@@ -46,6 +52,13 @@ def parts(tensor: str, shape: tuple[int, ...]) -> Iterator[ExpertTensor]:
     mlp, rest = (f"{block[1]}.mlp", block[2]) if block else ("", "")
     if rest in ROUTERS:
         yield ExpertTensor(f"{mlp}.gate.weight", shape)
+    elif rest == "router.bias":
+        yield ExpertTensor(f"{mlp}.gate.bias", shape)
+    elif interleaves and (stack := INTERLEAVED.fullmatch(rest)):
+        if len(shape) == INTERLEAVED_AXES[stack[2]] and shape[0]:
+            yield from _interleaved(mlp, STACKS[stack[1]], stack[2], shape)
+        else:
+            yield ExpertTensor(tensor, shape)
     elif expert := EXPERT.fullmatch(rest):
         projection = MIXTRAL_PROJECTIONS.get(expert[2], expert[2])
         yield ExpertTensor(f"{mlp}.{expert[1]}.{projection}.weight", shape)
@@ -59,3 +72,28 @@ def parts(tensor: str, shape: tuple[int, ...]) -> Iterator[ExpertTensor]:
                 )
     else:
         yield ExpertTensor(tensor, shape)
+
+
+def _interleaved(
+    mlp: str, projections: tuple[str, ...], suffix: str, shape: tuple[int, ...]
+) -> Iterator[ExpertTensor]:
+    if suffix == "_scales":  # they are read with their blocks
+        return
+    outputs, *inputs = shape[1:] if suffix else shape[:0:-1]
+    if suffix == "_blocks":
+        inputs = [2 * inputs[0] * inputs[1]]
+    for number in range(shape[0]):
+        for at, projection in enumerate(projections):
+            rows = slice(at, None, len(projections))
+            yield ExpertTensor(
+                f"{mlp}.experts.{number}.{projection}.{'bias' if suffix == '_bias' else 'weight'}",
+                (len(range(outputs)[rows]), *inputs),
+                (number, rows),
+                "mxfp4" if suffix == "_blocks" else "plain" if suffix else "transposed",
+            )
+
+
+def bare(tensor: str) -> str:
+    """The name under which it is saved, if it is one of BARE."""
+    name = tensor.removesuffix(".weight")
+    return name if name.endswith(BARE) else tensor

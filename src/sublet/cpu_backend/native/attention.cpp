@@ -57,11 +57,14 @@ KvHead AttentionMetadata::head(const Sequence& sequence, Size layer, Size kv_hea
   return {first, cache_.block_stride, sequence.tables[layer / layers_per_block_].data(), head_size, width_};
 }
 
-Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata) {
+Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata, const Norm* sinks,
+                    const Segments* segments) {
   const Size size = metadata.head_size, heads = metadata.heads, kv_heads = metadata.kv_heads, group = heads / kv_heads;
   require(qkv.count == Size(metadata.owners.size()) && qkv.width == (heads + 2 * kv_heads) * size,
           "qkv does not match the metadata");
   require(metadata.has(layer), "no such layer");
+  require(!sinks || (segments && Size(sinks->weight.size()) == heads), "the sinks do not fit the heads");
+  const auto row_sinks = sinks ? norm_weights(*sinks, *segments, qkv.count) : std::vector<const float*>();
   const Turn turn(*this, kTileQueries * (padded(size + kPanelRows) + padded(metadata.longest)));
 
   for_rows(qkv.count, [&](Size row, int) {
@@ -95,8 +98,9 @@ Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata) {
     Query queries[kTileQueries];
     for (Size at = 0; at < count; at++) {
       const Size offset = (first + at) / group, row = sequence->first_row + offset, position = sequence->start + offset;
-      const Size column = (kv_head * group + (first + at) % group) * size;
-      queries[at] = {qkv[row] + column, out[row] + column, metadata.first_seen(position), position};
+      const Size head = kv_head * group + (first + at) % group, column = head * size;
+      const float* const sink = sinks ? row_sinks[row] + head : nullptr;
+      queries[at] = {qkv[row] + column, out[row] + column, metadata.first_seen(position), position, sink};
     }
     kernels_.attend(metadata.head(*sequence, layer, kv_head), queries, count, scratch(thread));
   });

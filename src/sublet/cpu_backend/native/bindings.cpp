@@ -173,7 +173,8 @@ void bind_device(nb::module_& module) {
       .def("norm", &Device::norm, "hidden"_a, "update"_a.none(), "norm"_a, "segments"_a)
       .def("add", &Device::add)
       .def("norm_heads", &Device::norm_heads)
-      .def("attend", &Device::attend, unlocked)
+      .def("attend", &Device::attend, "qkv"_a, "layer"_a, "metadata"_a, "sinks"_a = nb::none(),
+           "segments"_a = nb::none(), unlocked)
       .def("convolve", &Device::convolve)
       .def("delta_rule", &Device::delta_rule, unlocked)
       .def("split_gates", &Device::split_gates)
@@ -182,7 +183,8 @@ void bind_device(nb::module_& module) {
       .def("select", &Device::select)
       .def("scale", &Device::scale, "x"_a, "factor"_a, "columns"_a = nb::none())
       .def("route", &Device::route)
-      .def("add_expert", &Device::add_expert, unlocked)
+      .def("add_expert", &Device::add_expert, "hidden"_a, "x"_a, "queue"_a, "gate_up"_a, "down"_a, "segments"_a,
+           "activation"_a = "silu", unlocked)
       .def("sample_rows",
            [](Device& self, const std::vector<SamplingArguments>& arguments) {
              std::vector<SamplingMetadata> rows;

@@ -71,8 +71,10 @@ void Device::norm_heads(Rows& qkv, Size column, Size count, const Norm& norm, co
 }
 
 Rows Device::gate(const Rows& gate_up, const std::string& activation) {
-  require(activation == "silu" || activation == "gelu_tanh", "no such activation");
-  const auto gate = activation == "silu" ? kernels_.gate_silu : kernels_.gate_gelu;
+  require(activation == "silu" || activation == "gelu_tanh" || activation == "clamped", "no such activation");
+  const auto gate = activation == "silu"      ? kernels_.gate_silu
+                    : activation == "clamped" ? kernels_.gate_clamped
+                                              : kernels_.gate_gelu;
   require(gate_up.width % 2 == 0, "the gate needs two equal halves");
   const Turn turn(*this);
   Rows out(gate_up.count, gate_up.width / 2);

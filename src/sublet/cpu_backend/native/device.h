@@ -34,7 +34,7 @@ class Device {
   // Normalises `count` heads of each row in place, from `column` on.
   void norm_heads(Rows& qkv, Size column, Size count, const Norm&, const Segments&);
   // Rotates `qkv` in place, stores its keys and values, and attends.
-  Rows attend(Rows& qkv, Size layer, const AttentionMetadata&);
+  Rows attend(Rows& qkv, Size layer, const AttentionMetadata&, const Norm* sinks, const Segments*);
   // LFM2's mixer: of each row's thirds B, C and x, gives C times the causal convolution of B x. Uses `gated` up.
   Rows convolve(Rows& gated, const Filter&, Size layer, const StateMetadata&, const Segments&);
   // The next three are as in engine/ops.py.
@@ -50,7 +50,7 @@ class Device {
   std::vector<std::pair<Size, Queue>> route(const Rows& scores, Size per_row, bool normalises, float factor);
   // Adds the expert's weighted output for each queued row of `x` to that row of `hidden`.
   void add_expert(Rows& hidden, const Rows& x, const Queue&, const Linear& gate_up, const Linear& down,
-                  const Segments&);
+                  const Segments&, const std::string& activation);
 
   std::vector<Size> sample(const std::vector<SamplingMetadata>&);
   // The log-probability of `token`, and the `top` likeliest tokens with theirs.

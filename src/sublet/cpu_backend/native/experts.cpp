@@ -53,11 +53,11 @@ std::vector<std::pair<Size, Queue>> Device::route(const Rows& scores, Size per_r
 }
 
 void Device::add_expert(Rows& hidden, const Rows& x, const Queue& queue, const Linear& gate_up,
-                        const Linear& down, const Segments& batch) {
+                        const Linear& down, const Segments& batch, const std::string& activation) {
   require(hidden.count == x.count && batch.rows == x.count, "the rows do not fit each other and the segments");
   const Rows inputs = select(x, queue.rows);
   const Segments segments = segments_of(queue.rows, batch);
-  const Rows outputs = linear(gate(linear(inputs, gate_up, segments), "silu"), down, segments);
+  const Rows outputs = linear(gate(linear(inputs, gate_up, segments), activation), down, segments);
   require(outputs.width == hidden.width, "the expert does not fit the rows");
   const Turn turn(*this);
   for_rows(outputs.count,

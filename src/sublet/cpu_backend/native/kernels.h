@@ -70,6 +70,7 @@ struct Query {
   const float* vector;
   float* out;
   Size first, last;  // the positions that it attends to, both included
+  const float* sink;  // a score with no value, or null
 };
 
 struct SamplingMetadata {
@@ -110,6 +111,7 @@ struct Kernels {
   void (*normalize)(const float* x, const float* weight, float offset, Size count, float epsilon, float* out);
   void (*gate_silu)(const float* gate, const float* up, Size count, float* out);
   void (*gate_gelu)(const float* gate, const float* up, Size count, float* out);
+  void (*gate_clamped)(const float* gate, const float* up, Size count, float* out);
   void (*gate_sigmoid)(const float* gate, const float* up, Size count, float* out);
   void (*modulate)(float* x, const float* factors, Size count);
   // The filter has a row for each of the inputs, then the bias.

@@ -64,6 +64,7 @@ def attend(
     rotations,
     tiles,
     tables,
+    sinks,
     out,
     layer,
     window,
@@ -96,6 +97,8 @@ def attend(
     # Finite, so that a query with no key in a round subtracts no infinity from another.
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     total, sums = tl.full((QUERIES,), 0, tl.float32), tl.full((QUERIES, COLUMNS), 0, tl.float32)
+    if sinks is not None:  # as if each query had seen one key, with no value
+        peak, total = tl.reshape(tl.load(sinks + row * HEADS + head), (QUERIES,)), total + 1
     oldest, end = tl.maximum(start + first // GROUP - window + 1, 0), start + last // GROUP + 1
     for begin in range(oldest // KEYS * KEYS, end, KEYS):
         position = begin + tl.arange(0, KEYS)

@@ -2,7 +2,7 @@
 
 from sublet.models.families.mistral import Mistral
 from sublet.models.family import Epsilon
-from sublet.models.rope import ORIGINAL, Rope
+from sublet.models.rope import ORIGINAL
 from sublet.models.spec import Positions, Width
 
 DEFAULT_ROPE = {
@@ -19,6 +19,7 @@ DEFAULT_ROPE = {
 class Ministral3(Mistral, kw_only=True):
     model_type = "ministral3"
     model_class = "Ministral3ForCausalLM"
+    default_rope = DEFAULT_ROPE
     rope_keys = ("llama_4_scaling_beta", ORIGINAL)
     harmless_rope_keys = ("max_position_embeddings",)
 
@@ -30,11 +31,6 @@ class Ministral3(Mistral, kw_only=True):
     def slides(self, index: int) -> bool:
         self.refuse_mixed_layers()
         return True
-
-    def full_rope(self) -> Rope:
-        if self.rope_parameters is None and not self.rope_scaling:
-            return self.read_rope("rope_parameters", DEFAULT_ROPE, None)
-        return super().full_rope()
 
 
 FAMILY = Ministral3

@@ -17,7 +17,7 @@ from sublet.models.spec import (
     Taps,
     Width,
 )
-from sublet.models.tensor_names import BARE
+from sublet.models.tensor_names import bare
 
 
 class Qwen35(PartialRope, kw_only=True):
@@ -80,11 +80,7 @@ class Qwen35(PartialRope, kw_only=True):
 
     @staticmethod
     def as_published(tensors: Tensors) -> Tensors:
-        def published(name: str) -> str:
-            bare = name.removesuffix(".weight")
-            return bare if bare.endswith(BARE) else name
-
-        return {published(name): values for name, values in tensors.items()}
+        return {bare(name): values for name, values in tensors.items()}
 
 
 FAMILY = Qwen35

@@ -76,7 +76,7 @@ INLINE float exponentiate(float* row, const Query& query, const Scores& scores) 
     store(row + at, weights);
     sums += weights;
   }
-  return total(sums);
+  return total(sums) + (query.sink ? __builtin_expf(*query.sink - peak) : 0);
 }
 
 // Reads no position past the tile's last: what a block held before may be anything, even NaN.

@@ -31,6 +31,15 @@ template <Floats Logit(Floats)> void gate(const float* gate, const float* up, Si
   }
 }
 
+// As in models/spec.py. A NaN passes both bounds.
+void gate_clamped(const float* gate, const float* up, Size count, float* out) {
+  for (Size at = 0; at < count; at += kLanes) {
+    const Floats gates = least(splat(7), load_some(gate + at, count - at));
+    const Floats ups = most(splat(-7), least(splat(7), load_some(up + at, count - at)));
+    store_some(out + at, count - at, gates / (1 + exp(-1.702f * gates)) * (ups + 1));
+  }
+}
+
 void gate_sigmoid(const float* gate, const float* up, Size count, float* out) {
   for (Size at = 0; at < count; at += kLanes)
     store_some(out + at, count - at, load_some(up + at, count - at) / (1 + exp(-load_some(gate + at, count - at))));
