@@ -168,9 +168,15 @@ def test_a_trainers_notes_change_nothing(pack, plain, adapter, notes):
 def test_every_key_of_the_tested_peft_is_known():
     import peft
 
-    known = {*Config.__struct_fields__, *lora_config.INERT_KEYS, *lora_config.OTHER_MATHEMATICS}
+    known = {
+        *Config.__struct_encode_fields__,
+        *lora_config.INERT_KEYS,
+        *lora_config.OTHER_MATHEMATICS,
+    }
 
-    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} == known
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} == known - {
+        "lora_B_layout"
+    }
     assert peft.__version__.startswith(".".join(map(str, lora_config.NEWEST_PEFT[:2])))
 
 
@@ -216,7 +222,7 @@ def test_names_from_a_raw_state_dict_are_understood(pack, plain, adapter):
         (dict.fromkeys("abcdefg", 1) | {"peft_version": "9.0.0"}, "'f', 'g', which"),
         ({"alora_invocation_tokens": [1, 2]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
-        ({"target_parameters": ["mlp.weight"]}, "target_parameters"),
+        ({"target_parameters": "mlp.weight"}, "target_parameters"),
         ({"use_qalora": True}, "use_qalora"),
         ({"kasa_config": {"beta": 1}}, "kasa_config"),
         ({"peft_type": "IA3"}, "IA3"),
@@ -332,7 +338,9 @@ def test_any_config_uses_every_tensor_or_is_refused(plain, tiny_llama, tmp_path)
     architecture, outcomes = read_architecture(tiny_llama), Counter()
 
     @settings(max_examples=150, deadline=None, derandomize=True, database=None)
-    @given(st.dictionaries(st.sampled_from(Config.__struct_fields__), JSON_VALUES, max_size=2))
+    @given(
+        st.dictionaries(st.sampled_from(Config.__struct_encode_fields__), JSON_VALUES, max_size=2)
+    )
     def check(edit):
         (tmp_path / CONFIG).write_text(json.dumps(saved | edit))
         try:

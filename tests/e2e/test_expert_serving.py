@@ -9,7 +9,11 @@ TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 40).tolist()
 
 def test_a_mixture_and_its_adapter_answer_as_in_transformers(server, tmp_path):
     backbone = models.tiny_model(tmp_path / "model", "granitemoe", tied=True)
-    adapter = models.tiny_adapter(tmp_path / "lora", backbone, target_modules=["q_proj", "o_proj"])
+    targets = {
+        "target_modules": ["q_proj", "o_proj"],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"],
+    }
+    adapter = models.tiny_adapter(tmp_path / "lora", backbone, **targets)
     tenant = server.tenant()
     assert server.add_backbone("experts", backbone)["architecture"] == "granitemoe"
     try:

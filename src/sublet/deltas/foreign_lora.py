@@ -1,13 +1,13 @@
 """Plain LoRA for a checkpoint that only vLLM runs. Each module is a param of its own."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 
 from sublet.deltas import lora
-from sublet.deltas.lora_config import NO_EXPERTS, LowRank, rank_modules, read_config
+from sublet.deltas.lora_config import LowRank, rank_modules, read_config, targets_parameter
 from sublet.deltas.lora_files import ADAPTER_NAME, open_adapter
-from sublet.deltas.lora_tensors import ROUTED, Role
-from sublet.errors import InvalidInput
+from sublet.deltas.lora_tensors import Role
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.files import examples, quoted
 from sublet.loader.matrix import pack_exact
@@ -15,6 +15,9 @@ from sublet.loader.packed import PackedWriter
 from sublet.loader.passthrough import PassthroughCheckpoint, read_passthrough
 from sublet.loader.weights import Patch, Term, Variant
 from sublet.store.artifacts import Artifacts, Stored
+
+ROUTED = re.compile(r"\.(block_sparse_moe|experts|switch_mlp|mlp\.gate)\.")
+NO_EXPERTS = "a backbone that only vLLM runs takes no LoRA on experts, routers or bare parameters"
 
 
 def misfits(folder: Path, kept: PassthroughCheckpoint) -> list[str]:
@@ -41,18 +44,20 @@ def _plan(
     folder: Path, kept: PassthroughCheckpoint
 ) -> tuple[Checkpoint, dict[str, LowRank], list[str]]:
     adapter, config = open_adapter(folder), read_config(folder)
+    if routed := sorted(filter(ROUTED.search, adapter.shapes)):
+        return adapter, {}, [f"{NO_EXPERTS}, and the adapter has {examples(routed)}"]
     shapes: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     strays = []
     for tensor, shape in sorted(adapter.shapes.items()):
         name = ADAPTER_NAME.sub(r"\1", tensor)
-        if ROUTED.search(name):
-            raise InvalidInput(f"The adapter has {quoted([name])}. {NO_EXPERTS}")
         module, role = name[: -len(Role.A) - 1], name[-len(Role.A) :]
         if role in (Role.A, Role.B) and kept.saved_name(module) and role not in shapes[module]:
             shapes[module][role] = shape
         else:
             strays.append(tensor)
     low_ranks, causes = rank_modules(config, list(shapes)), []
+    if bare := [module for module in shapes if targets_parameter(config, f"{module}.weight")]:
+        causes.append(f"{NO_EXPERTS}, and target_parameters names {examples(bare)}")
     if strays:
         causes.append(f"it takes plain LoRA on its layers' matrices alone, not {examples(strays)}")
     for module, (rank, _) in low_ranks.items():

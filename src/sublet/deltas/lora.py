@@ -49,6 +49,8 @@ def pack_adapter(folder: Path, backbone_digest: str, artifacts: Artifacts) -> tu
     with PackedWriter(artifacts) as writer, np.errstate(over="ignore", invalid="ignore"):
         patcher = PatchWriter(writer, adapter, backbone)
         patches = {param: patcher.write(param, changes) for param, changes in params.items()}
+        for stack in plan.stacks:
+            patches |= patcher.write_stack(stack)
         patches = {param: patch for param, patch in patches.items() if patch != Patch()}
         return writer.finish(Variant(backbone_digest, plan.vocab_size, patches)), plan.vocab_size
 

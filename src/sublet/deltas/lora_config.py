@@ -1,5 +1,6 @@
 """adapter_config.json: its keys, and the modules that PEFT applies them to."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -14,7 +15,7 @@ from sublet.deltas.patterns import first_matches
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import unwrapped
 from sublet.loader.files import ADAPTER_CONFIG, parse, quoted, read_json
-from sublet.models.spec import Architecture
+from sublet.models.spec import Module
 
 EMBED_MODULE, HEAD_MODULE = "model.embed_tokens", "lm_head"
 TABLES = (EMBED_MODULE, HEAD_MODULE)  # the modules with a row for each token
@@ -33,7 +34,6 @@ INERT_KEYS = {
     "lora_dropout",
     "lora_ga_config",
     "megatron_core",
-    "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
@@ -46,7 +46,6 @@ OTHER_MATHEMATICS = {
     "layer_replication",
     "megatron_config",
     "monteclora_config",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
     "velora_config",
@@ -57,10 +56,8 @@ FORK_SWITCH = re.compile(r"use_[a-z]*ra")  # as PEFT's forks name theirs, such a
 TRAINERS_NOTE = re.compile(r"_|(unsloth|axolotl|llamafactory|swift|trl)_|lorap_|lora_dtype$")
 PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
-NO_EXPERTS = (
-    "LoRA on experts, routers and other bare parameters is not supported: train the adapter with "
-    "target_modules of q_proj, k_proj, v_proj and o_proj."
-)
+# Unsloth's note of how lora_B orders the experts of a stack. PEFT's own way is the first.
+B_LAYOUT, BY_RANK, BY_EXPERT = "lora_B_layout", "rank_major", "grouped_by_expert"
 
 FUSE = "Make it a whole model with mlx_lm.fuse --dequantize, and deploy that."
 
@@ -68,6 +65,7 @@ Rank = Annotated[int, Meta(ge=1, le=limits.MAX_LORA_RANK)]
 Alpha = Annotated[float, Meta(ge=-1e9, le=1e9)]
 Pattern = Annotated[str, Meta(max_length=limits.MAX_PATTERN_CHARS)]
 Patterns = Annotated[list[Pattern], Meta(max_length=limits.MAX_PATTERNS)]
+PatternSet = Annotated[frozenset[Pattern], Meta(max_length=limits.MAX_PATTERNS)]
 Tokens = list[Annotated[int, Meta(ge=0, lt=limits.MAX_VOCAB_SIZE)]]
 
 
@@ -75,6 +73,7 @@ class Config(msgspec.Struct, kw_only=True):
     """The defaults are PEFT's."""
 
     peft_type: str
+    peft_version: Any = "0.0.0"  # PEFT has written it since 0.18
     task_type: str = "CAUSAL_LM"
     base_model_name_or_path: str | None = None
     init_lora_weights: bool | str = True
@@ -84,6 +83,8 @@ class Config(msgspec.Struct, kw_only=True):
     rank_pattern: dict[Pattern, Rank] = {}
     alpha_pattern: dict[Pattern, Alpha] = {}
     target_modules: Pattern | Patterns = msgspec.field(default_factory=lambda: ["q_proj", "v_proj"])
+    target_parameters: PatternSet = frozenset()
+    b_layout: str = msgspec.field(default=BY_RANK, name=B_LAYOUT)  # empty if it cannot be told
     exclude_modules: Pattern | Patterns = []
     layers_to_transform: int | list[int] = []
     layers_pattern: Pattern | Patterns = []
@@ -131,9 +132,8 @@ def read_config(folder: Path) -> Config:
             f"{ADAPTER_CONFIG} has the peft_type {quoted([str(raw['peft_type'])])}, and only "
             "'LORA' is supported."
         )
-    if parameters := raw.get("target_parameters"):
-        names = quoted(map(str, parameters if isinstance(parameters, list) else [parameters]))
-        raise InvalidInput(f"{ADAPTER_CONFIG} has the target_parameters {names}. {NO_EXPERTS}")
+    if raw.get("target_parameters"):
+        raw = {"target_modules": []} | raw | {B_LAYOUT: _b_layout(raw)}
     _check_other_keys(raw)
     config = parse(ADAPTER_CONFIG, raw, Config)
     if config.task_type != "CAUSAL_LM":
@@ -145,10 +145,10 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def find_targets(config: Config, architecture: Architecture, prefix: str) -> Targets:
-    """The config's patterns are for names in which `prefix` stands for `model.`."""
-    modules = architecture.modules(routed=False)
-    spelled = {name: re.sub(r"^model\.", prefix, name) for name in modules}
+def find_targets(
+    config: Config, modules: dict[str, Module], spelled: dict[str, str], tied_head: bool
+) -> Targets:
+    """`spelled` has each module's name as the trainer knew it, which the config's patterns use."""
     matrices = {spelled[name]: name for name, module in modules.items() if module.is_matrix}
     saved = set(config.modules_to_save)
     whole = {
@@ -157,16 +157,37 @@ def find_targets(config: Config, architecture: Architecture, prefix: str) -> Tar
     adapted = _named(config.target_modules, "target_modules", matrices)
     adapted -= _other_layers(config, adapted)
     adapted -= _named(config.exclude_modules, "exclude_modules", matrices)
-    keeps_tied = config.ensure_weight_tying and architecture.tied_head
+    keeps_tied = config.ensure_weight_tying and tied_head
     tied_whole = keeps_tied and _mentions_table(config.modules_to_save)
     if tied_whole:
         whole.update(TABLES)
     elif keeps_tied and _mentions_table(config.target_modules):
         adapted.update(TABLES)
     adapted -= whole
-    ranked = rank_modules(config, [own for own, name in matrices.items() if name in adapted])
-    low_rank = {matrices[own]: rank for own, rank in ranked.items()}
+    names = {own: name for own, name in matrices.items() if name in adapted} | {
+        f"{own}.weight": name
+        for own, name in matrices.items()
+        if name not in TABLES and targets_parameter(config, f"{own}.weight")
+    }
+    low_rank = {names[own]: rank for own, rank in rank_modules(config, list(names)).items()}
     return Targets(low_rank, whole, _tokens(config), tied_whole)
+
+
+def targets_parameter(config: Config, name: str) -> bool:
+    return not config.target_parameters.isdisjoint(_tails(name))
+
+
+def peft_release(version: object) -> tuple[int, ...] | None:
+    return tuple(map(int, match.groups())) if (match := VERSION.match(str(version))) else None
+
+
+def _b_layout(raw: dict[str, Any]) -> str:
+    """Unsloth notes it at several depths, and used its own order before it noted any."""
+    text = json.dumps(raw)
+    noted = set(re.findall(rf'"{B_LAYOUT}": "(\w*)"', text))
+    if not noted and not re.search(r'"unsloth_\w+": ', text):
+        return BY_RANK
+    return str(noted.pop()) if len(noted) == 1 else ""
 
 
 def _from_mlx(raw: dict[str, Any], tensors: list[str]) -> Config:
@@ -195,7 +216,7 @@ def _from_mlx(raw: dict[str, Any], tensors: list[str]) -> Config:
 
 def _check_other_keys(raw: dict[str, Any]) -> None:
     """A key is a trainer's note, which PEFT ignores too, if the PEFT that saved it had no such."""
-    known = INERT_KEYS.union(Config.__struct_fields__)
+    known = INERT_KEYS.union(Config.__struct_encode_fields__)
     others = [key for key, value in raw.items() if key not in known and _is_on(value)]
     if settings := [
         key for key in others if key in OTHER_MATHEMATICS or FORK_SWITCH.fullmatch(key)
@@ -203,11 +224,11 @@ def _check_other_keys(raw: dict[str, Any]) -> None:
         raise InvalidInput(
             f"{ADAPTER_CONFIG} has settings that Sublet does not implement: {quoted(settings)}."
         )
-    version = str(raw.get("peft_version", "0.0.0"))  # PEFT has written it since 0.18
-    release = VERSION.match(version)
+    version = str(raw.get("peft_version", "0.0.0"))
+    release = peft_release(version)
     if not {"r", "lora_alpha"} <= raw.keys():
         doubt = "It lacks r or lora_alpha, so PEFT did not write it"
-    elif release is None or tuple(map(int, release.groups())) > NEWEST_PEFT:
+    elif release is None or release > NEWEST_PEFT:
         newest = ".".join(map(str, NEWEST_PEFT))
         doubt = f"It is from PEFT {quoted([version])}, and Sublet knows the keys up to {newest}"
     else:

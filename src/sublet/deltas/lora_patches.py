@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from sublet.deltas.lora_experts import Stack
 from sublet.deltas.lora_tensors import Change, Role
 from sublet.deltas.rows import Rows, narrowed
 from sublet.errors import InvalidInput
@@ -52,6 +53,13 @@ class PatchWriter:
             scale=self._array(param, scale) if (scale != 1).any() else None,
             bias=self._array(param, bias) if bias.any() else None,
         )
+
+    def write_stack(self, stack: Stack) -> dict[str, Patch]:
+        parts = stack.split(self._adapter.read(stack.a), self._adapter.read(stack.b))
+        return {
+            param: Patch((Term(0, self._matrix(up), self._matrix(down), stack.low_rank.factor),))
+            for param, up, down in parts
+        }
 
     def _vector_patch(self, param: str, values: Values) -> Patch:
         scale = self._array(param, values[Role.WEIGHT]) if Role.WEIGHT in values else None

@@ -2,19 +2,19 @@
 
 import enum
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from sublet import limits
 from sublet.deltas.lora_config import (
     EMBED_MODULE,
     HEAD_MODULE,
-    NO_EXPERTS,
     TABLES,
     Config,
     Targets,
     find_targets,
 )
+from sublet.deltas.lora_experts import Stack, find_stacks, respelled, routed_modules
 from sublet.deltas.lora_files import ADAPTER_NAME
 from sublet.errors import InvalidInput
 from sublet.loader.files import ADAPTER_CONFIG, examples, quoted
@@ -40,8 +40,7 @@ class Role(enum.StrEnum):
 ROLES = {role.value: role for role in Role} | {"lora_magnitude_vector.weight": Role.MAGNITUDE}
 # PEFT's wrappers put these words into the names of tensors.
 WRAPPERS = {"base_layer", "modules_to_save", "original_module", "token_adapter"}
-MODULE_NAME_PARTS = 6
-ROUTED = re.compile(r"\.(block_sparse_moe|experts|switch_mlp|mlp\.gate)\.")
+MODULE_NAME_PARTS = 7
 
 
 @dataclass
@@ -63,6 +62,7 @@ class Change:
 @dataclass
 class Plan:
     changes: dict[str, Change]  # by module name, in the architecture's order
+    stacks: list[Stack]
     vocab_size: int
     misfits: list[str]
 
@@ -70,10 +70,17 @@ class Plan:
 def plan_changes(
     config: Config, shapes: dict[str, Shape], architecture: Architecture, prefix: str = "model."
 ) -> Plan:
-    if routed := sorted(filter(ROUTED.search, shapes)):
-        raise InvalidInput(f"The adapter has {examples(routed)}. {NO_EXPERTS}")
-    targets = find_targets(config, architecture, prefix)
-    changes = {name: Change(module) for name, module in architecture.modules(routed=False).items()}
+    stacks, stack_misfits = find_stacks(config, shapes, architecture, prefix)
+    stacked = {tensor for stack in stacks for tensor in (stack.a, stack.b)}
+    shapes = {tensor: shape for tensor, shape in shapes.items() if tensor not in stacked}
+    routed = routed_modules(shapes, architecture)
+    names = {name: name for name in architecture.modules(routed=False)} | routed
+    modules = {
+        name: one for name, one in architecture.modules(bool(routed)).items() if name in names
+    }
+    spelled = {name: re.sub(r"^model\.", prefix, own) for name, own in names.items()}
+    targets = find_targets(config, modules, spelled, architecture.tied_head)
+    changes = {name: Change(module) for name, module in modules.items()}
     for name, low_rank in targets.low_rank.items():
         changes[name].factor = low_rank.factor
     for name, tokens in targets.tokens.items():
@@ -103,7 +110,11 @@ def plan_changes(
     if missing:
         misfits.append(f"{ADAPTER_CONFIG} calls for {examples(missing)}, which the adapter lacks")
     changes = {name: change for name, change in changes.items() if change.tensors}
-    return Plan(changes, vocab_size, misfits)
+    params = Counter(param for stack in stacks for param in stack.params)
+    params.update({change.module.param for change in changes.values()})
+    if max(params.values(), default=0) > 1:
+        misfits.append("it changes the same experts both by target_parameters and in another way")
+    return Plan(changes, stacks, vocab_size, misfits + stack_misfits)
 
 
 def _sort_tensors(
@@ -112,9 +123,8 @@ def _sort_tensors(
     """File each tensor under its change. Returns each module's frozen weights, and the strays."""
     frozen, strays = defaultdict(list), []
     for tensor in sorted(shapes):
-        parts = [
-            part for part in ADAPTER_NAME.sub(r"\1", tensor).split(".") if part not in WRAPPERS
-        ]
+        wrapped = ADAPTER_NAME.sub(r"\1", tensor).split(".")
+        parts = respelled(".".join(part for part in wrapped if part not in WRAPPERS)).split(".")
         prefixes = (".".join(parts[: end + 1]) for end in range(MODULE_NAME_PARTS))
         name = next((prefix for prefix in prefixes if prefix in changes), "")
         role = ROLES.get(".".join(parts[name.count(".") + 1 :]))
