@@ -75,6 +75,20 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         },
     },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 11,
+        "head_dim": 10,
+        "global_head_dim": 22,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 13,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "final_logit_softcapping": 4.0,
+    },
     "gpt_oss": ALTERNATING
     | {"head_dim": 22, "num_local_experts": 3, "num_experts_per_tok": 2}
     | {"rope_parameters": YARN | {"truncate": False}},
@@ -146,6 +160,10 @@ VISION_MODELS = {
         "vision_config": SQUARE_TOWER,
         "mm_tokens_per_image": 4,
     },
+    "gemma4": {
+        "text_config": SIZES | FAMILIES["gemma4_text"],
+        "vision_config": TOWER | {"num_hidden_layers": 1, "position_embedding_size": 4},
+    },
     "mistral3": {
         "text_config": SIZES | FAMILIES["ministral3"] | {"model_type": "ministral3"},
         "vision_config": SQUARE_TOWER,
@@ -212,10 +230,15 @@ def tiny_vision_model(folder, kind="gemma3") -> Path:
 
 
 def _randomise(model, seed):
-    torch, adds_one = _torch(), model.config.model_type.startswith(("gemma", "qwen3_5"))
+    torch, adds_one = _torch(), model.config.model_type.startswith(("gemma3", "qwen3_5"))
     means = {"bias": 0, "A_log": -2.5, "linear_attn.norm.weight": 1}  # a state that fades slowly
+    if "gemma4" in model.config.model_type:
+        means["q_norm.weight"] = 0.2  # as its scores are not scaled
     torch.manual_seed(seed)
     with torch.no_grad():
+        for name, factor in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                factor.uniform_(0.6, 1.2)
         for name, weight in model.named_parameters():
             if name.endswith("gate_up_proj_bias"):  # a few of gpt-oss's reach its bounds
                 weight.normal_(0, 0.3).add_(torch.randn_like(weight).div(2.2).trunc(), alpha=8)

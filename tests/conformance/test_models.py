@@ -35,6 +35,7 @@ MODELS = {
     # Its state takes three blocks too.
     "delta rule": {"family": "qwen3_5_text", "attention_bias": True, "head_dim": 24} | DELTA_HEADS,
     "shared expert": {"family": "qwen3_5_moe_text", "num_experts": 3} | DELTA_HEADS,
+    "shared KV": {"family": "gemma4_text", "tied": True, "attention_bias": True},
     "sinks": {"family": "gpt_oss"},
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
@@ -147,6 +148,7 @@ def test_adapters_in_one_batch_match_peft_and_their_answers_alone(backend, libra
         ("convolutions", "filters"),
         ("delta rule", "whole mixer"),
         ("sinks", "own sinks"),
+        ("shared KV", "rank 5"),
     ],
 )
 def test_an_adapter_of_another_family_matches_peft_beside_its_backbone(

@@ -19,6 +19,7 @@ OWN_MODULES = {
     "olmo3": {},
     "phi3": {},
     "qwen3_5_text": {},
+    "gemma4_text": {"tied": True},
 }
 # Compression and rounding see only modules, and these have another family's.
 OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "smollm3")}
@@ -117,7 +118,7 @@ def test_int8_stays_close(server, served):
 def test_the_text_part_of_a_vision_model_and_its_adapter(server, tmp_path, kind):
     folder, tenant = models.tiny_vision_model(tmp_path / "model", kind), server.tenant()
     patterns = {
-        "target_modules": r".*(language_model.*_proj|(vision_tower|visual).*(fc1|up_proj))",
+        "target_modules": r".*(language_model.*_proj|vis.*(fc1|linear|forward.up_proj))",
         "alpha_pattern": {r"language_model\.layers\.1\.mlp\.up_proj": 90},
     }
     adapter = models.tiny_adapter(tmp_path / "lora", folder, **patterns)

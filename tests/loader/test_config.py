@@ -14,6 +14,7 @@ from sublet.loader.config import WRAPPED, read_architecture
 from sublet.models.families import FAMILIES
 from sublet.models.rope import KNOWN_KEYS, rotation
 from sublet.models.spec import Attention
+from sublet.models.tensor_names import bare
 from sublet.models.version1 import decode_architecture
 from testbed.folders import JSON_VALUES
 
@@ -146,6 +147,7 @@ GEMMA_1B = {
     "sliding_window": 512,
     "sliding_window_pattern": 6,
 }
+GEMMA4 = {"model_type": "gemma4_text", "vocab_size_per_layer_input": 1000}
 LFM2 = {"model_type": "lfm2", "block_ff_dim": 6656, "full_attn_idxs": [1, 3], "rope_theta": 5e5}
 
 
@@ -163,6 +165,20 @@ LFM2 = {"model_type": "lfm2", "block_ff_dim": 6656, "full_attn_idxs": [1, 3], "r
             "text_config": BASE | {"model_type": "ministral", "head_dim": 64},
             "tie_word_embeddings": False,
         },
+        GEMMA4
+        | {"num_hidden_layers": 18, "num_kv_shared_layers": 7, "hidden_size_per_layer_input": 0},
+        GEMMA4
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 2,
+            "hidden_size_per_layer_input": 0,
+        },
+        GEMMA4
+        | {
+            "num_hidden_layers": 12,
+            "per_layer_config": {"05": {"head_dim": 64}, "11": {"head_dim": 64}},
+            "hidden_size_per_layer_input": 0,
+        },
         LFM2,
         LFM2 | {"block_ffn_dim_multiplier": 1.3, "tie_embedding": False, "norm_eps": 1e-4},
         LFM2 | {"conv_L_cache": 5, "conv_bias": True},
@@ -179,7 +195,7 @@ def test_layers_are_those_that_transformers_builds(tmp_path, edit):
     rotary = type(model.model.rotary_emb)(config)
 
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
-    assert shapes == {f"{name}.weight": one.shape for name, one in ours.modules().items()} | {
+    assert shapes == {bare(f"{name}.weight"): one.shape for name, one in ours.modules().items()} | {
         f"{name}.bias": one.shape[:1] for name, one in ours.modules().items() if one.has_bias
     }
     assert ours.tied_head == config.tie_word_embeddings
@@ -227,7 +243,7 @@ def test_every_other_key_of_a_vision_model_is_about_images(wrapper):
         for config in (CONFIG_MAPPING[wrapper], PreTrainedConfig)
     )
     others = theirs - common - HARMLESS - {"text_config", "tie_word_embeddings"}
-    about_images = re.compile(r"image|vision|video|projector|spatial|^[be]oi_token")
+    about_images = re.compile(r"image|vision|video|projector|spatial|audio|^[be]o[ia]_token")
     assert others and all(map(about_images.search, others)), others
 
 
@@ -257,6 +273,10 @@ def test_harmless_keys_pass(tmp_path):
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ({"model_type": "gpt_oss", "swiglu_limit": 9.0}, "swiglu_limit"),
+        (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "bidirectional"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 4}}}, "sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act: gelu"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -53,7 +53,8 @@ def assert_alike(ours, theirs):
 
 @pytest.mark.parametrize("family", sorted(models.FAMILIES.keys() - {"ministral3"}))
 def test_a_packed_model_becomes_its_checkpoint_again(tmp_path, artifacts, tokenizer, family):
-    original = models.tiny_model(tmp_path / "original", family, tied=family == "qwen3")
+    options = {"hidden_size_per_layer_input": 0} if family == "gemma4_text" else {}
+    original = models.tiny_model(tmp_path / "original", family, tied=family == "qwen3", **options)
     Exports(artifacts).write_model(pack(original, artifacts), None, tokenizer, tmp_path / "out")
     np.testing.assert_equal(tensors(tmp_path / "out"), tensors(original))
     assert read_architecture(tmp_path / "out") == read_architecture(original)
@@ -70,6 +71,7 @@ def test_a_vision_model_becomes_its_text_part(tmp_path, artifacts, tokenizer):
 @pytest.mark.parametrize(
     ("family", "options", "key"),
     [
+        ("gemma4_text", {}, "hidden_size_per_layer_input"),
         ("ministral3", {}, "llama_4_scaling_beta"),
         ("qwen3", {"rope_parameters": models.YARN | {"attention_factor": 1.0}}, "attention_factor"),
     ],

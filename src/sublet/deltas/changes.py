@@ -10,7 +10,7 @@ from sublet.loader.matrix import Floats
 from sublet.loader.models import EMBED_TENSOR, HEAD_TENSOR
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from sublet.models.spec import EMBED, HEAD, Module
+from sublet.models.spec import HEAD, TABLES, Module
 
 EXACT_SHARE = 1 / 16  # if no more of a matrix's rows changed, keeping them is as small as any code
 # Tokenizers number tokens from common to rare, and often put control tokens last. So a table is
@@ -88,7 +88,7 @@ class Pair:
 
 def _pieces(module: Module, rows: int) -> list[Piece]:
     edges = [0]
-    if module.param in (EMBED, HEAD) and rows > 2 * FIRST_BAND_ROWS:
+    if module.param.endswith((*TABLES, HEAD)) and rows > 2 * FIRST_BAND_ROWS:
         last = rows - LAST_BAND_ROWS
         while edges[-1] < last:
             edges.append(min(edges[-1] + min(edges[-1] or FIRST_BAND_ROWS, MAX_BAND_ROWS), last))

@@ -24,7 +24,7 @@ from sublet.errors import InvalidInput
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_exact
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term
-from sublet.models.spec import EMBED, HEAD, Architecture
+from sublet.models.spec import EMBED, HEAD, LAYER_EMBED, Architecture, has_cache
 from sublet.store.artifacts import Progress
 
 DAMPING = 0.02  # of the inputs' typical strength
@@ -86,13 +86,17 @@ class Sweep:
         self._patches: dict[str, Patch] = {}
 
     def run(self, samples: list[Sample], progress: Progress) -> dict[str, Patch]:
-        # Only vectors and the embedding are held throughout. Other patches go after one product.
+        # Only vectors and embeddings are held throughout. Other patches go after one product.
         variant, store = _native.Variant(), self._writer.array
         for param, weight in self._pair.changed_vectors().items():
             bias = self._pair.bias_change(param)
             variant.add(param, [], weight, bias)
             self._patches[param] = Patch((), store(weight), None if bias is None else store(bias))
         self._write(EMBED, self._code(EMBED, lambda: self._table_moments(samples)), variant)
+        size = self._pair.shape.layer_input_size or 0
+        for index in range(len(self._pair.shape.layers) if size else 0):
+            param = f"{index}.{LAYER_EMBED}"
+            self._write(param, self._code(param, lambda: np.eye(size, dtype=np.float32)), variant)
         variants = {"delta": LoadedVariant(variant, self._pair.shape.vocab_size)}
         for block, _ in enumerate(_start(self._patch, self._pair.backbone, samples, variants), 1):
             progress(block / (2 * len(self._pair.shape.layers)))
@@ -164,7 +168,7 @@ class Sweep:
 
 
 def _one_of_each(architecture: Architecture) -> Architecture:
-    layers = {layer.mixer: layer for layer in architecture.layers}
+    layers = {layer.mixer: layer for layer in architecture.layers if has_cache(layer.mixer)}
     return msgspec.structs.replace(architecture, layers=tuple(layers.values()))
 
 

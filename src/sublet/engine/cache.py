@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sublet.allocator.cache.layout import BLOCK_TOKENS, CacheLayout
-from sublet.models.spec import Architecture, Attention, Mixer, Recurrent, Windowed
+from sublet.models.spec import Architecture, Attention, Mixer, Recurrent, Windowed, has_cache
 
 MOST_PADDING = 1 / 8  # of a group's layers, that its last table may have room for and not use
 KV_BYTES, STATE_BYTES = 2, 4  # of one value
@@ -41,7 +41,7 @@ class CacheGroup(NamedTuple):
 
 def cache_groups(architecture: Architecture) -> list[CacheGroup]:
     """In the order of their first layers."""
-    layers = Counter(layer.mixer for layer in architecture.layers)
+    layers = Counter(layer.mixer for layer in architecture.layers if has_cache(layer.mixer))
     attention = {mixer: count for mixer, count in layers.items() if isinstance(mixer, Attention)}
     per_block = max(
         size

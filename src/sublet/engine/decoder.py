@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from msgspec.structs import replace
+
 from sublet.engine.ops import Filter, Linear, Metadata, Norm, Ops, Rows, Segments
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
@@ -11,13 +14,17 @@ from sublet.models.spec import (
     EMBED,
     FINAL_NORM,
     HEAD,
+    LAYER_INPUTS,
+    LAYER_INPUTS_NORM,
     PLAIN_VECTORS,
+    Attention,
     DeltaRule,
     Experts,
     Layer,
     Mixer,
     Mlp,
     ShortConv,
+    has_cache,
 )
 
 
@@ -53,6 +60,11 @@ class LayerParams(NamedTuple):
     shared_gate_up: Linear
     shared_down: Linear
     shared_router: Linear
+    layer_embed: Linear
+    input_gate: Linear
+    input_out: Linear
+    input_norm: Norm
+    factor: Norm
 
 
 class LoadedLayer(NamedTuple):
@@ -72,6 +84,14 @@ class Decoder:
         params = _load_params(ops, file, model)
         self._embedding, self._final_norm = params[EMBED], params[FINAL_NORM]
         self._head = params[HEAD]
+        self._layer_inputs = params.get(LAYER_INPUTS), params.get(LAYER_INPUTS_NORM)
+        mixers = {layer.mixer for layer in shape.layers}
+        self._value_norms = {
+            size: ops.load_norm("v_norm", np.ones(size, np.float32), shape.norm_epsilon, 0.0)
+            for size in {
+                one.head_size for one in mixers if isinstance(one, Attention) and one.v_norm
+            }
+        }
         self._layers: list[LoadedLayer] = []
         seen, specs = Counter[Mixer](), dict[Layer, Layer]()
         for index, spec in enumerate(shape.layers):
@@ -80,8 +100,9 @@ class Decoder:
                 (params[f"{index}.{expert}.gate_up"], params[f"{index}.{expert}.down"])
                 for expert in range(spec.mlp.count if isinstance(spec.mlp, Experts) else 0)
             ]
-            seen[spec.mixer] += 1
-            cache = list(seen).index(spec.mixer), seen[spec.mixer] - 1
+            mixer = spec.mixer if has_cache(spec.mixer) else replace(spec.mixer, shares_kv=False)
+            seen[mixer] += has_cache(spec.mixer)
+            cache = list(seen).index(mixer), seen[mixer] - 1
             self._layers.append(LoadedLayer(specs.setdefault(spec, spec), own, experts, *cache))
 
     def forward(self, batch: ForwardBatch) -> Generator[None, None, Rows]:
@@ -89,7 +110,10 @@ class Decoder:
         ops, segments, multipliers = self._ops, batch.segments, self.architecture.multipliers
         hidden = ops.embed(batch.tokens, self._embedding, segments)
         hidden, update = self._scaled(hidden, multipliers.embedding), None
-        for layer in self._layers:
+        projected = (
+            self._projected(hidden, segments) if self.architecture.layer_input_size else None
+        )
+        for index, layer in enumerate(self._layers):
             params, mlp = layer.params, layer.spec.mlp
             x = self._mix(
                 self._input(hidden, update, params.attention_norm, segments), layer, batch
@@ -108,8 +132,39 @@ class Decoder:
             else:
                 update = self._shared_expert(x, params, segments) if mlp.shared_size else None
                 yield from self._add_experts(hidden, x, layer, mlp, segments)
+            if projected is not None:
+                x = self._layer_input(projected, index, batch)
+                gates = ops.linear(
+                    self._input(hidden, update, None, segments), params.input_gate, segments
+                )
+                ops.modulate(x, gates, "gelu_tanh")
+                update = self._update(x, params.input_out, params.input_norm, segments)
+            if params.factor is not None:
+                ops.scale_by(self._input(hidden, update, None, segments), params.factor, segments)
+                update = None
         x = ops.norm(hidden, update, self._final_norm, segments)
-        return self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
+        logits = self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
+        if limit := self.architecture.logit_cap:
+            ops.cap(logits, limit)
+        return logits
+
+    def _projected(self, embedded: Rows, segments: Segments) -> Rows:
+        """One half of every layer's own input, side by side."""
+        projection, norm = self._layer_inputs
+        x = self._ops.linear(embedded, projection, segments)
+        self._ops.scale(x, self.architecture.hidden_size**-0.5)
+        self._ops.norm_heads(x, 0, len(self._layers), norm, segments)
+        return x
+
+    def _layer_input(self, projected: Rows, index: int, batch: ForwardBatch) -> Rows:
+        ops, layer, size = self._ops, self._layers[index], self.architecture.layer_input_size
+        assert size
+        x = self._scaled(
+            ops.embed(batch.tokens, layer.params.layer_embed, batch.segments), size**0.5
+        )
+        ops.add(x, ops.columns(projected, [(index * size, size)]))
+        ops.scale(x, 2**-0.5)
+        return ops.select(x, batch.wanted_rows) if layer is self._layers[-1] else x
 
     def _input(
         self, hidden: Rows, update: Rows | None, norm: Norm | None, segments: Segments
@@ -135,17 +190,27 @@ class Decoder:
             ops.norm_heads(out, 0, mixer.heads, params.delta_norm, segments)
             ops.modulate(out, ops.linear(x, params.delta_gate, segments), "silu")
             return out
-        qkv = ops.linear(x, params.qkv, segments)
+        return self._attend(ops.linear(x, params.qkv, segments), mixer, layer, batch)
+
+    def _attend(self, qkv: Rows, mixer: Attention, layer: LoadedLayer, batch: ForwardBatch) -> Rows:
+        ops, params, segments = self._ops, layer.params, batch.segments
         if mixer.gated:
             qkv, gates = ops.split_gates(qkv, mixer.heads, mixer.head_size)
         query_width = mixer.heads * mixer.head_size
+        kv_width = 0 if mixer.shares_kv else mixer.kv_heads * mixer.head_size
+        if mixer.keys_are_values and kv_width:
+            qkv = ops.columns(qkv, [(0, query_width + kv_width), (query_width, kv_width)])
+        if mixer.v_norm and kv_width:
+            norm = self._value_norms[mixer.head_size]
+            ops.norm_heads(qkv, query_width + kv_width, mixer.kv_heads, norm, segments)
         if mixer.qk_norm:
             queries, keys = (1, 1) if mixer.norms_span_heads else (mixer.heads, mixer.kv_heads)
             ops.norm_heads(qkv, 0, queries, params.q_norm, segments)
-            ops.norm_heads(qkv, query_width, keys, params.k_norm, segments)
+            if kv_width:
+                ops.norm_heads(qkv, query_width, keys, params.k_norm, segments)
         if mixer.query_factor != 1:
             ops.scale(qkv, mixer.query_factor, query_width)
-        out = ops.attend(qkv, layer.place, metadata, params.sinks, segments)
+        out = ops.attend(qkv, layer.place, batch.metadata[layer.group], params.sinks, segments)
         if mixer.gated:
             ops.modulate(out, gates, "sigmoid")
         return out

@@ -22,7 +22,7 @@ Segments = Any
 Metadata = Any  # a step's AttentionMetadata or StateMetadata, for one cache group
 Queue = Any  # the rows that go to one expert, and its weight in each
 
-Gating = Literal["silu", "sigmoid"]
+Gating = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 class KvCache(Protocol):
@@ -100,6 +100,7 @@ class Ops(Sampler, Protocol):
     ) -> Rows:
         """Apply RoPE, store the keys and values, and attend causally. `qkv` is used up.
 
+        Rows of queries alone attend to what an earlier layer stored there in this pass.
         `sinks` has a score for each head, and needs `segments`. Here and below, `layer`
         counts the layers of the metadata's cache group.
         """
@@ -139,6 +140,15 @@ class Ops(Sampler, Protocol):
 
     def scale(self, x: Rows, factor: float, columns: int | None = None, /) -> None:
         """Multiply the rows in place, or only their first columns."""
+
+    def columns(self, x: Rows, spans: list[tuple[int, int]], /) -> Rows:
+        """These spans of columns side by side. Each is a start and a count."""
+
+    def scale_by(self, x: Rows, factor: Norm, segments: Segments, /) -> None:
+        """Multiply the rows in place by a vector of one weight."""
+
+    def cap(self, x: Rows, limit: float, /) -> None:
+        """In place, `limit` tanh(x / `limit`)."""
 
     def route(
         self, scores: Rows, per_row: int, normalises: bool, factor: float, /

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import triton.language as tl  # type: ignore[import-untyped]
 from torch import Tensor
+from torch.nn import functional
 
 from sublet.allocator.cache.layout import blocks_for, first_block
 from sublet.engine.cache import CacheGroup, Span
@@ -82,15 +83,18 @@ class AttentionGroup:
         places, tiles, rotations, query_factors, queries, tables, _ = metadata
         heads, kv_heads, size, *_ = self._sizes
         table, slot = divmod(layer, self._group.per_block)
+        stores = qkv.shape[1] != heads * size
+        qkv = qkv if stores else functional.pad(qkv, (0, 2 * kv_heads * size))
         require(qkv.shape == (len(places), (heads + 2 * kv_heads) * size), "qkv does not fit")
         require(0 <= table < len(tables), "no such layer")
         qkv, out = qkv.contiguous(), self._runtime.empty(len(qkv), heads * size)
         if query_factors is not None:
             qkv[:, : heads * size].mul_(query_factors)
         addresses, window = tables[table].addresses(), self._mixer.window or NO_WINDOW
-        kernels.store[-(-len(qkv) // STORED_ROWS), kv_heads](
-            qkv, rotations, places, addresses, len(qkv), slot, *self._sizes, STORED_ROWS
-        )
+        if stores:
+            kernels.store[-(-len(qkv) // STORED_ROWS), kv_heads](
+                qkv, rotations, places, addresses, len(qkv), slot, *self._sizes, STORED_ROWS
+            )
         if sinks is not None:
             sinks = sinks.expand(len(qkv), heads).contiguous()
         tiling = (*self._sizes, self._operand, queries, self._keys)

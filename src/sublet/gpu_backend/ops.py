@@ -22,7 +22,7 @@ from sublet.gpu_backend.weights import Filter, Linear, Norm, Packed, Patches, re
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Patch
-from sublet.models.spec import EMBED, HEAD, Activation, Architecture
+from sublet.models.spec import EMBED, HEAD, TABLES, Activation, Architecture
 
 KEPT_BATCHES = 8  # while streams decode, batch after batch has the same segments
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -63,9 +63,10 @@ class TorchOps:
 
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> Patches:
         loaded = Patches.load(self._runtime, file, patches)
+        looks_up = any(param.endswith(TABLES) for param in patches)
         for layout in loaded.layouts():
             for rounds in (False, True):  # its model's precision is not known here
-                self._products.compile(layout, rounds, looks_up=EMBED in patches)
+                self._products.compile(layout, rounds, looks_up)
         return loaded
 
     def kv_cache(self, architecture: Architecture, blocks: int) -> PagedKvCache:
@@ -161,7 +162,7 @@ class TorchOps:
         return torch.cat([queries.flatten(1), qkv[:, 2 * width :]], dim=1), gates.flatten(1)
 
     def modulate(self, x: Tensor, gates: Tensor, activation: Gating, /) -> None:
-        x *= functional.silu(gates) if activation == "silu" else gates.sigmoid()
+        x *= gates.sigmoid() if activation == "sigmoid" else ACTIVATIONS[activation](gates)
 
     def gate(self, gate_up: Tensor, activation: Activation, /) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -176,6 +177,15 @@ class TorchOps:
 
     def scale(self, x: Tensor, factor: float, columns: int | None = None, /) -> None:
         x[:, :columns].mul_(factor)
+
+    def columns(self, x: Tensor, spans: list[tuple[int, int]], /) -> Tensor:
+        return torch.cat([x.narrow(1, start, count) for start, count in spans], dim=1)
+
+    def scale_by(self, x: Tensor, factor: Norm, segments: Segments, /) -> None:
+        x *= _by_row(factor.weight, factor.name, segments)
+
+    def cap(self, x: Tensor, limit: float, /) -> None:
+        x.div_(limit).tanh_().mul_(limit)
 
     def route(
         self, scores: Tensor, per_row: int, normalises: bool, factor: float, /

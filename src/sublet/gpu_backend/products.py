@@ -17,7 +17,7 @@ from sublet.gpu_backend.kernels import products as kernels
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.segments import Segments
 from sublet.gpu_backend.weights import Linear, Packed, require
-from sublet.models.spec import EMBED, ROUTER
+from sublet.models.spec import ROUTER, TABLES
 
 ALIGNMENT = 16  # of the columns that a job reads, so that they are loaded as vectors
 ALL_ROWS = 1 << 30
@@ -86,7 +86,7 @@ class Products:
         self._rounds = rounds
 
     def load(self, name: str, matrix: Packed, bias: Tensor | None) -> Linear:
-        self.compile(matrix.layout, self._rounds_at(name), looks_up=name == EMBED)
+        self.compile(matrix.layout, self._rounds_at(name), looks_up=name.endswith(TABLES))
         return Linear(name, matrix, bias, self._runtime.send([_job(matrix, (0, ALL_ROWS))]))
 
     def compile(self, layout: str, rounds: bool, looks_up: bool) -> None:

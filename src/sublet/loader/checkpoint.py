@@ -1,5 +1,6 @@
 """Users' safetensors files: shapes from the headers alone, and values one tensor at a time."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,13 @@ from sublet.errors import InvalidInput
 from sublet.loader import files, mxfp4
 from sublet.loader.files import examples, quoted
 from sublet.loader.selection import shard_names
-from sublet.models.tensor_names import INTERLEAVED_SIGN, ExpertTensor, parts, text_prefix
+from sublet.models.tensor_names import (
+    INTERLEAVED_SIGN,
+    LAYER_TABLES_NORM,
+    ExpertTensor,
+    parts,
+    text_prefix,
+)
 
 DTYPES = ("BF16", "F16", "F32")
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
@@ -54,10 +61,12 @@ class Checkpoint:
         saved = [(file, name) for file in map(open_weights, paths) for name in file.keys()]  # noqa: SIM118
         self._files = {name: file for file, name in saved}
         interleaves = any(name.endswith(INTERLEAVED_SIGN) for name in self._files)
+        norms = (file.get_slice(name) for file, name in saved if name.endswith(LAYER_TABLES_NORM))
+        table_columns = next((math.prod(norm.get_shape()) for norm in norms), 0)
         for file, tensor in saved:
             self.prefix = text_prefix(rename(tensor)) or self.prefix
             shape = tuple(file.get_slice(tensor).get_shape())
-            for part in parts(rename(tensor), shape, interleaves):
+            for part in parts(rename(tensor), shape, interleaves, table_columns):
                 self._add(file, tensor, part)
 
     @classmethod
@@ -90,7 +99,7 @@ class Checkpoint:
             )
         return values
 
-    def _widened(self, name: str, expert: int, rows: slice) -> NDArray[Any]:
+    def _widened(self, name: str, expert: int | slice, rows: slice) -> NDArray[Any]:
         blocks, other = self._files[name].get_slice(name), name.removesuffix("blocks") + "scales"
         scales = self._files[other].get_slice(other) if other in self._files else None
         if (

@@ -16,7 +16,7 @@ from sublet.loader.config import read_config
 from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8
 from sublet.loader.packed import FORMAT_VERSION, PackedWriter
 from sublet.loader.weights import Model, Precision
-from sublet.models.spec import EMBED, HEAD, ROUTER, Architecture
+from sublet.models.spec import EMBED, HEAD, ROUTER, Architecture, has_cache
 from sublet.store.artifacts import Artifacts, Progress, Stored
 
 PACKERS = {"auto": pack_exact, "exact": pack_exact, "bf16": pack_bf16, "int8": pack_int8}
@@ -96,7 +96,8 @@ def _check_tensors(checkpoint: Checkpoint, architecture: Architecture) -> None:
         unsaved = [name for name in (HEAD_TENSOR, EMBED_TENSOR) if name not in found]
         for name in unsaved[:1]:
             del expected[name]
-    unused = [name for name in found if name not in expected and not name.endswith(INERT_BUFFERS)]
+    inert = INERT_BUFFERS + _unread_kv(architecture)
+    unused = [name for name in found if name not in expected and not name.endswith(inert)]
     faults = {
         "Missing": [name for name in expected if name not in found],
         "Not part of the model": unused,
@@ -108,6 +109,17 @@ def _check_tensors(checkpoint: Checkpoint, architecture: Architecture) -> None:
     }
     if causes := [f"{fault}: {files.examples(names)}." for fault, names in faults.items() if names]:
         raise InvalidInput(f"The tensors do not match {files.MODEL_CONFIG}. {' '.join(causes)}")
+
+
+def _unread_kv(architecture: Architecture) -> tuple[str, ...]:
+    """Published checkpoints have these even in layers that read another's KV."""
+    names = architecture.names
+    return tuple(
+        f"model.layers.{index}.{module}.weight"
+        for index, layer in enumerate(architecture.layers)
+        if not has_cache(layer.mixer)
+        for module in (names.k, names.v, names.k_norm)
+    )
 
 
 def _settle_tying(checkpoint: Checkpoint, architecture: Architecture) -> Architecture:

@@ -276,7 +276,7 @@ class TwoRopes(Family, kw_only=True):
         return self._read_nested(key, given, self.rope_theta)
 
     def rope_of(self, kind: str) -> dict[str, Any]:
-        parameters = self.rope_parameters or {}
+        parameters = self.rope_parameters or self.default_rope
         if not all(
             key in ("full_attention", "sliding_attention") and isinstance(value, dict | None)
             for key, value in parameters.items()

@@ -19,21 +19,25 @@ ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
+    "proportional": (),
     "yarn": ("factor", ORIGINAL),
     "longrope": ("factor", "short_factor", ORIGINAL),
 }
 OPTIONAL_KEYS = {
     "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "longrope": ("attention_factor",),
+    "proportional": ("factor", "partial_rotary_factor"),
 }
 # One that belongs to another type is ignored, as in transformers. For long_factor see `positions`.
-KNOWN_KEYS = {"long_factor"}.union(*ROPE_KEYS.values(), *OPTIONAL_KEYS.values())
+KNOWN_KEYS = {"long_factor"}.union(*ROPE_KEYS.values(), OPTIONAL_KEYS["yarn"])
 IMAGE_AXES = ("mrope_section", "mrope_interleaved")  # text has one position on all of them
 
 
 class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     rope_theta: Annotated[float, Meta(ge=1, le=1e15)]
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     factor: Factor = 1.0
     low_freq_factor: Factor = 1.0
     high_freq_factor: Factor = 4.0
@@ -58,6 +62,8 @@ class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     def columns(self, head_size: int) -> int:
         """Those that turn, which are a head's first."""
+        if self.rope_type == "proportional":  # its share is of the frequencies: the rest are 0
+            return head_size
         return int(head_size * self.partial_rotary_factor)
 
     def positions(self, stated: int) -> int:
@@ -107,6 +113,8 @@ def rotation(rope: Rope | None, head_size: int) -> Rotation:
     plain = rope.rope_theta ** -(np.arange(0, columns, 2) / columns)
     kept = _kept(rope, plain, columns)
     scaled = plain * (kept + (1 - kept) / np.array(rope.short_factor or rope.factor))
+    if rope.rope_type == "proportional":
+        scaled[int(rope.partial_rotary_factor * columns // 2) :] = 0
     frequencies = tuple(scaled.astype(np.float32).tolist())
     period = math.ceil(rope.original_max_position_embeddings)
     return Rotation(frequencies, rope.gain, rope.llama_4_scaling_beta, period)

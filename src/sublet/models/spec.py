@@ -18,8 +18,16 @@ from sublet import limits
 from sublet.models.rope import Rope
 
 EMBED, FINAL_NORM, HEAD = "embed", "norm", "head"
-ROUTER = "router"
-PLAIN_VECTORS = ("delta_rate", "delta_step", "delta_norm", "sinks")  # which get no norm_offset
+ROUTER, LAYER_EMBED = "router", "layer_embed"
+LAYER_INPUTS, LAYER_INPUTS_NORM = "layer_inputs", "layer_inputs_norm"
+TABLES = (EMBED, LAYER_EMBED)  # how the params end whose rows are looked up by token
+PLAIN_VECTORS = (
+    "delta_rate",
+    "delta_step",
+    "delta_norm",
+    "sinks",
+    "factor",
+)  # which get no norm_offset
 MAX_CONV_TAPS = 64  # LIMIT: tokens that a short convolution spans (`conv_L_cache`)
 
 Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
@@ -103,6 +111,10 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
     norms_span_heads: bool = False  # all queries are normalised as one, and so are all keys
     gated: bool = False  # each query is followed by the logits of a gate on its head's output
     sinks: bool = False  # each head has a learned score that takes a share of its softmax
+    v_norm: bool = False  # with no weights
+    keys_are_values: bool = False  # one projection gives both, before their norms
+    # It has only queries, and reads the KV of the last layer before it that is otherwise the same.
+    shares_kv: bool = False
 
     @property
     def cache(self) -> Paged | Windowed:
@@ -116,6 +128,10 @@ class Attention(Spec, frozen=True, kw_only=True, tag="attention"):
             for name, param, width in ((names.q_norm, "q_norm", q), (names.k_norm, "k_norm", kv))
         }
         rows = {names.q: 2 * q if self.gated else q, names.k: kv, names.v: kv}
+        if self.shares_kv or self.keys_are_values:
+            del rows[names.v]
+        if self.shares_kv:
+            del rows[names.k], head_norms[names.k_norm]
         return {
             **_stacked("qkv", rows, hidden, self.qkv_bias, names.qkv),
             **(head_norms if self.qk_norm else {}),
@@ -227,6 +243,11 @@ class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
 Mixer = Attention | ShortConv | DeltaRule
 
 
+def has_cache(mixer: Mixer) -> bool:
+    """Of its own."""
+    return not (isinstance(mixer, Attention) and mixer.shares_kv)
+
+
 class Layer(Spec, frozen=True):
     """Two blocks, each of which adds to the hidden state what it makes of that state's norm."""
 
@@ -234,6 +255,10 @@ class Layer(Spec, frozen=True):
     mlp: Mlp | Experts
     output_norms: bool = False  # what each block adds is normalised too
     input_norms: bool = True  # without them, a block reads the hidden state as it is
+    # Gemma 4's, by its names. A third block gates an input of the layer's own, which is made from
+    # the token alone, and a learned factor ends the layer.
+    input_size: Width | None = None
+    has_factor: bool = False
 
     def modules(self, hidden: int, names: Names, routed: bool = True) -> dict[str, Module]:
         def norm(name: str, param: str, exists: bool) -> dict[str, Module]:
@@ -247,7 +272,18 @@ class Layer(Spec, frozen=True):
             | (self.mlp.shared_modules(hidden) if isinstance(self.mlp, Experts) else {})
             | (self.mlp.modules(hidden, names) if routed or isinstance(self.mlp, Mlp) else {})
             | norm(names.mlp_output_norm, "mlp_output_norm", self.output_norms)
+            | self._input_modules(hidden)
+            | ({"layer_scalar": Module("factor", 0, (1,))} if self.has_factor else {})
         )
+
+    def _input_modules(self, hidden: int) -> dict[str, Module]:
+        if not self.input_size:
+            return {}
+        return {
+            "per_layer_input_gate": Module("input_gate", 0, (self.input_size, hidden)),
+            "per_layer_projection": Module("input_out", 0, (hidden, self.input_size)),
+            "post_per_layer_input_norm": Module("input_norm", 0, (hidden,)),
+        }
 
     def active_parameters(self, hidden: int) -> int:
         """The matrix weights that one token is multiplied by."""
@@ -284,6 +320,11 @@ class Architecture(Spec, frozen=True, kw_only=True, tag="layers"):
     norm_offset: float = 0.0  # added to every norm's weights
     multipliers: Multipliers = Multipliers()
     names: Names = Names()
+    logit_cap: float | None = None  # a logit becomes cap tanh(logit / cap)
+
+    @property
+    def layer_input_size(self) -> int | None:
+        return self.layers[0].input_size
 
     @property
     def experts(self) -> list[Experts]:
@@ -307,11 +348,19 @@ class Architecture(Spec, frozen=True, kw_only=True, tag="layers"):
     def modules(self, routed: bool = True) -> dict[str, Module]:
         """Every module by its name in a Checkpoint, in order. A tied head is listed too.
 
-        Without `routed`, routers and experts are left out.
+        Without `routed`, those that adapters do not name are left out: routers, experts, and the
+        layers' own embeddings.
         """
         table = (self.vocab_size, self.hidden_size)
         modules = {"model.embed_tokens": Module(EMBED, 0, table)}
+        if size := self.layer_input_size:
+            projection = (len(self.layers) * size, self.hidden_size)
+            modules["model.per_layer_model_projection"] = Module(LAYER_INPUTS, 0, projection)
+            modules["model.per_layer_projection_norm"] = Module(LAYER_INPUTS_NORM, 0, (size,))
         for index, layer in enumerate(self.layers):
+            if size and routed:
+                own = Module(f"{index}.{LAYER_EMBED}", 0, (self.vocab_size, size))
+                modules[f"model.layers.{index}.{LAYER_EMBED}"] = own
             for name, module in layer.modules(self.hidden_size, self.names, routed).items():
                 modules[f"model.layers.{index}.{name}"] = _within(index, module)
         modules[self.names.final_norm] = Module(FINAL_NORM, 0, (self.hidden_size,))

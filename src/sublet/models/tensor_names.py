@@ -10,9 +10,19 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-UNSERVED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
+from sublet.models.spec import LAYER_EMBED
+
+UNSERVED = re.compile(
+    r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|visual|mtp)\."
+)
 WRAPPED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
-BARE = (".A_log", ".dt_bias", ".sinks")  # parameters of no module, seen as the weights of one
+# Parameters of no module, which are seen as the weights of one.
+BARE = (".A_log", ".dt_bias", ".sinks", ".layer_scalar")
+# Gemma 4's embeddings for each layer lie side by side, each as wide as this norm.
+LAYER_TABLES, LAYER_TABLES_NORM = (
+    "model.embed_tokens_per_layer.weight",
+    ".per_layer_projection_norm.weight",
+)
 BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -33,7 +43,7 @@ INTERLEAVED_AXES = {"": 3, "_bias": 2, "_blocks": 4, "_scales": 3}
 class ExpertTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    place: tuple[int, slice] | None = None  # in the saved tensor, unless it is all of it
+    place: tuple[int | slice, slice] | None = None  # in the saved tensor, unless it is all of it
     form: Literal["plain", "transposed", "mxfp4"] = "plain"  # of that expert's part
 
 
@@ -42,7 +52,9 @@ def text_prefix(tensor: str) -> str | None:
     return match[1] if (match := WRAPPED.match(tensor)) else None
 
 
-def parts(tensor: str, shape: tuple[int, ...], interleaves: bool = False) -> Iterator[ExpertTensor]:
+def parts(
+    tensor: str, shape: tuple[int, ...], interleaves: bool = False, table_columns: int = 0
+) -> Iterator[ExpertTensor]:
     """What a saved tensor holds. One that is not understood keeps its name."""
     if UNSERVED.match(tensor):
         return
@@ -50,7 +62,14 @@ def parts(tensor: str, shape: tuple[int, ...], interleaves: bool = False) -> Ite
     tensor += ".weight" if tensor.endswith(BARE) else ""
     block = BLOCK.fullmatch(tensor)
     mlp, rest = (f"{block[1]}.mlp", block[2]) if block else ("", "")
-    if rest in ROUTERS:
+    if tensor == LAYER_TABLES and table_columns and len(shape) == 2 and shape[1]:
+        for index, start in enumerate(range(0, shape[1], table_columns)):
+            width = min(table_columns, shape[1] - start)
+            place = slice(None), slice(start, start + width)
+            yield ExpertTensor(
+                f"model.layers.{index}.{LAYER_EMBED}.weight", (shape[0], width), place
+            )
+    elif rest in ROUTERS:
         yield ExpertTensor(f"{mlp}.gate.weight", shape)
     elif rest == "router.bias":
         yield ExpertTensor(f"{mlp}.gate.bias", shape)

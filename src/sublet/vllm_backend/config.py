@@ -41,6 +41,11 @@ class MergedConfig:
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
         }
         _check_rope(family)
+        if self.architecture.layer_input_size:
+            raise InvalidInput(
+                "This model has an embedding for each layer (hidden_size_per_layer_input), which "
+                "is not exported to vLLM. Only Sublet's own engine can run it."
+            )
         config |= self._settings | family.keys_for_vllm()
         for key in ("rope_scaling", "rope_parameters"):
             if config.get(key):

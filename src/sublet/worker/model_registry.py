@@ -20,7 +20,7 @@ from sublet.errors import DamagedArtifact, SubletError
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Variant
-from sublet.models.spec import EMBED, HEAD
+from sublet.models.spec import HEAD, TABLES
 from sublet.protocol.requests import Target
 from sublet.store.artifacts import Store
 from sublet.text.detokenizer import Vocabulary
@@ -241,7 +241,8 @@ def _digests(item: Item) -> list[str]:
 
 def _multiplies(variant: Variant) -> int:
     """For one row of a prompt, which needs no logits."""
-    patches = (patch for param, patch in variant.patches.items() if param not in (EMBED, HEAD))
+    skipped = (*TABLES, HEAD)
+    patches = (patch for param, patch in variant.patches.items() if not param.endswith(skipped))
     matrices = (
         m for patch in patches for term in patch.terms for m in (term.matrix, term.down) if m
     )

@@ -60,7 +60,8 @@ KvHead AttentionMetadata::head(const Sequence& sequence, Size layer, Size kv_hea
 Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata, const Norm* sinks,
                     const Segments* segments) {
   const Size size = metadata.head_size, heads = metadata.heads, kv_heads = metadata.kv_heads, group = heads / kv_heads;
-  require(qkv.count == Size(metadata.owners.size()) && qkv.width == (heads + 2 * kv_heads) * size,
+  const Size stored = qkv.width == heads * size ? 0 : kv_heads;
+  require(qkv.count == Size(metadata.owners.size()) && qkv.width == (heads + 2 * stored) * size,
           "qkv does not match the metadata");
   require(metadata.has(layer), "no such layer");
   require(!sinks || (segments && Size(sinks->weight.size()) == heads), "the sinks do not fit the heads");
@@ -69,12 +70,12 @@ Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata, co
 
   for_rows(qkv.count, [&](Size row, int) {
     const AttentionMetadata::Sequence& sequence = metadata.sequences[metadata.owners[row]];
-    for (Size head = 0; head < heads + kv_heads; head++)
+    for (Size head = 0; head < heads + stored; head++)
       kernels_.rotate(qkv[row] + head * size, metadata.cosines(row), metadata.sines(row), metadata.pairs);
     const Size position = sequence.start + row - sequence.first_row;
     if (const float factor = metadata.query_factor(position); factor != 1)
       std::for_each_n(qkv[row], heads * size, [=](float& value) { value *= factor; });
-    for (Size head = 0; head < kv_heads; head++) {
+    for (Size head = 0; head < stored; head++) {
       const float* key = qkv[row] + (heads + head) * size;
       kernels_.store(metadata.head(sequence, layer, head), position, key, key + kv_heads * size);
     }

@@ -182,6 +182,9 @@ void bind_device(nb::module_& module) {
       .def("gate", &Device::gate)
       .def("select", &Device::select)
       .def("scale", &Device::scale, "x"_a, "factor"_a, "columns"_a = nb::none())
+      .def("columns", &Device::columns)
+      .def("scale_by", &Device::scale_by)
+      .def("cap", &Device::cap)
       .def("route", &Device::route)
       .def("add_expert", &Device::add_expert, "hidden"_a, "x"_a, "queue"_a, "gate_up"_a, "down"_a, "segments"_a,
            "activation"_a = "silu", unlocked)

@@ -70,11 +70,16 @@ void Device::norm_heads(Rows& qkv, Size column, Size count, const Norm& norm, co
   });
 }
 
+decltype(Kernels::gate_silu) Device::gate_of(const std::string& activation) const {
+  if (activation == "silu") return kernels_.gate_silu;
+  if (activation == "gelu_tanh") return kernels_.gate_gelu;
+  if (activation == "sigmoid") return kernels_.gate_sigmoid;
+  require(activation == "clamped", "no such activation");
+  return kernels_.gate_clamped;
+}
+
 Rows Device::gate(const Rows& gate_up, const std::string& activation) {
-  require(activation == "silu" || activation == "gelu_tanh" || activation == "clamped", "no such activation");
-  const auto gate = activation == "silu"      ? kernels_.gate_silu
-                    : activation == "clamped" ? kernels_.gate_clamped
-                                              : kernels_.gate_gelu;
+  const auto gate = gate_of(activation);
   require(gate_up.width % 2 == 0, "the gate needs two equal halves");
   const Turn turn(*this);
   Rows out(gate_up.count, gate_up.width / 2);
@@ -98,8 +103,7 @@ std::pair<Rows, Rows> Device::split_gates(const Rows& qkv, Size heads, Size size
 }
 
 void Device::modulate(Rows& x, const Rows& gates, const std::string& activation) {
-  require(activation == "silu" || activation == "sigmoid", "no such activation");
-  const auto gate = activation == "silu" ? kernels_.gate_silu : kernels_.gate_sigmoid;
+  const auto gate = gate_of(activation);
   require(gates.count == x.count && (gates.width == x.width || gates.width == 1), "the gates do not fit the rows");
   const Turn turn(*this);
   for_rows(x.count, [&](Size row, int) {
@@ -124,6 +128,35 @@ void Device::scale(Rows& x, float factor, std::optional<Size> columns) {
   require(count >= 0 && count <= x.width, "the columns lie outside the rows");
   const Turn turn(*this);
   for_rows(x.count, [&](Size row, int) { std::for_each_n(x[row], count, [=](float& value) { value *= factor; }); });
+}
+
+Rows Device::columns(const Rows& x, const std::vector<std::pair<Size, Size>>& spans) {
+  Size width = 0;
+  for (const auto& [start, count] : spans) {
+    require(start >= 0 && count >= 0 && count <= x.width - start, "the columns lie outside the rows");
+    width += count;
+  }
+  const Turn turn(*this);
+  Rows out(x.count, width);
+  for_rows(x.count, [&](Size row, int) {
+    float* end = out[row];
+    for (const auto& [start, count] : spans) end = std::copy_n(x[row] + start, count, end);
+  });
+  return out;
+}
+
+void Device::scale_by(Rows& x, const Norm& factor, const Segments& segments) {
+  require(factor.weight.size() == 1, "a factor is one number");
+  const auto factors = norm_weights(factor, segments, x.count);
+  const Turn turn(*this);
+  for_rows(x.count, [&](Size row, int) {
+    std::for_each_n(x[row], x.width, [own = *factors[row]](float& value) { value *= own; });
+  });
+}
+
+void Device::cap(Rows& x, float limit) {
+  const Turn turn(*this);
+  for_rows(x.count, [&](Size row, int) { kernels_.cap(x[row], limit, x.width); });
 }
 
 std::vector<Size> Device::sample(const std::vector<SamplingMetadata>& rows) {

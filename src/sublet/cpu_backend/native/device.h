@@ -45,6 +45,9 @@ class Device {
   Rows gate(const Rows& gate_up, const std::string& activation);
   Rows select(const Rows& x, const std::vector<Size>& rows);
   void scale(Rows& x, float factor, std::optional<Size> columns);
+  Rows columns(const Rows& x, const std::vector<std::pair<Size, Size>>& spans);
+  void scale_by(Rows& x, const Norm& factor, const Segments&);
+  void cap(Rows& x, float limit);
 
   // The experts that any row chose, in rising order, with their queues.
   std::vector<std::pair<Size, Queue>> route(const Rows& scores, Size per_row, bool normalises, float factor);
@@ -66,6 +69,7 @@ class Device {
     std::lock_guard<std::mutex> lock;
   };
 
+  decltype(Kernels::gate_silu) gate_of(const std::string& activation) const;
   float* scratch(int thread) const { return (*scratch_[thread])[0]; }
   // Meanwhile, the `wanted` bytes are fetched.
   void multiply(const std::vector<Product>&, const std::vector<Bytes>& wanted = {});

@@ -113,6 +113,7 @@ struct Kernels {
   void (*gate_gelu)(const float* gate, const float* up, Size count, float* out);
   void (*gate_clamped)(const float* gate, const float* up, Size count, float* out);
   void (*gate_sigmoid)(const float* gate, const float* up, Size count, float* out);
+  void (*cap)(float* x, float limit, Size count);
   void (*modulate)(float* x, const float* factors, Size count);
   // The filter has a row for each of the inputs, then the bias.
   void (*convolve)(const float* const* inputs, const float* filter, Size stride, Size taps, Size count, float* out);

@@ -11,7 +11,7 @@ from sublet.cpu_backend.openvino.ops import OpenVinoOps
 from sublet.cpu_backend.ops import NativeOps
 from sublet.loader.packed import MatrixRef, PackedFile
 from sublet.loader.weights import Model, Variant
-from sublet.models.spec import EMBED, ROUTER
+from sublet.models.spec import ROUTER, TABLES
 
 
 class OpenVinoDevice(CpuDevice):
@@ -63,7 +63,5 @@ class OpenVinoDevice(CpuDevice):
 def multiplied(model: Model) -> dict[str, MatrixRef]:
     """The embedding is only looked up, and a router's rounding would choose other experts."""
     return {
-        name: ref
-        for name, ref in model.matrices.items()
-        if name != EMBED and not name.endswith(ROUTER)
+        name: ref for name, ref in model.matrices.items() if not name.endswith((*TABLES, ROUTER))
     }

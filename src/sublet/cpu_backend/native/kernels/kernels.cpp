@@ -32,9 +32,9 @@ float sum(const float* values, Size count) {
 }
 
 constexpr Kernels table(const char* name, decltype(Kernels::round) round) {
-  return {name,       multiply,   add_row,      quantize,     round,    kGroupBytes, add,        normalize,
-          gate<silu>, gate<gelu>, gate_clamped, gate_sigmoid, modulate, convolve,    delta_rule, rotate,
-          store_kv,   attend,     sample,       log_sum_exp,  burn,     sum};
+  return {name,       multiply,   add_row,      quantize,     round,       kGroupBytes, add,      normalize,
+          gate<silu>, gate<gelu>, gate_clamped, gate_sigmoid, cap,         modulate,    convolve, delta_rule,
+          rotate,     store_kv,   attend,       sample,       log_sum_exp, burn,        sum};
 }
 
 extern const Kernels kernels = table(NAME(SUBLET_ISA), nullptr);

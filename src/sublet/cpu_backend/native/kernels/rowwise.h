@@ -45,6 +45,11 @@ void gate_sigmoid(const float* gate, const float* up, Size count, float* out) {
     store_some(out + at, count - at, load_some(up + at, count - at) / (1 + exp(-load_some(gate + at, count - at))));
 }
 
+void cap(float* x, float limit, Size count) {
+  for (Size at = 0; at < count; at += kLanes)
+    store_some(x + at, count - at, limit * (2 / (1 + exp(load_some(x + at, count - at) * (-2 / limit))) - 1));
+}
+
 void modulate(float* x, const float* factors, Size count) {
   for (Size at = 0; at < count; at++) x[at] *= factors[at];
 }
