@@ -99,6 +99,7 @@ MAX_LAYERS = 512
 MAX_LAYER_WIDTH = 1 << 18
 MAX_EXPERTS = 1 << 16  # in all layers together
 MAX_HEAD_SIZE = 512
+MAX_CONV_TAPS = 64
 MAX_POSITIONS = 1 << 24
 MAX_FIELD_BYTES = 1024  # a form field, an idempotency key or a credit's id
 MAX_WAITING_BUILDS = 1024  # of one tenant

@@ -89,6 +89,11 @@ def plan_changes(
     if architecture.tied_head:
         _tie(changes, frozen, targets)
     vocab_size = _vocab_size(changes, shapes, architecture)
+    if architecture.layer_input_size and vocab_size > architecture.vocab_size:
+        raise InvalidInput(
+            "An adapter cannot add tokens to a backbone that has an embedding for each layer. "
+            "Merge it, and deploy the whole model."
+        )
     for name in TABLES:
         table = changes[name]
         table.module = table.module._replace(shape=(vocab_size, architecture.hidden_size))

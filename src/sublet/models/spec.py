@@ -28,13 +28,12 @@ PLAIN_VECTORS = (
     "sinks",
     "factor",
 )  # which get no norm_offset
-MAX_CONV_TAPS = 64  # LIMIT: tokens that a short convolution spans (`conv_L_cache`)
 
 Width = Annotated[int, Meta(ge=1, le=limits.MAX_LAYER_WIDTH)]
 Positions = Annotated[int, Meta(ge=1, le=limits.MAX_POSITIONS)]
 VocabSize = Annotated[int, Meta(ge=1, le=limits.MAX_VOCAB_SIZE)]
 HeadSize = Annotated[int, Meta(ge=1, le=limits.MAX_HEAD_SIZE)]
-Taps = Annotated[int, Meta(ge=2, le=MAX_CONV_TAPS)]
+Taps = Annotated[int, Meta(ge=2, le=limits.MAX_CONV_TAPS)]
 # "clamped" is gate sigmoid(1.702 gate) (up + 1), with the gate at most 7 and `up` within 7 of 0.
 Activation = Literal["silu", "gelu_tanh", "clamped"]
 
