@@ -1,5 +1,6 @@
 """Full fine-tunes of a checkpoint, and what a stored delta makes of its backbone."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -57,6 +58,11 @@ def decompressed_model(folder, backbone, variant):
         return variant.array(change) + (backbone.array(own) if field == "bias" else 0)
 
     for name, (param, start, shape, has_bias) in model.architecture.modules().items():
+        if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)", name):  # a part of a stack
+            stack = "down_proj" if expert[3] == "down_proj" else "gate_up_proj"
+            rows, stacked = slice(start, start + shape[0]), rebuilt.get_submodule(expert[1])
+            getattr(stacked, stack).data[int(expert[2]), rows] = torch.tensor(matrix(param)[rows])
+            continue
         module = rebuilt.get_submodule(name)
         rows = slice(start, start + len(module.weight))
         weights = matrix(param) if len(shape) == 2 else vector(param, model.vectors[param], "scale")

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from sublet.deltas import budget, finetune, prompts
 from sublet.deltas.lora import pack_adapter
 from sublet.deltas.presets import CompressionReport, Preset
-from sublet.deltas.samples import Sampler, Samples
+from sublet.deltas.samples import Sample, Sampler, Samples
+from sublet.deltas.sweep import Sweep
 from sublet.errors import InvalidInput
 from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
@@ -42,6 +43,7 @@ CASES = {
     "banded and shrunk": ("banded", {"vocab_size": SHRUNK}),
     "int8": ("int8", {}),
     "multipliers": ("granite", {}),
+    "experts": ("experts", {}),
 }
 
 
@@ -302,9 +304,22 @@ def test_a_model_that_is_no_fine_tune_is_refused(bench, tmp_path, changes, cause
         bench.compress(folder)
 
 
-def test_a_mixture_of_experts_is_refused(benches):
-    with pytest.raises(InvalidInput, match=r"mixture of experts.*--compression none"):
-        benches["experts"].compress(benches["experts"].folder)
+def test_experts_are_coded_whether_or_not_calibration_reaches_them(benches, tmp_path, monkeypatch):
+    bench = benches["experts"]
+    folder = finetunes.perturbed(tmp_path / "tuned", bench.folder)
+    # One token chooses two of each layer's five experts.
+    run, one_token = Sweep.run, [Sample([7], 1)]
+    monkeypatch.setattr(Sweep, "run", lambda sweep, _, progress: run(sweep, one_token, progress))
+
+    delta = bench.compress(folder, "quality", max_kl=1)
+
+    assert ("compressing", 1.0) in delta.stages
+    rebuilt = finetunes.decompressed_model(folder, bench.open(bench.digest), delta.file)
+    states = rebuilt, models.reference_model(folder), models.reference_model(bench.folder)
+    ours, tuned, bare = (model.state_dict() for model in states)
+    for name in filter(lambda name: ".mlp." in name, tuned):
+        left, change = ((one[name] - tuned[name]).flatten(1).norm(dim=1) for one in (ours, bare))
+        assert (left <= (0.15 if ".experts." in name else 0) * change).all(), name
 
 
 def test_weights_that_overflow_are_refused(bench, tuned):

@@ -1,13 +1,22 @@
-"""A mixture of experts and an adapter for it, through a real server."""
+"""A mixture of experts, an adapter and a full fine-tune of it, through a real server."""
 
 import numpy as np
 
-from testbed import models
+from testbed import finetunes, models
 
 TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 40).tolist()
 
 
-def test_a_mixture_and_its_adapter_answer_as_in_transformers(server, tmp_path):
+def errors(tenant, name, folder, adapter=None):
+    reply = tenant.openai.completions.create(
+        model=name, prompt=TOKENS, max_tokens=1, temperature=0, echo=True, logprobs=0
+    )
+    table = models.reference_logprobs(folder, TOKENS, adapter)
+    expected = [*table[range(len(TOKENS) - 1), TOKENS[1:]], table[-1].max()]
+    return np.abs(np.subtract(reply.choices[0].logprobs.token_logprobs[1:], expected))
+
+
+def test_a_mixture_and_its_variants_answer_as_in_transformers(server, tmp_path):
     backbone = models.tiny_model(tmp_path / "model", "granitemoe", tied=True)
     targets = {
         "target_modules": ["q_proj", "o_proj"],
@@ -19,13 +28,12 @@ def test_a_mixture_and_its_adapter_answer_as_in_transformers(server, tmp_path):
     try:
         tenant.deploy(adapter, "tuned", backbone="experts")
         for name, lora in (("experts", None), ("tuned", adapter)):
-            reply = tenant.openai.completions.create(
-                model=name, prompt=TOKENS, max_tokens=1, temperature=0, echo=True, logprobs=0
-            )
-            table = models.reference_logprobs(backbone, TOKENS, lora)
-            expected = [*table[range(len(TOKENS) - 1), TOKENS[1:]], table[-1].max()]
-            ours = reply.choices[0].logprobs.token_logprobs[1:]
-            np.testing.assert_allclose(ours, expected, atol=0.02)
+            assert errors(tenant, name, backbone, lora).max() < 0.02
+        whole = finetunes.perturbed(tmp_path / "whole", backbone)
+        tenant.deploy(whole, "delta", backbone="experts", compression="quality")
+        ours, bare = (np.median(errors(tenant, name, whole)) for name in ("delta", "experts"))
+        assert ours < bare / 5
     finally:
-        tenant.http.delete("/v1/functions/tuned")
+        for name in ("tuned", "delta"):
+            tenant.http.delete(f"/v1/functions/{name}")
         server.admin.call("DELETE", "/admin/backbones/experts")

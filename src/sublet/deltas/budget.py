@@ -70,8 +70,9 @@ def measure_harms(
     """The KL divergence, for each weight, that noise in proportion to the delta causes."""
     groups = defaultdict(list)
     for piece in pieces:
-        layer, _, kind = piece.param.rpartition(".")
-        groups[kind, piece.start, int(layer or 0) * DEPTHS // len(pair.shape.layers)].append(piece)
+        *place, kind = piece.param.split(".")  # a layer, and perhaps an expert
+        depth = int(place[0]) * DEPTHS // len(pair.shape.layers) if place else 0
+        groups[kind, piece.start, depth].append(piece)
     probes = [
         Sample(tokens[: prompt + PROBE_ANSWER_TOKENS], prompt)
         for tokens, prompt in samples[:PROBE_SAMPLES]

@@ -10,7 +10,7 @@ from sublet.loader.matrix import Floats
 from sublet.loader.models import EMBED_TENSOR, HEAD_TENSOR
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
-from sublet.models.spec import HEAD, TABLES, Module
+from sublet.models.spec import HEAD, ROUTER, TABLES, Module
 
 EXACT_SHARE = 1 / 16  # if no more of a matrix's rows changed, keeping them is as small as any code
 # Tokenizers number tokens from common to rare, and often put control tokens last. So a table is
@@ -77,7 +77,9 @@ class Pair:
             backbone = self.backbone.matrix(self._backbone.matrices[param])
             runs = Rows(module, backbone, checkpoint.read(tensor), {}).changed_runs()
             shared = min(count, backbone.rows)  # the rest are added tokens
-            if sum(len(range(shared)[run]) for run in runs) > EXACT_SHARE * shared:
+            changed = sum(len(range(shared)[run]) for run in runs)
+            # A router's rounding would choose other experts.
+            if changed > EXACT_SHARE * shared and not param.endswith(ROUTER):
                 coded += _pieces(module, shared)
                 runs = [slice(shared, count)] if count > shared else []
             exact += [

@@ -45,8 +45,6 @@ def misfits(folder: Path, backbone_digest: str, artifacts: Artifacts) -> list[st
     """Why this is no fine-tune of the backbone, from its config and a few of its weights."""
     backbone = PackedFile.open(artifacts.path(backbone_digest))
     ours, theirs = backbone.index(Model).architecture, read_architecture(folder)
-    if ours.experts and theirs.experts:
-        return ["a mixture of experts cannot be compressed yet, so use --compression none"]
     if causes := differences(theirs, ours):
         return causes
     distance = _distance(Checkpoint.of_model(folder), backbone)
@@ -69,12 +67,14 @@ def needed_memory_bytes(folder: Path) -> int:
     layout = cache_layout(shape)
     sample_blocks = layout.blocks_for(samples.SAMPLE_TOKENS) + 2 * layout.state_blocks
     sample_kv = sample_blocks * block_bytes(shape)
+    # For each token: copies of an expert's input, and the router's scores with their order.
+    routing = max((2 * hidden + 4 * experts.count for experts in shape.experts), default=0)
     stages = (
         4 * 3 * hidden * max(shape.vocab_size, 2 * widest),  # copies of the largest tensor
         samples.BATCH_SAMPLES * sample_kv,
         4 * 6 * samples.SAMPLE_TOKENS * shape.vocab_size + 2 * sample_kv,  # logits, compared
         # Activations, the moments with their factor in float64, and copies of a piece.
-        4 * (tokens * (3 * widest + 2 * mixed + 5 * hidden) + 10 * widest**2 + 6 * piece),
+        4 * (tokens * (3 * widest + 2 * mixed + 5 * hidden + routing) + 10 * widest**2 + 6 * piece),
     )
     return FIXED_MEMORY_BYTES + max(stages)
 

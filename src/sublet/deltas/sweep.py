@@ -5,7 +5,10 @@ patched in, so every param is calibrated on the inputs that it will really get: 
 compressed layers before it.
 """
 
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -24,7 +27,7 @@ from sublet.errors import InvalidInput
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_exact
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term
-from sublet.models.spec import EMBED, HEAD, LAYER_EMBED, Architecture, has_cache
+from sublet.models.spec import EMBED, HEAD, LAYER_EMBED, Architecture, Experts, has_cache
 from sublet.store.artifacts import Progress
 
 DAMPING = 0.02  # of the inputs' typical strength
@@ -32,8 +35,9 @@ TABLE_DAMPING = 0.3  # a tied head's errors are also the embedding's, where all 
 TABLE_SAMPLE_STEP = 3  # the head has few inputs, so a third of the text shows them
 ROUNDING = 1e-4  # more than float32 sums are wrong by, so the moments stay positive definite
 CHUNK_TOKENS = 1024
+OVERFLOW = "The fine-tune's weights are so large that they overflow."
 
-Watch = Callable[[str, Floats], _native.Variant | None]  # given a param's inputs, it may patch it
+Watch = Callable[[str, Floats, _native.Variant], None]  # given a param's inputs, it may patch it
 
 
 class WatchedOps(NativeOps):
@@ -44,6 +48,7 @@ class WatchedOps(NativeOps):
         super().__init__()
         self._watch = watch
         self._names: dict[_native.Linear, str] = {}
+        self._routed: dict[_native.Queue, list[int]] = {}  # a queue does not show its rows
 
     def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> _native.Linear:
         layer = super().load_linear(name, matrix, bias)
@@ -67,9 +72,44 @@ class WatchedOps(NativeOps):
     def linear(
         self, x: _native.Rows, layer: _native.Linear, segments: _native.Segments, /
     ) -> _native.Rows:
-        name, inputs = self._names[layer], x.numpy()
-        patched = self.segments([(len(inputs), self._watch(name, inputs))])
-        return x if name == HEAD else super().linear(x, layer, patched)
+        patched = self._show(x, layer, _native.Variant())
+        return x if self._names[layer] == HEAD else super().linear(x, layer, patched)
+
+    def route(
+        self, scores: _native.Rows, per_row: int, normalises: bool, factor: float, /
+    ) -> list[tuple[int, _native.Queue]]:
+        if not np.isfinite(scores.numpy()).all():
+            raise InvalidInput(OVERFLOW)
+        queues = super().route(scores, per_row, normalises, factor)
+        least = np.sort(scores.numpy(), axis=1)[:, -per_row]
+        self._routed = {
+            queue: np.flatnonzero(scores.numpy()[:, expert] >= least).tolist()
+            for expert, queue in queues
+        }
+        return queues
+
+    def add_expert(
+        self,
+        hidden: _native.Rows,
+        x: _native.Rows,
+        queue: _native.Queue,
+        gate_up: _native.Linear,
+        down: _native.Linear,
+        segments: _native.Segments,
+        activation: str = "silu",
+        /,
+    ) -> None:
+        variant, inputs = _native.Variant(), self.select(x, self._routed[queue])
+        patched = self._show(inputs, gate_up, variant)
+        self._show(self.gate(super().linear(inputs, gate_up, patched), activation), down, variant)
+        patched = self.segments([(len(x.numpy()), variant)])
+        super().add_expert(hidden, x, queue, gate_up, down, patched, activation)
+
+    def _show(
+        self, x: _native.Rows, layer: _native.Linear, variant: _native.Variant
+    ) -> _native.Segments:
+        self._watch(self._names[layer], x.numpy(), variant)
+        return self.segments([(len(x.numpy()), variant)])
 
 
 class Sweep:
@@ -80,7 +120,9 @@ class Sweep:
         exact: list[Piece],
         writer: PackedWriter,
     ) -> None:
-        self._pair, self._formats, self._exact, self._writer = pair, formats, exact, writer
+        self._pair, self._formats, self._writer = pair, formats, writer
+        self._coded, self._exact = _by_param(formats), _by_param(exact)
+        self._seen: set[str] = set()
         self._sparse = any(format.startswith("sparse") for format in formats.values())
         self._ops = NativeOps()
         self._patches: dict[str, Patch] = {}
@@ -96,22 +138,37 @@ class Sweep:
         size = self._pair.shape.layer_input_size or 0
         for index in range(len(self._pair.shape.layers) if size else 0):
             param = f"{index}.{LAYER_EMBED}"
-            self._write(param, self._code(param, lambda: np.eye(size, dtype=np.float32)), variant)
+            self._write(param, self._code(param, partial(_unknown_moments, size)), variant)
         variants = {"delta": LoadedVariant(variant, self._pair.shape.vocab_size)}
-        for block, _ in enumerate(_start(self._patch, self._pair.backbone, samples, variants), 1):
-            progress(block / (2 * len(self._pair.shape.layers)))
+        shape, stops = self._pair.shape, _start(self._patch, self._pair.backbone, samples, variants)
+        total = 2 * len(shape.layers) + sum(experts.count - 1 for experts in shape.experts)
+        for done, _ in enumerate(itertools.chain(stops, self._patch_idle_experts()), 1):
+            progress(done / total)
         if self._pair.tied and EMBED in self._patches:
             self._patches[HEAD] = self._patches[EMBED]
         return self._patches
 
-    def _patch(self, param: str, x: Floats) -> _native.Variant:
-        variant = _native.Variant()
+    def _patch_idle_experts(self) -> Iterator[None]:
+        """Nothing is known of the inputs of those that no token chose, so all count alike."""
+        shape = self._pair.shape
+        for index, layer in enumerate(shape.layers):
+            if not isinstance(experts := layer.mlp, Experts):
+                continue
+            for expert in (f"{index}.{number}" for number in range(experts.count)):
+                if f"{expert}.down" in self._seen:
+                    continue
+                for kind, width in (("gate_up", shape.hidden_size), ("down", experts.size)):
+                    param, moments = f"{expert}.{kind}", partial(_unknown_moments, width)
+                    self._write(param, self._code(param, moments), _native.Variant())
+                yield
+
+    def _patch(self, param: str, x: Floats, variant: _native.Variant) -> None:
+        self._seen.add(param)
         self._write(param, self._code(param, lambda: self._moments(x, DAMPING)), variant)
-        return variant
 
     def _code(self, param: str, moments: Callable[[], Floats]) -> dict[Piece, Matrix]:
         coded = {}
-        if pieces := [piece for piece in self._formats if piece.param == param]:
+        if pieces := self._coded[param]:
             feedback = Feedback.of(moments(), self._sparse)
             for piece in pieces:
                 backbone, tuned = self._pair.read(piece)
@@ -122,8 +179,7 @@ class Sweep:
         """Store the param's patch, and add it to `variant`."""
         matrices = [(piece.start, matrix, False) for piece, matrix in coded.items()] + [
             (piece.start, pack_exact(narrowed(self._pair.read(piece)[1])), True)
-            for piece in self._exact
-            if piece.param == param
+            for piece in self._exact[param]
         ]
         bias = self._pair.bias_change(param)
         if matrices or bias is not None:
@@ -139,7 +195,7 @@ class Sweep:
         """A tied embedding is calibrated as the head, on the fine-tune's own last hidden states."""
         moments = np.eye(self._pair.shape.hidden_size, dtype=np.float32)
 
-        def watch(param: str, x: Floats) -> None:
+        def watch(param: str, x: Floats, _: _native.Variant) -> None:
             if param == HEAD:
                 moments[:] = self._moments(x, TABLE_DAMPING)
 
@@ -157,7 +213,7 @@ class Sweep:
             layer = self._ops.load_linear("", pack_exact(columns), None)
             moments += self._ops.linear(_native.Rows(columns), layer, segments).numpy()
             if not np.isfinite(moments).all():
-                raise InvalidInput("The fine-tune's weights are so large that they overflow.")
+                raise InvalidInput(OVERFLOW)
         strengths = moments.diagonal().copy()
         # The median, since a few inputs are often thousands of times as strong as the rest.
         typical = max(np.median(strengths), ROUNDING * strengths.mean()) or 1.0
@@ -165,6 +221,17 @@ class Sweep:
         damping += (width / tokens) ** 2
         np.fill_diagonal(moments, strengths * (1 + ROUNDING) + damping * typical)
         return moments
+
+
+def _unknown_moments(width: int) -> Floats:
+    return np.eye(width, dtype=np.float32)
+
+
+def _by_param(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
+    grouped = defaultdict(list)
+    for piece in pieces:
+        grouped[piece.param].append(piece)
+    return grouped
 
 
 def _one_of_each(architecture: Architecture) -> Architecture:

@@ -96,7 +96,7 @@ def check_fine_tune(
 ) -> None:
     shape = asked.architecture
     if not isinstance(shape, Foreign) and shape.experts and read_architecture(folder) == shape:
-        return  # experts cannot be compared or compressed, but can be served whole
+        return  # any mixture of its shape may be served whole. Compression compares the weights
     if causes := _misfits(folder, asked, artifacts):
         fitting = _fine_tuned(folder, backbones, artifacts)
         others = f"It would fit: {_names(fitting)}. " if fitting else ""
