@@ -78,3 +78,23 @@ def test_a_call_that_fails_after_its_charge_is_refunded_unless_its_client_left(
 
     asyncio.run(main())
     assert balance(database, tenant) == (10 - paid, 0)
+
+
+@pytest.mark.parametrize("size_bytes", [2, 100_000])
+def test_a_reply_is_noted_until_its_last_write_and_not_after(tmp_path, size_bytes):
+    unsent, body, writes = UnsentReplies(tmp_path / "unsent"), b"a" * size_bytes, []
+
+    async def app(scope, receive, send):
+        unsent.charging("req")
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": body})
+
+    async def send(message):
+        writes.append((message.get("body", b""), b"req" in (tmp_path / "unsent").read_bytes()))
+
+    state = SimpleNamespace(services=SimpleNamespace(unsent=unsent))
+    scope = {"type": "http", "request_id": "req", "app": SimpleNamespace(state=state)}
+    asyncio.run(Deliveries(app)(scope, None, send))
+    parts, noted = zip(*writes, strict=True)
+    assert b"".join(parts) == body and parts[-1]
+    assert all(noted[:-1]) and not noted[-1]

@@ -11,7 +11,7 @@ import pytest
 
 from load.rig.client import Endpoint
 from testbed import models
-from testbed.server import Server, is_gone, wait_until
+from testbed.server import Server, wait_until
 from tests.support.streams import answer
 
 UPLOADS = 40  # more than asyncio's default pool ever has threads
@@ -107,7 +107,8 @@ def test_a_reply_that_dies_with_its_gateway_is_refunded(own):
         assert connection.getresponse().status == 200
         assert Decimal(unlucky.usage()["balance"]) < 10
         (gateway := own.child("gateway")).kill()
-        wait_until(lambda: is_gone(gateway))
+        # Its sockets outlive its main thread by a moment, so wait until it has been reaped.
+        wait_until(lambda: not gateway.is_running())
     assert unlucky.usage()["balance"] == "10.00"
     assert Decimal(delivered.usage()["balance"]) < 10
     assert own.admin.get("/admin/ledger")["ok"]

@@ -4,8 +4,9 @@ A charge is on disk before its reply's last byte, so a gateway can die between t
 id is in a small file meanwhile, which the next gateway in this folder reads. The file is written
 in place, so that it needs no room, and is never synced: it has only to outlive the process.
 
-An id goes just after its reply, so a death between those two refunds an answer that was delivered.
-No order could rule out both errors, and this one never costs a tenant.
+An id goes just before its reply's last write, with nothing between the two. Only a death in those
+microseconds leaves a charge with no answer. The other order would leave a far longer gap, since
+that write wakes the client, and a death in it would refund an answer that was delivered.
 """
 
 import contextlib

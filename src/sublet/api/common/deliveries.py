@@ -1,11 +1,11 @@
 """Tells the ledger whether the reply to a call that was charged has left the gateway."""
 
-import asyncio
-
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sublet.api.common.bodies import EVENT_STREAM
 from sublet.billing.unsent import UnsentReplies
+
+TAIL_BYTES = 4096  # of a reply, which the socket takes in one write
 
 
 class Deliveries:
@@ -36,11 +36,11 @@ class Deliveries:
                 is_answer = message["status"] < 400
                 is_owed &= (b"content-type", EVENT_STREAM.encode()) not in message["headers"]
             elif is_answer and unsent.is_charged(id) and not message.get("more_body"):
-                await send({**message, "more_body": True})
-                await send({"type": "http.response.body"})  # waits while much is still buffered
-                is_owed = False
-                await asyncio.sleep(0)  # the event loop writes at the end of its turn
-                return
+                body = message.get("body", b"")
+                for part in (body[:-TAIL_BYTES], b""):  # the second waits while much is buffered
+                    await send({**message, "body": part, "more_body": True})
+                unsent.conclude(id, is_lost=False)
+                message = {**message, "body": body[-TAIL_BYTES:]}
             await send(message)
 
         unsent.expect(id)
