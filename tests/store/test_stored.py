@@ -38,12 +38,17 @@ def test_todays_formats_have_an_archive_with_rows_in_every_table(tmp_path):
         assert [name for name, count in read(database, rows.counts).items() if not count] == []
 
 
+@pytest.mark.parametrize("form", ["backup", "data folder"])
 @pytest.mark.parametrize("archive", sorted(stored.FOLDER.glob("*.xz")), ids=lambda path: path.name)
-def test_what_any_release_stored_still_serves(archive, tmp_path):
+def test_what_any_release_stored_still_serves(archive, form, tmp_path):
     expected = unpack(archive, tmp_path)
     # With no pre-loading every function stays cold, as it was recorded.
     server = Server(tmp_path, "--device", "cpu", SUBLET_PRELOAD="false")
-    server.cli_json("restore", tmp_path / "backup")
+    if form == "backup":
+        server.cli_json("restore", tmp_path / "backup")
+    else:  # which a backup is laid out as
+        (tmp_path / "backup").rename(server.data)
+        (server.data / "manifest.json").unlink()
     with server:
         tenant = Tenant(server.url, "acme", expected["key"])
         for path, recorded in expected["views"].items():
