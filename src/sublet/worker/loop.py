@@ -71,10 +71,9 @@ class WorkerLoop:
                 input = decode_input(command.input)
             except msgspec.DecodeError:
                 log.exception("Request %s could not be read", command.input_id)
-                failure = Failure.of(SubletError("The worker could not read this request."))
+                unreadable = SubletError("The worker could not read this request.")
                 for offer in command.offers:
-                    event = Aborted(offer.id, Finish("error", failure=failure))
-                    self.engine.requests.tell(session, event)
+                    self._fail(session, offer.id, unreadable)
                 return
             size_bytes = _size_bytes(input, len(command.offers))
             shared = SharedInput(input.tokens, size_bytes, input=input)
@@ -97,8 +96,10 @@ class WorkerLoop:
         if arrival.offer.may_decline:  # another may have more memory, a shorter queue or the file
             self._decline(arrival, math.inf)
         else:
-            event = Aborted(arrival.offer.id, Finish("error", failure=Failure.of(error)))
-            self.engine.requests.tell(arrival.session, event)
+            self._fail(arrival.session, arrival.offer.id, error)
+
+    def _fail(self, session: Session, id: str, error: SubletError) -> None:
+        self.engine.requests.tell(session, Aborted(id, Finish("error", failure=Failure.of(error))))
 
     def _decline(self, arrival: Arrival, harm_s: float) -> None:
         self.engine.scheduler.counters["declined"] += 1

@@ -1,4 +1,4 @@
-"""The worker process: a gRPC server in servicer of the step loop."""
+"""The worker process: a gRPC server in front of the step loop."""
 
 import contextlib
 import gc

@@ -1,7 +1,6 @@
 """A call's outputs as a route's JSON, whole or as events."""
 
 import abc
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -164,7 +163,7 @@ class ChoicesReply(TextReply):
     def encode_error(self, error: SubletError) -> bytes:
         return data_line(error_object(error))
 
-    @functools.cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
         return self.call.vocabulary()
 
