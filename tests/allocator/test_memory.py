@@ -110,3 +110,22 @@ def test_a_pool_follows_its_likely_use_by_the_watermark_and_gives_back_the_rest(
     memory.expect(pool, -460)
     memory.settle()
     assert (len(pool.spare), len(pool.collect_released())) == (0, 6)
+
+
+def test_what_a_load_requires_stays_until_the_load_ends():
+    for succeeds in (True, False):
+        memory = Memory(1000)
+        instances = Instances(memory, lambda _: None)
+        template = Item("template", "template", 100)
+        process = Item("process", "process", 100, requires=(template,))
+        memory.load(template)
+        memory.loaded(template, 1.0)
+        memory.load(process)  # for a request that was then cancelled
+        instances.review(0)
+        assert template.state == "ready" and not memory.reserve(900, 0)
+        if succeeds:
+            memory.loaded(process, 1.0)
+        else:
+            memory.unload(process)
+        instances.review(0)
+        assert not memory.resident

@@ -53,7 +53,7 @@ class Item:
     state: Literal["absent", "loading", "ready"] = "absent"
     load_s: float = 0.0
     rate: Rate = field(default_factory=Rate)  # of the requests that need it
-    pins: int = 0  # running requests
+    pins: int = 0  # running requests, and loads that require it
     keepers: int = 0  # instances within their keep-alive
 
     def __post_init__(self) -> None:
@@ -231,8 +231,11 @@ class Memory:
         if item.pool:
             self.pools[item] = item.pool
         self._parked[item] = None
+        for required in item.requires:  # the load goes on even if its request is cancelled
+            required.pins += 1
 
     def loaded(self, item: Item, load_s: float) -> None:
+        self._end_load(item)
         item.state, item.load_s = "ready", load_s
 
     def unload(self, item: Item) -> None:
@@ -242,6 +245,7 @@ class Memory:
         for other in [other for other in self.resident if item in other.requires]:
             if other.is_idle:
                 self.unload(other)
+        self._end_load(item)
         item.state = "absent"
         del self.resident[item]
         self.resident_bytes -= item.size_bytes
@@ -252,6 +256,11 @@ class Memory:
             pool.clear()
         self._releasing_bytes += size_bytes
         self.unloads.append((item, size_bytes))
+
+    def _end_load(self, item: Item) -> None:
+        if item.state == "loading":
+            for required in item.requires:
+                required.pins -= 1
 
     def _trim_cache(self, size_bytes: int) -> bool:
         trimmed = False
