@@ -88,6 +88,14 @@ def test_a_slow_model_takes_long_steps_only_while_nobody_would_feel_them():
     assert longest_gap_s(outcome_of(stream, [prompt], slow)) < 0.3
 
 
+def test_a_fast_device_reads_prompts_in_large_passes():
+    costs = Costs(7e-3, 0.0, 5e-5, 2e-6, 1e-9, 4e-8, 0.0, 0.0)
+    simulation = Simulation(DEVICE._replace(costs=costs))
+    outcomes = simulation.replay([call(prompt=4000, output=1)] * 10)
+    assert simulation.scheduler.counters["steps"] < 15
+    assert [outcome.complete for outcome in outcomes] == [True] * 10
+
+
 def test_a_long_prompt_does_not_stall_a_stream():
     stream = call(output=300, slo=Slo(tbt_ms=50))
     outcome = outcome_of(stream, [call(0.3, prompt=6000)])

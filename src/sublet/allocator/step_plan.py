@@ -9,8 +9,8 @@ from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item
 from sublet.protocol.slo import Tier
 
-# Bounds a pass's activations and logits, however fast the model.
-MAX_ROWS = 512
+# Bounds the logits of a pass that scores a prompt, however fast the device.
+MAX_SCORED_ROWS = 512
 # Reading variants may take this many times as long as reading the backbone (DeltaZip's cap). Past
 # that, only requests for those already in the batch join. The others are then due first.
 VARIANT_PASSES = 8
@@ -53,7 +53,8 @@ class StepPlan:
         rows = pending = request.pending
         if request.next_s > room_s:
             rows = latency.rows_within(room_s, request.computed, request.extra_row_s)
-        rows = min(rows if self.work else max(rows, LEAST_ROWS), pending, MAX_ROWS - self.rows)
+        most_rows = latency.most_rows if request.unscored_from is None else MAX_SCORED_ROWS
+        rows = min(rows if self.work else max(rows, LEAST_ROWS), pending, most_rows - self.rows)
         rows = min(rows, instance.runner.kv.layout.most_rows)
         if rows < pending and not instance.runner.kv.has_kv:
             rows = 0 if self.work else pending

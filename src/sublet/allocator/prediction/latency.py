@@ -18,6 +18,9 @@ SHORT_STEP_PASSES, USUAL_STEP_PASSES = 3, 8
 LONG_STEP_S = 0.22
 # With no stream to keep on time, a slow model's steps grow until its weights hardly count.
 LONE_STEP_PASSES, LONE_STEP_S = 16, 1.0
+# A pass takes rows until they cost this many times what its weights do. The range bounds its
+# activations, and lets a slow device take a short prompt whole.
+FULL_PASSES, ROWS_RANGE = 32, (512, 8192)
 # Steps run over their predicted time, so they are planned this much shorter.
 SAFETY = 0.85
 
@@ -84,6 +87,8 @@ class Latency:
         self.long_step_s = max(LONG_STEP_S, self.short_step_s)
         self.lone_step_s = max(self.long_step_s, min(LONE_STEP_PASSES * self.pass_s, LONE_STEP_S))
         self.usual_step_s = min(USUAL_STEP_PASSES * self.pass_s, self.long_step_s)
+        rows = int(FULL_PASSES * self.pass_s / costs.rows)
+        self.most_rows = min(max(rows, ROWS_RANGE[0]), ROWS_RANGE[1])
 
     def part_s(self, start: int, rows: int, extra_row_s: float) -> float:
         """What a request adds to a step. Its variant, or scoring, makes each row dearer."""
