@@ -1,9 +1,20 @@
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet.loader.matrix import INT8_CHUNK_ROWS, INT8_GROUP, pack_exact, pack_int8, unpack
+from sublet.loader.matrix import (
+    GROUPS,
+    INT8_CHUNK_ROWS,
+    INT8_GROUP,
+    UNORDERED,
+    pack_exact,
+    pack_int8,
+    size_bytes,
+    unpack,
+)
+from tests.support.grouped import random_matrix
 
 SEEDED = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -35,3 +46,12 @@ def test_int8_is_within_half_a_step_of_its_group(weights):
         group = np.s_[:, start : start + INT8_GROUP]
         steps = np.abs(values[group]).max(axis=1, keepdims=True) / 127
         assert (errors[group] <= 0.501 * steps).all()
+
+
+@pytest.mark.parametrize("format", [*GROUPS, *UNORDERED])
+@pytest.mark.parametrize("shape", [(1, 1), (16, 64), (37, 150)])
+def test_groups_keep_their_codes_scales_zeros_and_order(format, shape):
+    matrix, weights = random_matrix(format, *shape)
+
+    assert len(matrix.data) == size_bytes(format, *shape)
+    np.testing.assert_array_equal(unpack(matrix), weights)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from sublet.cpu_backend.openvino import runtime
 from sublet.errors import Unavailable
 from sublet.limits import DISK_RESERVE_BYTES
-from sublet.loader.matrix import INT8_GROUP, Floats, Matrix, unpack, unpack_bf16, unpack_int8
+from sublet.loader.matrix import INT8_GROUP, Floats, Matrix, unpack, unpack_bf16, unpack_groups
 from sublet.loader.packed import MatrixRef
 
 GROUP_MATRICES = 8  # every idle product adds a few microseconds to a call
@@ -86,7 +86,7 @@ class Group:
 def plain_weights(matrix: Matrix, rounds: bool) -> tuple[NDArray[Any], ...]:
     """Row by row: bytes and their scales, or the bits of bfloat16, or float32."""
     if matrix.format == "int8":
-        return unpack_int8(matrix)
+        return unpack_groups(matrix)[:2]
     return (unpack_bf16(matrix) if rounds else unpack(matrix),)
 
 
