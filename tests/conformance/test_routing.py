@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
+from sublet.engine.step import finish
 from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8
+from sublet.models.spec import Experts
 from testbed.backends import normal
 
 EXPERTS, HIDDEN, MLP = 5, 50, 19
 GATE_UPS, DOWNS = normal(EXPERTS, 2 * MLP, HIDDEN) / 7, normal(EXPERTS, HIDDEN, MLP) / 4
 MATRICES = {
-    f"{expert}.{name}": pack_exact(weights[expert])
+    f"0.{expert}.{name}": pack_exact(weights[expert])
     for name, weights in (("gate_up", GATE_UPS), ("down", DOWNS))
     for expert in range(EXPERTS)
 }
@@ -18,10 +20,10 @@ MATRICES = {
 def mixture(backend, x, scores, per_row, normalises, runs=None):
     ops, rows = backend.ops_for(MATRICES), backend.rows
     hidden, segments = rows(x), ops.segments(runs or [(len(x), None)])
-    for expert, queue in ops.route(rows(scores), per_row, normalises, 0.5):
-        names = (f"{expert}.gate_up", f"{expert}.down")
-        layers = (ops.load_linear(name, MATRICES[name], None) for name in names)
-        ops.add_expert(hidden, rows(x), queue, *layers, segments)
+    layers = [ops.load_linear(name, MATRICES[name], None) for name in MATRICES]
+    spec = Experts(count=EXPERTS, per_token=per_row, size=MLP, normalised=normalises)
+    experts = ops.load_experts(spec, list(zip(layers[:EXPERTS], layers[EXPERTS:], strict=True)))
+    finish(ops.add_experts(hidden, rows(x), rows(scores), experts, 0.5, segments))
     return ops.to_host(hidden)
 
 
@@ -43,7 +45,7 @@ def test_rows_get_their_best_experts(backend, rows, per_row, normalises):
 def test_a_patch_of_an_expert_reaches_only_its_own_rows(backend):
     x, scores, downs = normal(20, HIDDEN), normal(20, EXPERTS), DOWNS.copy()
     downs[2] = normal(HIDDEN, MLP) / 4
-    variant = backend.patch("2.down", (0, pack_exact(downs[2]), None, 1.0, True))
+    variant = backend.patch("0.2.down", (0, pack_exact(downs[2]), None, 1.0, True))
     expected = expected_mixture(x, scores, 3, True)
     expected[4:13] = expected_mixture(x, scores, 3, True, downs)[4:13]
     ours = mixture(backend, x, scores, 3, True, [(4, None), (9, variant), (7, None)])

@@ -3,11 +3,17 @@
 import numpy as np
 import pytest
 
-from sublet.engine.sampler import SamplingMetadata, adjusted
+from sublet.engine.sampler import Draw, SamplingMetadata, Scoring
 from sublet.protocol.sampling import Sampling
 from testbed.models import log_softmax
 
 LOGITS = np.random.default_rng(2).standard_normal(1003, np.float32) * 3
+
+
+def sample(backend, logits, *draws):
+    """A draw is a row's number and its metadata. Rows end with a logit of another variant."""
+    rows = backend.rows(np.pad(logits, [(0, 0), (0, 1)], constant_values=99))
+    return backend.ops.sample(rows, [Draw(row, logits.shape[1], one, True) for row, one in draws])
 
 
 def expected_shares(sampling, prompt=()):
@@ -44,10 +50,8 @@ def test_evenly_spread_noise_draws_each_token_its_share(backend, settings):
     draws = [
         SamplingMetadata(sampling, (index + 0.5) / count, prompt, []) for index in range(count)
     ]
-    logits = adjusted(LOGITS.copy(), draws[0])
-    shares = (
-        np.bincount(backend.ops.sample([(logits, draw) for draw in draws]), minlength=1003) / count
-    )
+    tokens = sample(backend, LOGITS[None], *((0, draw) for draw in draws))
+    shares = np.bincount(tokens, minlength=1003) / count
     expected = expected_shares(sampling, prompt)
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=1.1 / count)
@@ -56,17 +60,19 @@ def test_evenly_spread_noise_draws_each_token_its_share(backend, settings):
 @pytest.mark.parametrize("temperature", [0, 1e-30, 1e-300])
 def test_no_temperature_takes_the_likeliest(backend, temperature):
     draw = SamplingMetadata(Sampling(temperature=temperature), 0.99, [], [])
-    assert backend.ops.sample([(LOGITS, draw)]) == [LOGITS.argmax()]
+    assert sample(backend, LOGITS[None], (0, draw)) == [LOGITS.argmax()]
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_logits_that_are_not_finite_give_no_token(backend, poison):
     draw = SamplingMetadata(Sampling(), 0.5, [], [])
-    tokens = backend.ops.sample([(np.append(LOGITS, np.float32(poison)), draw), (LOGITS, draw)])
+    logits = np.stack([np.append(LOGITS, np.float32(last)) for last in (poison, 0)])
+    tokens = sample(backend, logits, (0, draw), (1, draw))
     assert [token is None for token in tokens] == [True, False]
 
 
 def test_scores_are_the_log_softmax(backend):
-    expected, score = log_softmax(LOGITS), backend.ops.score(LOGITS, 1002, 5)
+    rows, expected = backend.rows(np.append(LOGITS, np.float32(99))[None]), log_softmax(LOGITS)
+    (score,) = backend.ops.score(rows, [Scoring(0, 1003, 1002, 5)])
     assert score.logprob == pytest.approx(expected[1002], abs=1e-5)
     assert score.top == [(t, pytest.approx(expected[t], abs=1e-5)) for t in (-LOGITS).argsort()[:5]]

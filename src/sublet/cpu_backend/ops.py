@@ -1,21 +1,29 @@
 """`Ops` on the native kernels, which compute straight from the read-only mapped files."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from sublet import system
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.kv import MappedKvCache
-from sublet.engine.sampler import SamplingMetadata
+from sublet.engine.ops import Forward, ForwardBatch, ForwardInputs, Rows
+from sublet.engine.sampler import Draw, Scoring, adjusted
+from sublet.engine.step import Pass
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Patch
-from sublet.models.spec import ROUTER, Architecture
+from sublet.models.spec import ROUTER, Architecture, Experts
 from sublet.protocol.sampling import Logprobs
 
 
 def rounds_activations(model: PackedFile) -> bool:
     return model.index(Model).precision == "bf16"
+
+
+class Mixture(NamedTuple):
+    spec: Experts
+    mlps: list[tuple[_native.Linear, _native.Linear]]
 
 
 class NativeOps(_native.Device):
@@ -42,6 +50,11 @@ class NativeOps(_native.Device):
     def load_filter(self, name: str, weight: Floats, bias: Floats | None) -> _native.Filter:
         return _native.Filter(name, weight, bias)
 
+    def load_experts(
+        self, spec: Experts, mlps: list[tuple[_native.Linear, _native.Linear]]
+    ) -> Mixture:
+        return Mixture(spec, mlps)
+
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> _native.Variant:
         variant = _native.Variant()
         for param, patch in patches.items():
@@ -62,23 +75,52 @@ class NativeOps(_native.Device):
     def kv_cache(self, architecture: Architecture, blocks: int) -> MappedKvCache:
         return MappedKvCache(architecture, blocks)
 
+    def forward(self, model: Forward, cache: MappedKvCache, inputs: ForwardInputs) -> Pass[Rows]:
+        def segments(counts: Iterable[int]) -> _native.Segments:
+            return self.segments(run for run in zip(counts, inputs.variants, strict=True) if run[0])
+
+        batch = ForwardBatch(
+            tokens=inputs.tokens,
+            segments=segments(span.rows for span in inputs.spans),
+            metadata=cache.metadata(inputs.spans),
+            wanted_rows=[row for rows in inputs.wanted for row in rows],
+            wanted_segments=segments(map(len, inputs.wanted)),
+        )
+        return model(batch)
+
     def segments(self, runs: Iterable[tuple[int, _native.Variant | None]]) -> _native.Segments:
         segments = _native.Segments()
         for rows, variant in runs:
             segments.append(rows, variant)
         return segments
 
+    def add_experts(
+        self,
+        hidden: _native.Rows,
+        x: _native.Rows,
+        scores: _native.Rows,
+        mixture: Mixture,
+        factor: float,
+        segments: _native.Segments,
+        /,
+    ) -> Pass[None]:
+        """Each row gets its experts' outputs in the order of their numbers, whatever its batch."""
+        spec = mixture.spec
+        for expert, queue in self.route(scores, spec.per_token, spec.normalised, factor):
+            self.add_expert(hidden, x, queue, *mixture.mlps[expert], segments, spec.activation)
+            yield
+
     def to_host(self, x: _native.Rows) -> Floats:
         return x.numpy()
 
-    def sample(self, draws: Sequence[tuple[Floats, SamplingMetadata]]) -> list[int | None]:
-        arguments = []
-        for logits, draw in draws:
-            how = draw.sampling
-            arguments.append(
-                (logits, how.temperature, how.top_k, how.top_p, how.min_p, draw.uniform)
-            )
+    def sample(self, logits: _native.Rows, draws: Sequence[Draw]) -> list[int | None]:
+        host, arguments = logits.numpy(), []
+        for row, size, draw, is_scored in draws:
+            own, how = host[row, :size], draw.sampling
+            own = adjusted(own.copy() if is_scored else own, draw)
+            arguments.append((own, how.temperature, how.top_k, how.top_p, how.min_p, draw.uniform))
         return [None if token < 0 else token for token in self.sample_rows(arguments)]
 
-    def score(self, logits: Floats, token: int, top: int) -> Logprobs:
-        return Logprobs(*self.rank(logits, token, top))
+    def score(self, logits: _native.Rows, scorings: Sequence[Scoring]) -> list[Logprobs]:
+        host = logits.numpy()
+        return [Logprobs(*self.rank(host[row, :size], *asked)) for row, size, *asked in scorings]

@@ -1,13 +1,13 @@
 """The decoder of every family, built from its layer specs and written once for every back end."""
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from sublet.engine.ops import Filter, Linear, Metadata, Norm, Ops, Rows, Segments
+from sublet.engine.ops import Filter, ForwardBatch, Linear, Mixture, Norm, Ops, Rows, Segments
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
 from sublet.models.spec import (
@@ -26,14 +26,6 @@ from sublet.models.spec import (
     ShortConv,
     has_cache,
 )
-
-
-class ForwardBatch(NamedTuple):
-    tokens: list[int]
-    segments: Segments
-    metadata: Sequence[Metadata]  # for each cache group
-    wanted_rows: list[int]  # those that need logits
-    wanted_segments: Segments
 
 
 class LayerParams(NamedTuple):
@@ -70,7 +62,7 @@ class LayerParams(NamedTuple):
 class LoadedLayer(NamedTuple):
     spec: Layer
     params: LayerParams
-    experts: list[tuple[Linear, Linear]]
+    experts: Mixture | None
     group: int  # its cache group, and its place among that group's layers
     place: int
 
@@ -96,10 +88,11 @@ class Decoder:
         seen, specs = Counter[Mixer](), dict[Layer, Layer]()
         for index, spec in enumerate(shape.layers):
             own = LayerParams(*(params.get(f"{index}.{name}") for name in LayerParams._fields))
-            experts = [
-                (params[f"{index}.{expert}.gate_up"], params[f"{index}.{expert}.down"])
-                for expert in range(spec.mlp.count if isinstance(spec.mlp, Experts) else 0)
-            ]
+            experts = None
+            if isinstance(spec.mlp, Experts):
+                names = (f"{index}.{expert}" for expert in range(spec.mlp.count))
+                mlps = [(params[f"{name}.gate_up"], params[f"{name}.down"]) for name in names]
+                experts = ops.load_experts(spec.mlp, mlps)
             mixer = spec.mixer if has_cache(spec.mixer) else replace(spec.mixer, shares_kv=False)
             seen[mixer] += has_cache(spec.mixer)
             cache = list(seen).index(mixer), seen[mixer] - 1
@@ -131,7 +124,8 @@ class Decoder:
                 yield
             else:
                 update = self._shared_expert(x, params, segments) if mlp.shared_size else None
-                yield from self._add_experts(hidden, x, layer, mlp, segments)
+                scores, factor = ops.linear(x, params.router, segments), multipliers.residual
+                yield from ops.add_experts(hidden, x, scores, layer.experts, factor, segments)
             if projected is not None:
                 x = self._layer_input(projected, index, batch)
                 gates = ops.linear(
@@ -228,17 +222,6 @@ class Decoder:
         update = self._update(inner, params.shared_down, None, segments)
         ops.modulate(update, ops.linear(x, params.shared_router, segments), "sigmoid")
         return update
-
-    def _add_experts(
-        self, hidden: Rows, x: Rows, layer: LoadedLayer, experts: Experts, segments: Segments
-    ) -> Generator[None, None, None]:
-        """Each row gets its experts' outputs in the order of their numbers, whatever its batch."""
-        ops, factor = self._ops, self.architecture.multipliers.residual
-        scores = ops.linear(x, layer.params.router, segments)
-        for expert, queue in ops.route(scores, experts.per_token, experts.normalised, factor):
-            gate_up, down = layer.experts[expert]
-            ops.add_expert(hidden, x, queue, gate_up, down, segments, experts.activation)
-            yield
 
     def _scaled(self, x: Rows, factor: float) -> Rows:
         if factor != 1:

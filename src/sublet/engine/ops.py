@@ -1,15 +1,16 @@
 """What a back end gives the model definition. Its weights and activations are its own affair."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from sublet.allocator.cache.swap import Run
 from sublet.engine.cache import Span
-from sublet.engine.sampler import SamplingMetadata
+from sublet.engine.sampler import Draw, Scoring
+from sublet.engine.step import Pass
 from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Patch
-from sublet.models.spec import Activation, Architecture
+from sublet.models.spec import Activation, Architecture, Experts
 from sublet.protocol.sampling import Logprobs
 
 # Handles that only the back end that made them can use.
@@ -20,9 +21,32 @@ Filter = Any
 Patches = Any
 Segments = Any
 Metadata = Any  # a step's AttentionMetadata or StateMetadata, for one cache group
-Queue = Any  # the rows that go to one expert, and its weight in each
+Mixture = Any  # a layer's experts
+Indices = Any  # a list of integers, or a back end's copy of one
 
 Gating = Literal["silu", "gelu_tanh", "sigmoid"]
+
+
+class ForwardInputs(NamedTuple):
+    """A pass, as plain data. Each list but `tokens` has an entry for each sequence."""
+
+    tokens: list[int]
+    spans: list[Span]
+    variants: list[Patches | None]
+    wanted: list[list[int]]  # its rows of the batch that need logits
+
+
+class ForwardBatch(NamedTuple):
+    """The same, as the back end's operations take it."""
+
+    tokens: Indices
+    segments: Segments
+    metadata: Sequence[Metadata]  # for each cache group
+    wanted_rows: Indices
+    wanted_segments: Segments
+
+
+Forward = Callable[[ForwardBatch], Pass[Rows]]
 
 
 class KvCache(Protocol):
@@ -52,14 +76,7 @@ class DeviceKvCache(KvCache, Protocol):
     swap: SwapSpace
 
 
-class Sampler(Protocol):
-    def sample(self, draws: Sequence[tuple[Floats, SamplingMetadata]]) -> list[int | None]:
-        """A token for each row of logits, or None where they are not finite."""
-
-    def score(self, logits: Floats, token: int, top: int) -> Logprobs: ...
-
-
-class Ops(Sampler, Protocol):
+class Ops(Protocol):
     def load_linear(self, name: str, matrix: Matrix, bias: Floats | None) -> Linear: ...
 
     def load_norm(self, name: str, weight: Floats, epsilon: float, offset: float) -> Norm:
@@ -67,14 +84,23 @@ class Ops(Sampler, Protocol):
 
     def load_filter(self, name: str, weight: Floats, bias: Floats | None) -> Filter: ...
 
+    def load_experts(self, spec: Experts, mlps: list[tuple[Linear, Linear]]) -> Mixture:
+        """Each expert's `gate_up` and `down`."""
+
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> Patches: ...
 
     def kv_cache(self, architecture: Architecture, blocks: int) -> HostKvCache | DeviceKvCache: ...
 
+    def forward(self, model: Forward, cache: Any, inputs: ForwardInputs) -> Pass[Rows]:
+        """The wanted rows' logits, and maybe spare rows and columns after them.
+
+        A back end may replay what `model` did for an earlier batch on this cache, and not call it.
+        """
+
     def segments(self, runs: Iterable[tuple[int, Patches | None]]) -> Segments:
         """A batch's rows, as counts with the patches that each run of rows uses."""
 
-    def embed(self, tokens: list[int], layer: Linear, segments: Segments, /) -> Rows: ...
+    def embed(self, tokens: Indices, layer: Linear, segments: Segments, /) -> Rows: ...
 
     def linear(self, x: Rows, layer: Linear, segments: Segments, /) -> Rows:
         """The model's product once for all rows, then each segment's patch."""
@@ -136,7 +162,7 @@ class Ops(Sampler, Protocol):
     def gate(self, gate_up: Rows, activation: Activation, /) -> Rows:
         """The activation of each row's first half, times its second."""
 
-    def select(self, x: Rows, rows: list[int], /) -> Rows: ...
+    def select(self, x: Rows, rows: Indices, /) -> Rows: ...
 
     def scale(self, x: Rows, factor: float, columns: int | None = None, /) -> None:
         """Multiply the rows in place, or only their first columns."""
@@ -150,26 +176,26 @@ class Ops(Sampler, Protocol):
     def cap(self, x: Rows, limit: float, /) -> None:
         """In place, `limit` tanh(x / `limit`)."""
 
-    def route(
-        self, scores: Rows, per_row: int, normalises: bool, factor: float, /
-    ) -> list[tuple[int, Queue]]:
-        """Queue each row for its best experts. Gives those that have rows, in rising order.
-
-        A weight is `factor` times a softmax of the row's scores: of the chosen ones if
-        `normalises`, or else of all.
-        """
-
-    def add_expert(
+    def add_experts(
         self,
         hidden: Rows,
         x: Rows,
-        queue: Queue,
-        gate_up: Linear,
-        down: Linear,
+        scores: Rows,
+        mixture: Mixture,
+        factor: float,
         segments: Segments,
-        activation: Activation = "silu",
         /,
-    ) -> None:
-        """Run an MLP once on the queued rows of `x`, and add them, weighted, to `hidden`."""
+    ) -> Pass[None]:
+        """Run each row of `x` through its best experts, and add them, weighted, to `hidden`.
+
+        A weight is `factor` times a softmax of the row's scores: of the chosen ones if the spec is
+        `normalised`, or else of all.
+        """
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[int | None]:
+        """A token for each draw, or None where its logits are not finite."""
+
+    def score(self, logits: Rows, scorings: Sequence[Scoring]) -> list[Logprobs]:
+        """A log-probability is NaN where its logits are not finite."""
 
     def to_host(self, x: Rows) -> Floats: ...

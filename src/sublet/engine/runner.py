@@ -1,17 +1,18 @@
 """A model in this process, as a runner. It remembers nothing but what is in its cache's blocks."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 from sublet.engine.cache import Span
-from sublet.engine.decoder import Decoder, ForwardBatch
-from sublet.engine.ops import Ops, Patches
-from sublet.engine.sampler import adjusted
+from sublet.engine.decoder import Decoder
+from sublet.engine.ops import ForwardInputs, Ops, Patches, Rows
+from sublet.engine.sampler import Draw, Scoring
 from sublet.engine.step import Pass, Sampled, Slice
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Variant
+from sublet.protocol.sampling import Logprobs
 
 
 class LoadedVariant(NamedTuple):
@@ -22,6 +23,13 @@ class LoadedVariant(NamedTuple):
     def load(cls, ops: Ops, file: PackedFile) -> Self:
         variant = file.index(Variant)
         return cls(ops.load_patches(file, variant.patches), variant.vocab_size)
+
+
+class Place(NamedTuple):
+    """A slice's logits: a row for each token that it scores, then one for its draw."""
+
+    rows: range
+    vocab_size: int
 
 
 class ModelRunner:
@@ -38,60 +46,53 @@ class ModelRunner:
         self._bare = LoadedVariant(None, self.vocab_size)
 
     def run(self, slices: list[Slice]) -> Pass[list[Sampled]]:
-        logits = yield from self.logits(slices)
+        logits, places = yield from self._forward(slices)
         draws = [
-            # Adjusting is in place, and scores are of the model's own logits.
-            (adjusted(rows[-1] if s.top_logprobs is None else rows[-1].copy(), s.draw), s.draw)
-            for s, rows in zip(slices, logits, strict=True)
-            if s.draw
+            Draw(rows[-1], size, one.draw, one.top_logprobs is not None)
+            for one, (rows, size) in zip(slices, places, strict=True)
+            if one.draw
         ]
-        tokens = iter(self._ops.sample(draws))
-        return [
-            self._result(one, rows, next(tokens) if one.draw else None)
-            for one, rows in zip(slices, logits, strict=True)
+        drawn = iter(self._ops.sample(logits, draws))
+        tokens = [next(drawn) if one.draw else None for one in slices]
+        scorings = [
+            Scoring(row, size, known, one.top_logprobs or 0)
+            for one, (rows, size), token in zip(slices, places, tokens, strict=True)
+            for row, known in zip(rows, one.scored + _scored(one, token), strict=False)
         ]
+        scores = iter(self._ops.score(logits, scorings))
+        return [_result(one, token, scores) for one, token in zip(slices, tokens, strict=True)]
 
     def logits(self, slices: list[Slice]) -> Pass[list[Floats]]:
-        """For each slice, a row for each token that it scores, then one for its draw."""
-        ops = self._ops
-        variants = [self._variants[s.variant] if s.variant else self._bare for s in slices]
-        tokens: list[int] = []
-        wanted = []
-        for one in slices:
-            first = len(tokens)
-            tokens += one.tokens
-            last = [len(tokens) - 1] if one.draw else []
-            wanted.append([*range(first, first + len(one.scored)), *last])
-
-        def segments(counts: Iterable[int]) -> object:
-            return ops.segments((n, v.patches) for n, v in zip(counts, variants, strict=True) if n)
-
-        spans = [Span(one.start, len(one.tokens), one.blocks, one.states) for one in slices]
-        batch = ForwardBatch(
-            tokens=tokens,
-            segments=segments(len(one.tokens) for one in slices),
-            metadata=self.cache.metadata(spans),
-            wanted_rows=[row for rows in wanted for row in rows],
-            wanted_segments=segments(map(len, wanted)),
-        )
-        rest = ops.to_host((yield from self._decoder.forward(batch)))
-        parts = []
-        for rows, variant in zip(wanted, variants, strict=True):
-            parts.append(rest[: len(rows), : variant.vocab_size])
-            rest = rest[len(rows) :]
-        return parts
+        """Those of each slice, on the host."""
+        logits, places = yield from self._forward(slices)
+        host = self._ops.to_host(logits)
+        return [host[rows.start : rows.stop, :size] for rows, size in places]
 
     def release(self, blocks: list[int]) -> None:
         self.cache.release(blocks)
 
-    def _result(self, one: Slice, logits: Floats, token: int | None) -> Sampled:
-        top = one.top_logprobs
-        scores = [
-            self._ops.score(logits[at], known, top or 0) for at, known in enumerate(one.scored)
-        ]
-        if (one.draw and token is None) or any(math.isnan(score.logprob) for score in scores):
-            return Sampled(finite=False)
-        if token is None:
-            return Sampled(prompt_logprobs=scores)
-        logprobs = [] if top is None else [self._ops.score(logits[-1], token, top)]
-        return Sampled([token], logprobs, scores)
+    def _forward(self, slices: list[Slice]) -> Pass[tuple[Rows, list[Place]]]:
+        inputs, places, row = ForwardInputs([], [], [], []), [], 0
+        for one in slices:
+            variant = self._variants[one.variant] if one.variant else self._bare
+            first = len(inputs.tokens)
+            inputs.tokens.extend(one.tokens)
+            last = [len(inputs.tokens) - 1] if one.draw else []
+            wanted = [*range(first, first + len(one.scored)), *last]
+            inputs.spans.append(Span(one.start, len(one.tokens), one.blocks, one.states))
+            inputs.variants.append(variant.patches)
+            inputs.wanted.append(wanted)
+            places.append(Place(range(row, row := row + len(wanted)), variant.vocab_size))
+        return (yield from self._ops.forward(self._decoder.forward, self.cache, inputs)), places
+
+
+def _scored(one: Slice, token: int | None) -> list[int]:
+    return [] if token is None or one.top_logprobs is None else [token]
+
+
+def _result(one: Slice, token: int | None, scores: Iterator[Logprobs]) -> Sampled:
+    of_prompt = [next(scores) for _ in one.scored]
+    logprobs = [next(scores) for _ in _scored(one, token)]
+    if (one.draw and token is None) or any(math.isnan(score.logprob) for score in of_prompt):
+        return Sampled(finite=False)
+    return Sampled([] if token is None else [token], logprobs, of_prompt)

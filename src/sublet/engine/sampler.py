@@ -3,6 +3,7 @@
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,6 +25,24 @@ class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True):
     prompt: list[int]  # these two are empty unless a penalty needs them
     answer: list[int]
     mask: bytes | None = None  # a bit for each token that a grammar allows, the lowest first
+
+
+class Draw(NamedTuple):
+    """A token to draw from a row of a pass's logits."""
+
+    row: int
+    vocab_size: int  # of its variant: the row may be wider
+    metadata: SamplingMetadata
+    is_scored: bool  # if not, drawing may change the row
+
+
+class Scoring(NamedTuple):
+    """A token whose log-probability a row gives, with those of the `top` likeliest."""
+
+    row: int
+    vocab_size: int
+    token: int
+    top: int
 
 
 def sampling_metadata(

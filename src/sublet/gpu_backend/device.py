@@ -2,7 +2,7 @@
 
 import contextlib
 
-from sublet.engine.ops import Ops, Sampler
+from sublet.engine.ops import Ops
 from sublet.errors import DamagedArtifact
 from sublet.gpu_backend.blocks import block_bytes, slab_blocks
 from sublet.gpu_backend.ops import TorchOps
@@ -19,7 +19,7 @@ from sublet.models.spec import Architecture
 class CudaDevice:
     name = "cuda"
 
-    def __init__(self, gpu: Gpu | None, sampler: Sampler, threads: int) -> None:
+    def __init__(self, gpu: Gpu | None, sampler: Ops, threads: int) -> None:
         """`sampler` draws from the logits on the host, with `threads`.
 
         Tests pass no `gpu`, and get CPU tensors under TRITON_INTERPRET=1.

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from sublet.engine.ops import Gating, Sampler, SwapSpace
+from sublet.engine.ops import Forward, ForwardBatch, ForwardInputs, Gating, SwapSpace
+from sublet.engine.step import Pass
 from sublet.gpu_backend.attention import AttentionMetadata
 from sublet.gpu_backend.blocks import Blocks, block_bytes
 from sublet.gpu_backend.kv import PagedKvCache
@@ -38,9 +39,9 @@ class Queue(NamedTuple):
 
 
 class TorchOps:
-    def __init__(self, runtime: Runtime, sampler: Sampler, swap: SwapSpace, rounds: bool) -> None:
+    def __init__(self, runtime: Runtime, sampler: Any, swap: SwapSpace, rounds: bool) -> None:
         """`rounds` lets tensor cores multiply, which take fewer bits than float32 has."""
-        self.sample, self.score = sampler.sample, sampler.score
+        self._sampler = sampler
         self._runtime, self._swap, self._rounds = runtime, swap, rounds
         self._products = Products(runtime, rounds)
         self._plans = functools.lru_cache(KEPT_BATCHES)(lambda _: dict[str, Any]())
@@ -222,6 +223,40 @@ class TorchOps:
         gated = self.gate(self.linear(inputs, gate_up, segments), activation)
         outputs = self.linear(gated, down, segments)
         hidden.index_add_(0, queue.indices, outputs.mul_(queue.weights))
+
+    def load_experts(self, spec: Any, mlps: Any) -> Any:
+        return spec, mlps
+
+    def add_experts(
+        self,
+        hidden: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        mixture: Any,
+        factor: float,
+        segments: Segments,
+        /,
+    ) -> Pass[None]:
+        spec, mlps = mixture
+        for expert, queue in self.route(scores, spec.per_token, spec.normalised, factor):
+            gate_up, down = mlps[expert]
+            self.add_expert(hidden, x, queue, gate_up, down, segments, spec.activation)
+            yield
+
+    def forward(self, model: Forward, cache: Any, inputs: ForwardInputs) -> Pass[Any]:
+        tokens, spans, variants, wanted = inputs
+        whole, last = (
+            self.segments(run for run in zip(counts, variants, strict=True) if run[0])
+            for counts in ([span.rows for span in spans], [*map(len, wanted)])
+        )
+        rows = [row for own in wanted for row in own]
+        return model(ForwardBatch(tokens, whole, cache.metadata(spans), rows, last))
+
+    def sample(self, logits: Tensor, draws: Any) -> Any:
+        return self._sampler.sample(logits.cpu(), draws)
+
+    def score(self, logits: Tensor, scorings: Any) -> Any:
+        return self._sampler.score(logits.cpu(), scorings)
 
     def to_host(self, x: Tensor) -> Floats:
         return self._runtime.fetch(x)
