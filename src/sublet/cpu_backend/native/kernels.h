@@ -94,6 +94,7 @@ struct DeltaState {
 
 struct DeltaToken {
   const float *query, *key, *value;
+  float* out;
   float decay, beta;
 };
 
@@ -117,7 +118,7 @@ struct Kernels {
   void (*modulate)(float* x, const float* factors, Size count);
   // The filter has a row for each of the inputs, then the bias.
   void (*convolve)(const float* const* inputs, const float* filter, Size stride, Size taps, Size count, float* out);
-  void (*delta_rule)(const DeltaState&, const DeltaToken&, float* out);
+  void (*delta_rule)(const DeltaState&, const DeltaToken*, Size count);
   void (*rotate)(float* head, const float* cosines, const float* sines, Size pairs);
   void (*store)(const KvHead&, Size position, const float* key, const float* value);
   // Up to kTileQueries. Scratch: kTileQueries * (padded(width) + padded(the last position)).

@@ -9,6 +9,7 @@ namespace {
 
 constexpr float kLengthEpsilon = 1e-6f;
 constexpr float kLeastLogDecay = -40;  // below it a state is forgotten, which spares slow subnormal numbers
+constexpr Size kChunkTokens = 64;      // whose queries and keys stay in the second cache
 
 // Each row's filter, as a row for each tap and then the bias. Segments with no patch share one.
 class RowFilters {
@@ -109,7 +110,6 @@ Rows Device::convolve(Rows& gated, const Filter& filter, Size layer, const State
   return out;
 }
 
-// A head takes its tokens one by one, so neither the batch nor the length of a step changes a bit.
 Rows Device::delta_rule(const Rows& x, const Filter& filter, const Norm& rate, const Norm& step, Size key_heads,
                         Size layer, const StateMetadata& metadata, const Segments& segments) {
   const Size heads = rate.weight.size(), value_size = metadata.width, channels = x.width - 2 * heads;
@@ -177,16 +177,27 @@ Rows Device::delta_rule(const Rows& x, const Filter& filter, const Norm& rate, c
       if (sequence.start) end = std::copy_n(metadata.row(sequence.before, first + at), value_size, end);
       std::fill(end, state.first + (at + 1) * stride, 0.f);
     }
-    for (Size done = 0; done < sequence.rows; done++) {
-      const Size row = sequence.first_row + done;
+    const auto token = [&](Size row) {
       const float* const query = mixed[row] + head / (heads / key_heads) * key_size;
       const float b = x[row][channels + head], a = x[row][channels + heads + head];
       const float log_decay = -std::exp(rates[row][head]) * softplus(a + steps[row][head]);
-      const DeltaToken token{query, query + keys_width, mixed[row] + 2 * keys_width + head * value_size,
-                             log_decay < kLeastLogDecay ? 0 : std::exp(log_decay), 1 / (1 + std::exp(-b))};
-      kernels_.delta_rule(state, token, out[row] + head * value_size);
+      return DeltaToken{query,
+                        query + keys_width,
+                        mixed[row] + 2 * keys_width + head * value_size,
+                        out[row] + head * value_size,
+                        log_decay < kLeastLogDecay ? 0 : std::exp(log_decay),
+                        1 / (1 + std::exp(-b))};
+    };
+    for (Size done = 0; done < sequence.rows;) {
+      Size end = std::min(sequence.rows, done + kChunkTokens);
       for (const auto& [position, blocks] : sequence.snapshots)
-        for (Size at = 0; at < key_size && position == sequence.start + done + 1; at++)
+        if (position > sequence.start + done) end = std::min(end, position - sequence.start);
+      DeltaToken chunk[kChunkTokens];
+      for (Size at = done; at < end; at++) chunk[at - done] = token(sequence.first_row + at);
+      kernels_.delta_rule(state, chunk, end - done);
+      done = end;
+      for (const auto& [position, blocks] : sequence.snapshots)
+        for (Size at = 0; at < key_size && position == sequence.start + done; at++)
           std::copy_n(state.first + at * stride, value_size, metadata.row(blocks, first + at));
     }
   });

@@ -1,5 +1,6 @@
 // One instruction set's table of kernels. CMakeLists.txt names the set in SUBLET_ISA.
 #include "attention.h"
+#include "delta_rule.h"
 #include "products.h"
 #include "rowwise.h"
 #include "sampling.h"

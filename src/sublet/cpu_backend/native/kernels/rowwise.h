@@ -64,37 +64,6 @@ void convolve(const float* const* inputs, const float* filter, Size stride, Size
   }
 }
 
-// One token. The state's columns do not meet, so a few at a time make both sweeps from the nearest cache.
-void delta_rule(const DeltaState& state, const DeltaToken& token, float* out) {
-  constexpr int kVectors = 4;
-  static_assert(kDeltaColumns % (kVectors * kLanes) == 0);
-  const auto [first, stride, key_size, value_size] = state;
-  const auto [query, key, value, decay, beta] = token;
-  for (Size at = 0; at < value_size; at += kVectors * kLanes) {
-    Floats recalled[kVectors] = {}, change[kVectors], sums[kVectors] = {};
-    for (Size row = 0; row < key_size; row++)
-      UNROLL for (int v = 0; v < kVectors; v++)
-        recalled[v] = fma(load(first + row * stride + at + v * kLanes), splat(key[row]), recalled[v]);
-    UNROLL for (int v = 0; v < kVectors; v++) {
-      const Size column = least(at + v * kLanes, value_size);
-      change[v] = (load_some(value + column, value_size - column) - recalled[v] * decay) * beta;
-    }
-    for (Size row = 0; row < key_size; row++) {
-      const Floats keys = splat(key[row]), queries = splat(query[row]);
-      UNROLL for (int v = 0; v < kVectors; v++) {
-        float* const place = first + row * stride + at + v * kLanes;
-        const Floats updated = fma(keys, change[v], load(place) * decay);
-        store(place, updated);
-        sums[v] = fma(updated, queries, sums[v]);
-      }
-    }
-    UNROLL for (int v = 0; v < kVectors; v++) {
-      const Size column = least(at + v * kLanes, value_size);
-      store_some(out + column, value_size - column, sums[v]);
-    }
-  }
-}
-
 void rotate(float* head, const float* cosines, const float* sines, Size pairs) {
   for (Size at = 0; at < pairs; at += kLanes) {
     const Size left = pairs - at;
