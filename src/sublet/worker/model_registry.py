@@ -16,7 +16,7 @@ from sublet.engine.cache import cache_layout
 from sublet.engine.device import Device
 from sublet.engine.runner import LoadedVariant, ModelRunner
 from sublet.engine.step import Runner
-from sublet.errors import DamagedArtifact, SubletError
+from sublet.errors import DamagedArtifact, SubletError, Unavailable
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Variant
@@ -185,7 +185,9 @@ class ModelRegistry:
         if item.kind == "template":
             return Template()
         blocks = item.pool.size if item.pool else 0
-        if template:
+        if self.template in item.requires:
+            if template is None:  # it failed to load while this one waited for memory
+                raise Unavailable("The instance's process could not be started.")
             setup = Setup(self._device.isa, self._device.threads, blocks)
             return IsolatedRunner(template.result(), setup, paths)
         if item.kind == "process":
