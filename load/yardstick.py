@@ -6,9 +6,9 @@ single     one client on one adapter
 
 A request has 128 tokens in and 64 out. --model is SmolLM2-135M-Instruct (135m), the same with
 4,000 tokens in (long), SmolLM2-360M-Instruct (360m), or seeded weights in the shapes of Llama 3.2
-1B (1b). `exact` is compared with F16, `int8` with Q8_0 and `bf16` with BF16. The slower cases have
-fewer runs, and the slowest, such as 16 adapters on 1b, run only when both --model and --case name
-them.
+1B (1b), Gemma 3 270M (gemma3), LFM2-350M (lfm2) or Qwen3.5-0.8B (qwen3.5). `exact` is compared with
+F16, `int8` with Q8_0 and `bf16` with BF16. The slower cases have fewer runs, and the slowest, such
+as 16 adapters on 1b, run only when both --model and --case name them.
 
 The limit is what this machine's float32 arithmetic and memory bandwidth, measured before and after
 each of our runs, would allow for the matrix products alone: the higher of the two. Narrower
@@ -31,9 +31,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from load.rig import report, resources, servers
+from load.rig import report, resources, seeded, servers
 from load.rig.client import OUTPUT_TOKENS, PROMPT_TOKENS, Endpoint, Result
-from load.rig.inputs import BYTES_PER_VALUE, LARGER_BACKBONE, Inputs, SeededBillion, adapter_name
+from load.rig.inputs import BYTES_PER_VALUE, LARGER_BACKBONE, Inputs, adapter_name
 from load.rig.rows import Row, compare
 from sublet.cpu_backend import machine
 
@@ -50,7 +50,7 @@ LABELS = {
 }
 GGUF_TYPES = {"exact": "F16", "int8": "Q8_0", "bf16": "BF16"}
 WEIGHT_BYTES = {"exact": 2, "int8": 1, "bf16": 2}
-# Of Sublet's figure to llama.cpp's, on 135m. On the others it is 1: never behind.
+# Of Sublet's figure to llama.cpp's, on 135m. On the others it is 1, never behind, unless they say.
 TARGETS = {
     "exact": {"adapters": 3.5, "backbone": 1.6, "single": 0.7},
     "int8": {"adapters": 3, "backbone": 1.6, "single": 0.7},
@@ -67,6 +67,12 @@ class Model(NamedTuple):
     single_calls: int = 1  # in a run
     prompt_tokens: int = PROMPT_TOKENS
     llama_flags: str = "-np 16 -c 16384"
+    targets: dict[str, float] = {}  # noqa: RUF012  (never changed)
+
+
+def family(label: str, inputs: type[seeded.Seeded]) -> Model:
+    runs, targets = {"adapters": 1, "backbone": 1, "single": 2}, {"adapters": 3.5, "backbone": 1.5}
+    return Model(label, lambda work: inputs(work / inputs.__name__), runs, targets=targets)
 
 
 MODELS = {
@@ -76,7 +82,7 @@ MODELS = {
         lambda work: Inputs(work / "360m", LARGER_BACKBONE),
         {"adapters": 1, "backbone": 2, "single": 3},
     ),
-    "1b": Model("1B", lambda work: SeededBillion(work / "1b"), {"backbone": 2, "single": 3}),
+    "1b": Model("1B", lambda work: seeded.Llama1B(work / "1b"), {"backbone": 2, "single": 3}),
     "long": Model(
         "135M at 4,000 tokens",
         Inputs,
@@ -84,6 +90,9 @@ MODELS = {
         prompt_tokens=4000,
         llama_flags="-np 1 -c 4096",
     ),
+    "gemma3": family("Gemma 3 270M", seeded.Gemma270M),
+    "lfm2": family("LFM2 350M", seeded.Lfm350M),
+    "qwen3.5": family("Qwen3.5 0.8B", seeded.Qwen800M),
 }
 BF16_RUNS = {"135m": {"backbone": 2, "single": 3}}
 
@@ -132,7 +141,9 @@ def speed_rows(
 ) -> Iterator[Row]:
     ours, best = map(report.by_field, zip(*runs, strict=True))
     theirs, label = report.by_field(others), f"{MODELS[name].label}, {precision}: {LABELS[case]}"
-    target = TARGETS.get(precision, {}).get(case) if name == "135m" else 1
+    target = MODELS[name].targets.get(case, 1)
+    if name == "135m":
+        target = TARGETS.get(precision, {}).get(case)
     if case == "single":
         for key in ("ttft", "tpot"):
             mine, other, least = (getattr(each, f"{key}_ms") for each in (ours, theirs, best))

@@ -5,7 +5,6 @@ The adapters are seeded noise: they cost what trained ones cost, and say nothing
 
 import contextlib
 import json
-import shutil
 import subprocess
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,23 +15,15 @@ import ml_dtypes
 import numpy as np
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
-from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from sublet.loader.config import read_architecture
+from sublet.models.spec import PLAIN_VECTORS, Architecture, Attention
 from testbed import models
 
 BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_BACKBONE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MIXTURE_OF_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LLAMA_1B_SHAPES = {  # those of Llama 3.2 1B
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128_256,
-}
 RANK = 16
 BYTES_PER_VALUE = 2  # of weights and of KV
 WEIGHT_SPREAD = 0.03
@@ -53,6 +44,8 @@ def tiny_inputs(work: Path) -> tuple[Path, Path]:
 
 
 class Inputs:
+    GGUF_ARCH = gguf.MODEL_ARCH.LLAMA
+
     def __init__(self, work: Path, repository: str = BACKBONE) -> None:
         work.mkdir(parents=True, exist_ok=True)
         self.work = work
@@ -67,12 +60,12 @@ class Inputs:
     def adapter(self, index: int) -> Path:
         path = self.work / "lora" / adapter_name(index)
         if not path.exists():
-            with _appearing_whole(path) as partial:
+            with appearing_whole(path) as partial:
                 self.write_adapter(index, partial)
         return path
 
     def write_adapter(self, index: int, folder: Path) -> None:
-        """A PEFT folder with a LoRA on all seven projections of every layer."""
+        """A PEFT folder with a LoRA on every projection of every layer."""
         random = np.random.default_rng(index)
         tensors = {}
         for module, (outputs, inputs) in self._projections.items():
@@ -114,10 +107,7 @@ class Inputs:
                 self._describe_model(writer)
                 self._describe_tokenizer(writer)
                 for name, tensor in load_file(self.backbone / "model.safetensors").items():
-                    module = name.removesuffix(".weight")
-                    stored = tensor.astype(np.float16 if tensor.ndim == 2 else np.float32)
-                    stored = self._pair_rotary_rows(module, stored)
-                    writer.add_tensor(f"{self._gguf_names[module]}.weight", stored)
+                    writer.add_tensor(*self._gguf_tensor(name, tensor))
         return path
 
     def gguf_as(self, llama_cpp: Path, type: str) -> Path:
@@ -125,7 +115,7 @@ class Inputs:
         self.gguf_f16()  # which is the answer for F16
         path = self.work / "gguf" / f"base-{type.lower()}.gguf"
         if not path.exists():
-            with _appearing_whole(path) as partial:
+            with appearing_whole(path) as partial:
                 command = [llama_cpp / "llama-quantize", self.gguf_f16(), partial, type]
                 subprocess.run(command, check=True, capture_output=True)
         return path
@@ -133,6 +123,10 @@ class Inputs:
     @cached_property
     def config(self) -> dict:
         return json.loads((self.backbone / "config.json").read_text())
+
+    @cached_property
+    def shape(self) -> Architecture:
+        return read_architecture(self.backbone)
 
     @property
     def projection_weights(self) -> int:
@@ -149,32 +143,40 @@ class Inputs:
     @property
     def kv_values_per_token(self) -> int:
         heads = self.config["num_hidden_layers"] * self.config["num_key_value_heads"]
-        return 2 * heads * self._head_size
+        return 2 * heads * self._attention.head_size
 
     @cached_property
-    def _projections(self) -> dict[str, list[int]]:
-        with safe_open(self.backbone / "model.safetensors", "numpy") as file:
-            names = sorted(file.keys())
-            return {
-                name.removesuffix(".weight"): file.get_slice(name).get_shape()
-                for name in names
-                if name.endswith("_proj.weight")
-            }
+    def _projections(self) -> dict[str, tuple[int, ...]]:
+        modules = sorted(self.shape.modules(routed=False).items())
+        return {name: one.shape for name, one in modules if one.is_matrix and ".layers." in name}
 
     @cached_property
     def _gguf_names(self) -> gguf.TensorNameMap:
-        return gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, self.config["num_hidden_layers"])
+        return gguf.TensorNameMap(self.GGUF_ARCH, self.config["num_hidden_layers"])
 
     def _pair_rotary_rows(self, module: str, tensor: np.ndarray) -> np.ndarray:
-        """RoPE pairs row i of a head with i + size/2 in transformers, but with i + 1 in GGUF."""
-        if not module.endswith(("q_proj", "k_proj")):
+        """RoPE pairs a head's row i with i + size/2, but in GGUF's Llama with i + 1."""
+        if self.GGUF_ARCH != gguf.MODEL_ARCH.LLAMA or not module.endswith(("q_proj", "k_proj")):
             return tensor
-        order = np.arange(len(tensor)).reshape(-1, 2, self._head_size // 2).swapaxes(1, 2)
+        order = np.arange(len(tensor)).reshape(-1, 2, self._attention.head_size // 2).swapaxes(1, 2)
         return tensor[order.ravel()]
 
+    def _gguf_tensor(self, name: str, tensor: np.ndarray) -> tuple[str, np.ndarray]:
+        module = name.removesuffix(".weight")
+        stored = tensor.astype(np.float16 if tensor.ndim == 2 else np.float32)
+        if stored.ndim == 1 and not self.shape.modules()[module].param.endswith(PLAIN_VECTORS):
+            stored += self.shape.norm_offset
+        return f"{self._gguf_names[module]}.weight", self._pair_rotary_rows(
+            module, stored.squeeze()
+        )
+
     @property
-    def _head_size(self) -> int:
-        return self.config["hidden_size"] // self.config["num_attention_heads"]
+    def _attention(self) -> Attention:
+        return next(one.mixer for one in self.shape.layers if isinstance(one.mixer, Attention))
+
+    @property
+    def _kv_heads(self) -> int | list[int]:
+        return self._attention.kv_heads
 
     def _describe_model(self, writer: gguf.GGUFWriter) -> None:
         for add, key in (
@@ -182,13 +184,16 @@ class Inputs:
             (writer.add_embedding_length, "hidden_size"),
             (writer.add_feed_forward_length, "intermediate_size"),
             (writer.add_head_count, "num_attention_heads"),
-            (writer.add_head_count_kv, "num_key_value_heads"),
             (writer.add_context_length, "max_position_embeddings"),
             (writer.add_rope_freq_base, "rope_theta"),
             (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
         ):
             add(self.config[key])
-        writer.add_rope_dimension_count(self._head_size)
+        head_size = self._attention.head_size
+        writer.add_head_count_kv(self._kv_heads)
+        writer.add_key_length(head_size)
+        writer.add_value_length(head_size)
+        writer.add_rope_dimension_count(self._attention.rope.columns(head_size))
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
 
     def _describe_tokenizer(self, writer: gguf.GGUFWriter) -> None:
@@ -203,12 +208,12 @@ class Inputs:
         writer.add_token_types(kinds)
         gguf.SpecialVocab(self.backbone, load_merges=True).add_to_gguf(writer)
 
-    @staticmethod
     @contextlib.contextmanager
-    def _gguf_writer(path: Path) -> Iterator[gguf.GGUFWriter]:
+    def _gguf_writer(self, path: Path) -> Iterator[gguf.GGUFWriter]:
+        family = gguf.MODEL_ARCH_NAMES[self.GGUF_ARCH]
         with (
-            _appearing_whole(path) as partial,
-            contextlib.closing(gguf.GGUFWriter(partial, "llama")) as writer,
+            appearing_whole(path) as partial,
+            contextlib.closing(gguf.GGUFWriter(partial, family)) as writer,
         ):
             yield writer
             writer.write_header_to_file()
@@ -216,37 +221,8 @@ class Inputs:
             writer.write_tensors_to_file()
 
 
-class SeededBillion(Inputs):
-    """A dense model of 1.2 billion weights, which are noise."""
-
-    @cached_property
-    def backbone(self) -> Path:
-        path = self.work / "backbone"
-        if not path.exists():
-            with _appearing_whole(path) as partial:
-                partial.mkdir(exist_ok=True)
-                self._write(Inputs(self.work), partial)
-        return path
-
-    @staticmethod
-    def _write(small: Inputs, folder: Path) -> None:
-        (folder / "config.json").write_text(json.dumps(small.config | LLAMA_1B_SHAPES))
-        shutil.copyfile(small.backbone / "tokenizer_config.json", folder / "tokenizer_config.json")
-        tokenizer = json.loads((small.backbone / "tokenizer.json").read_text())
-        further_ids = range(small.config["vocab_size"], LLAMA_1B_SHAPES["vocab_size"])
-        tokenizer["model"]["vocab"] |= {f"word{id}": id for id in further_ids}
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        random, tensors = np.random.default_rng(0), {}
-        for name, module in read_architecture(folder).modules().items():
-            if name != "lm_head":  # tied
-                noise = random.standard_normal(module.shape, np.float32) * WEIGHT_SPREAD
-                weights = noise if noise.ndim == 2 else 1 + noise
-                tensors[f"{name}.weight"] = weights.astype(ml_dtypes.bfloat16)
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
 @contextlib.contextmanager
-def _appearing_whole(path: Path) -> Iterator[Path]:
+def appearing_whole(path: Path) -> Iterator[Path]:
     """Where to write `path`, so that an interrupted run leaves nothing that looks finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
