@@ -52,6 +52,7 @@ YARN = {
     "factor": 32.0,
     "original_max_position_embeddings": 64,
 }
+PHI_SHORT_TOKENS = 310
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 11}
 QWEN35 = {
     "num_hidden_layers": 3,
@@ -62,6 +63,13 @@ QWEN35 = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 7,
     "linear_value_head_dim": 10,
+}
+GEMMA4_MIXTURE = {
+    "enable_moe_block": True,
+    "num_experts": 3,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 37,
+    "hidden_size_per_layer_input": 0,
 }
 FAMILIES = {
     "gemma3_text": {
@@ -128,12 +136,12 @@ FAMILIES = {
     },
     "phi3": {
         "sliding_window": 11,
-        "original_max_position_embeddings": 512,
+        "original_max_position_embeddings": PHI_SHORT_TOKENS,
         "rope_parameters": {
             "rope_type": "longrope",
             "partial_rotary_factor": 0.7,
             "short_factor": [1.0, 1.2, 1.5, 2.0, 3.0, 4.0],
-            "long_factor": [9.0] * 6,
+            "long_factor": [1.1, 2.0, 4.0, 9.0, 9.5, 12.0],
         },
     },
     "qwen2": {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},

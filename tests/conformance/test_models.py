@@ -21,6 +21,7 @@ TOKENS = np.random.default_rng(0).integers(3, models.VOCAB_SIZE, 20).tolist()
 GROWN = models.VOCAB_SIZE + 20
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
 DELTA_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+SHORT_CONTEXT = {"original_max_position_embeddings": 9}
 MODELS = {
     "biases": {"family": "llama", "dtype": "float32", "attention_bias": True, "mlp_bias": True},
     "window": {"family": "mistral", "dtype": "float16", "tied": True},
@@ -39,6 +40,7 @@ MODELS = {
     "sinks": {"family": "gpt_oss"},
     "experts": {"family": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2},
 }
+OWN_MODELS = {"past its short context": {"family": "phi3", "hidden_size": 36} | SHORT_CONTEXT}
 ADAPTERS = {
     "rank 5": {"r": 5},
     "dora": {"r": 16, "use_dora": True, "bias": "all", "modules_to_save": ["norm"]},
@@ -69,7 +71,7 @@ class Library:
         self.model, self.adapter = functools.cache(self._model), functools.cache(self._adapter)
 
     def _model(self, name, precision="exact"):
-        folder = models.tiny_model(self.root / name, **SMALL | MODELS[name])
+        folder = models.tiny_model(self.root / name, **SMALL | (MODELS | OWN_MODELS)[name])
         stored, _ = pack_model(folder, precision, self.artifacts, lambda _: None)
         return Case(stored.digest, TOKENS, models.reference_logprobs(folder, TOKENS))
 
@@ -187,6 +189,15 @@ def test_a_state_continues_from_any_snapshot_however_often_a_step_runs(
     backend.assert_same(np.vstack([early, late, rest]), whole[[1, 16, 17, 18, 17, 18, 19]])
     with pytest.raises(ValueError, match="no state to start from"):
         logits(engine, step(17, 20, {}))
+
+
+def test_a_long_sequence_turns_by_longropes_long_factors_beside_a_short_one(backend, library):
+    case = library.model("past its short context")
+    short = models.reference_logprobs(library.root / "past its short context", TOKENS[:9])
+    long = Slice(TOKENS, 0, [0, 1], scored=TOKENS, is_long=True)
+    ours = logits(backend.engine(case.digest), piece(TOKENS[:9], [2]), long)
+    assert np.abs(models.log_softmax(ours[0]) - short).mean() < 0.003
+    assert errors(ours[1], case).mean() < 0.003 < 0.03 < np.abs(short - case.expected[:9]).mean()
 
 
 def test_a_pass_parked_at_every_stop_ends_as_if_undisturbed(backend, library):

@@ -20,11 +20,12 @@ OWN_MODULES = {
     "phi3": {},
     "qwen3_5_text": {},
     "gemma4_text": {"tied": True},
+    # Every token takes both experts, as a near tie between two could fall either way.
+    "gemma4 mixture": {"family": "gemma4_text", **models.GEMMA4_MIXTURE, "num_experts": 2},
 }
 # Compression and rounding see only modules, and these have another family's.
 OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "smollm3")}
 OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}
-# Every token takes both experts, as a near tie between two could fall either way.
 OPTIONS["qwen3_5_moe_text"] = {"num_experts": 2}
 OPTIONS["gpt_oss"] = {"num_local_experts": 2}
 
@@ -70,11 +71,12 @@ def answer(tenant, name, prompt):
 
 @pytest.fixture(scope="module", params=OPTIONS)
 def served(request, server, tmp_path_factory):
-    root, family, tenant = tmp_path_factory.mktemp("family"), request.param, server.tenant()
-    folder = models.tiny_model(root / "model", family, **OPTIONS[family])
+    root, tenant = tmp_path_factory.mktemp("family"), server.tenant()
+    options = {"family": request.param} | OPTIONS[request.param]
+    folder = models.tiny_model(root / "model", **options)
     adapter = models.tiny_adapter(root / "lora", folder)
     with backbone(server, tenant, "family", folder) as added:
-        assert added["architecture"] == family
+        assert added["architecture"] == options["family"]
         tenant.deploy(adapter, "tuned", backbone="family")
         yield Served(tenant, folder, adapter)
 
@@ -94,6 +96,35 @@ def test_cached_and_isolated_answers_are_the_same(served):
     assert answer(tenant, "tuned", prompt) == (288, first)
     assert answer(tenant, "apart", prompt) == (0, first)
     assert answer(tenant, "apart", prompt) == (288, first)
+
+
+@pytest.mark.parametrize("served", ["phi3"], indirect=True)
+def test_an_answer_that_outgrows_longropes_short_context_is_computed_again(served):
+    tenant, short = served.tenant, models.PHI_SHORT_TOKENS
+    model, tokens, expected = models.reference_model(served.folder, served.adapter), TOKENS[1:], []
+    while len(tokens) < short + 12:
+        last = finetunes.logprobs(model, tokens)[-1]
+        tokens, expected = [*tokens, int(last.argmax())], [*expected, last.max()]
+
+    def greedy(length):
+        reply = tenant.openai.completions.create(
+            model="tuned",
+            prompt=tokens[:length],
+            max_tokens=len(tokens) - length,
+            temperature=0,
+            logprobs=0,
+            extra_body={"ignore_eos": True},
+        )
+        scores = reply.choices[0].logprobs.token_logprobs
+        return reply.usage.prompt_tokens_details.cached_tokens, scores
+
+    _, scores = greedy(len(TOKENS) - 1)
+    np.testing.assert_allclose(scores, expected, atol=0.02)
+    # Each finds the KV of its own kind, though both are of the same tokens.
+    assert greedy(short) == (304, scores[-12:])
+    assert greedy(short + 1) == (304, scores[-11:])
+    table = models.reference_logprobs(served.folder, tokens)
+    assert errors(tenant, "family", table, tokens).max() < 0.02
 
 
 @pytest.mark.parametrize("served", OWN_MODULES, indirect=True)

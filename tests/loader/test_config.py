@@ -16,6 +16,7 @@ from sublet.models.rope import KNOWN_KEYS, rotation
 from sublet.models.spec import Attention
 from sublet.models.tensor_names import bare
 from sublet.models.version1 import decode_architecture
+from testbed import models
 from testbed.folders import JSON_VALUES
 
 BASE = {
@@ -36,6 +37,7 @@ LLAMA3 = {
 LONG = {"max_position_embeddings": 131_072}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
 LONGROPE = {"short_factor": [1 + at / 9 for at in range(24)], "long_factor": [30.0] * 24}
+ONE_LONG_FACTOR = {"type": "longrope", "long_factor": [30.0]}
 PHI4_MINI = LONG | {
     "model_type": "phi3",
     "auto_map": {
@@ -96,16 +98,14 @@ def test_a_config_reads_as_in_transformers(tmp_path, edit):
     assert turns.gain == pytest.approx(expected.attention_scaling)
     assert turns.growth == theirs.rope_parameters.get("llama_4_scaling_beta", 0)
     assert attention.kv_heads == theirs.num_key_value_heads
-    if attention.rope.rope_type != "longrope":
-        assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.max_positions == theirs.max_position_embeddings
     assert ours.norm_epsilon == theirs.rms_norm_eps
     assert ours.tied_head == theirs.tie_word_embeddings
 
 
-def test_yarn_lengthens_the_context_and_longrope_keeps_its_original_one(tmp_path):
+def test_yarn_lengthens_the_context(tmp_path):
     qwen = read(tmp_path, model_type="qwen2", rope_scaling=YARN, max_position_embeddings=32_768)
     assert qwen.max_positions == 131_072
-    assert read(tmp_path, **PHI4_MINI).max_positions == 4096
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,8 @@ def test_harmless_keys_pass(tmp_path):
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ({"model_type": "gpt_oss", "swiglu_limit": 9.0}, "swiglu_limit"),
-        (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block"),
+        (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block needs num_experts"),
+        (GEMMA4 | models.GEMMA4_MIXTURE | {"top_k_experts": 4}, "more than the 3 experts"),
         (GEMMA4 | {"use_bidirectional_attention": "all"}, "bidirectional"),
         (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 4}}}, "sliding_window"),
@@ -286,6 +287,7 @@ def test_harmless_keys_pass(tmp_path):
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         (PHI4_MINI | {"partial_rotary_factor": 0.5}, "short_factor must have 16"),
+        (PHI4_MINI | {"rope_scaling": LONGROPE | ONE_LONG_FACTOR}, "long_factor must have 24"),
         (PHI4_MINI | {"partial_rotary_factor": 0.001}, "partial_rotary_factor"),
         (PHI4_MINI | {"rope_scaling": LONGROPE | {"type": "su", "long_mscale": 2}}, "long_mscale"),
         (PHI4_MINI | {"auto_map": {"AutoModelForCausalLM": "mine.Phi3ForCausalLM"}}, "auto_map"),

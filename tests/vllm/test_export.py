@@ -53,7 +53,7 @@ def assert_alike(ours, theirs):
 
 @pytest.mark.parametrize("family", sorted(models.FAMILIES.keys() - {"ministral3"}))
 def test_a_packed_model_becomes_its_checkpoint_again(tmp_path, artifacts, tokenizer, family):
-    options = {"hidden_size_per_layer_input": 0} if family == "gemma4_text" else {}
+    options = models.GEMMA4_MIXTURE if family == "gemma4_text" else {}
     original = models.tiny_model(tmp_path / "original", family, tied=family == "qwen3", **options)
     Exports(artifacts).write_model(pack(original, artifacts), None, tokenizer, tmp_path / "out")
     np.testing.assert_equal(tensors(tmp_path / "out"), tensors(original))

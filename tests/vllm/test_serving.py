@@ -83,20 +83,6 @@ def test_only_what_is_too_large_for_the_engine_needs_vllm(plane, acme, tiny_llam
         assert plane.resolve(name).target.needs_vllm == (name == "large")
 
 
-def test_longrope_past_its_original_context_needs_vllm(plane, acme, tmp_path, monkeypatch):
-    phi = models.tiny_model(tmp_path, "phi3")
-    for name, vllm_bytes, options, context_tokens in (
-        ("long", 10**9, {}, 2048),
-        ("asked", 10**9, {"context_tokens": 512}, 512),
-        ("rounded", 10**9, {"precision": "int8"}, 512),
-        ("alone", 0, {}, 512),
-    ):
-        have_workers(monkeypatch, cpu=10**9, vllm=vllm_bytes)
-        assert plane.admin.deploy(phi, name, **options)["error"] is None
-        assert plane.admin.ok("GET", f"backbones/{name}")["context_tokens"] == context_tokens
-        assert plane.resolve(name).target.needs_vllm == (name == "long")
-
-
 def test_its_functions_and_its_files(plane, acme, gpt2, adapter, tiny_llama, tmp_path, monkeypatch):
     have_workers(monkeypatch, cpu=10**9, vllm=10**9)
     before = plane.collect()

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import queue
 import random
 import signal
 import time
 from collections import defaultdict
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from sublet.allocator.cache.swap import Swap
+from sublet.allocator.residency.memory import Memory
 from sublet.cpu_backend.device import CpuDevice
 from sublet.deltas.lora import pack_adapter
 from sublet.engine import request_table
@@ -26,6 +29,7 @@ from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.config_build import pack_text
 from sublet.worker import copier, model_registry
+from sublet.worker.model_registry import ModelRegistry
 from sublet.worker.profiles import Profiler
 from testbed import models
 from tests.support.workers import OneChoice, native_loop, received
@@ -34,6 +38,7 @@ CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
 TIMEOUT_S = 60
 CACHE_KINDS = ["llama", "gemma3_text", "lfm2", "qwen3_5_text"]  # paged, windowed and recurrent
+LONGROPE = "phi3"  # the longest calls outgrow its short context
 SLOS = [Slo(), Slo(), Slo(ttft_ms=1, tbt_ms=1), Slo(deadline_ms=50), Slo(ttft_ms=20, strict=True)]
 
 
@@ -163,7 +168,9 @@ def answer_of(outputs):
     return [(o.token, o.score, o.prompt_scores, o.text) for o in outputs if o.token is not None]
 
 
-@pytest.mark.parametrize(("seed", "family"), list(enumerate(CACHE_KINDS)), indirect=["family"])
+@pytest.mark.parametrize(
+    ("seed", "family"), list(enumerate([*CACHE_KINDS, LONGROPE])), indirect=["family"]
+)
 def test_disturbed_requests_end_once_with_the_same_tokens_and_counts(
     seed, artifacts, targets, tmp_path
 ):
@@ -216,6 +223,15 @@ def test_a_request_that_raises_in_the_engine_fails_alone(artifacts, targets, tmp
         "length",
     ]
     assert answer_of(outputs["0"]) == answer_of(outputs["3"])
+
+
+def test_an_instance_that_waited_for_a_template_that_failed_is_unavailable(artifacts, targets):
+    memory, loads = Memory(10**8), queue.SimpleQueue()
+    registry = ModelRegistry(CpuDevice(None, 1), artifacts, memory, Mock(), loads.put, Mock())
+    memory.load(registry.describe("a", targets[3]).runner)
+    registry.follow_decisions()
+    registry.close()
+    assert loads.get_nowait().error.code == "service_unavailable"
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS, indirect=True)

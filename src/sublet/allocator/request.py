@@ -51,6 +51,7 @@ class Request:
     # Its recurrent state's blocks by position, and those for its next step's end: see sequence.py
     states: dict[int, list[int]] = field(default_factory=dict)
     next_state: list[int] = field(default_factory=list)
+    is_long: bool = False  # its KV is that of a long sequence: see layout.py
     planned_blocks: int = 0  # its part of its pool's planned size
     restoring: Transfer | None = None
     is_masking: bool = False  # its grammar has yet to say which tokens may come next
@@ -86,10 +87,16 @@ class Request:
         self.prompt_tokens, self.output_tokens = len(self.prompt.tokens), len(self.output)
         self.total_tokens = self.prompt_tokens + self.output_tokens
         self.is_masking = self.is_constrained
+        self.is_long = self.short_room_tokens < 0
 
     @property
     def pending(self) -> int:
         return self.total_tokens - self.computed
+
+    @property
+    def short_room_tokens(self) -> int:
+        """How many more it could have and still be short."""
+        return self.instance.runner.kv.layout.short_tokens - self.total_tokens
 
     @property
     def expected_blocks(self) -> int:
@@ -147,16 +154,25 @@ class Request:
             is_whole = self.computed >= self.prompt_tokens - 1
             self.unscored_from = None if is_whole else max(self.unscored_from, self.computed)
 
+    def become_long(self) -> None:
+        """Once it holds no KV."""
+        self.is_long, self._later_keys = True, []
+
     def keys(self, tokens: int) -> list[bytes]:
         """The cache keys of the full blocks among the first `tokens`."""
         count = tokens // BLOCK_TOKENS if self.instance.has_kv else 0
-        shared, later = self.prompt.keys, self._later_keys
+        scope, shared_tokens = self.instance.scope, self.prompt_tokens
+        if self.is_long:
+            scope = chain(scope, [])
+            if self.short_room_tokens + self.output_tokens >= 0:  # other choices may be short
+                shared_tokens = 0
+        shared, later = self.prompt.keys if shared_tokens else [], self._later_keys
         for start in range(
             (len(shared) + len(later)) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS
         ):
-            parent = (later or shared or [self.instance.scope])[-1]
+            parent = (later or shared or [scope])[-1]
             end = start + BLOCK_TOKENS
-            keys = shared if end <= self.prompt_tokens else later
+            keys = shared if end <= shared_tokens else later
             keys.append(chain(parent, self.span(start, end)))
         return shared[:count] + later[: max(0, count - len(shared))]
 

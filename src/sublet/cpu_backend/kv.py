@@ -50,5 +50,5 @@ class MappedKvCache:
         turns = rotation(mixer.rope, mixer.head_size)
         attention = _native.AttentionMetadata(self.blocks, *shape, turns)
         for span in spans:
-            attention.append(span.start, span.rows, group.block_tables(span))
+            attention.append(span.start, span.rows, group.block_tables(span), span.is_long)
         return attention

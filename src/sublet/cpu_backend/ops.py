@@ -24,6 +24,7 @@ def rounds_activations(model: PackedFile) -> bool:
 class Mixture(NamedTuple):
     spec: Experts
     mlps: list[tuple[_native.Linear, _native.Linear]]
+    factors: _native.Norm | None
 
 
 class NativeOps(_native.Device):
@@ -51,9 +52,12 @@ class NativeOps(_native.Device):
         return _native.Filter(name, weight, bias)
 
     def load_experts(
-        self, spec: Experts, mlps: list[tuple[_native.Linear, _native.Linear]]
+        self,
+        spec: Experts,
+        mlps: list[tuple[_native.Linear, _native.Linear]],
+        factors: _native.Norm | None = None,
     ) -> Mixture:
-        return Mixture(spec, mlps)
+        return Mixture(spec, mlps, factors)
 
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> _native.Variant:
         variant = _native.Variant()
@@ -107,6 +111,8 @@ class NativeOps(_native.Device):
         """Each row gets its experts' outputs in the order of their numbers, whatever its batch."""
         spec = mixture.spec
         for expert, queue in self.route(scores, spec.per_token, spec.normalised, factor):
+            if mixture.factors:
+                queue.scale(mixture.factors, expert, segments)
             self.add_expert(hidden, x, queue, *mixture.mlps[expert], segments, spec.activation)
             yield
 

@@ -22,11 +22,11 @@ from sublet.deltas.lora_files import ADAPTER_NAME
 from sublet.errors import InvalidInput
 from sublet.loader.files import ADAPTER_CONFIG, examples, quoted
 from sublet.models.spec import Architecture, Experts
-from sublet.models.tensor_names import MIXTRAL_PROJECTIONS
+from sublet.models.tensor_names import BLOCK_NAMES, MIXTRAL_PROJECTIONS
 
 Shapes = dict[str, tuple[int, ...]]
 
-BLOCK = r"(?P<layer>model\.layers\.\d+)\.(?P<block>mlp|block_sparse_moe)\."
+BLOCK = rf"(?P<layer>model\.layers\.\d+)\.(?P<block>{BLOCK_NAMES})"
 ROUTED_MODULE = re.compile(
     BLOCK + r"(?:(?P<expert>experts\.\d+\.)(?P<projection>\w+)|(?P<router>gate|router(\.layer)?))\b"
 )
@@ -90,7 +90,7 @@ def routed_modules(tensors: Iterable[str], architecture: Architecture) -> dict[s
     for name in architecture.modules() if kinds else ():
         if (ours := ROUTED_MODULE.fullmatch(name)) and (theirs := kinds.get(_kind(ours))):
             end = theirs["router"] or ours["expert"] + theirs["projection"]
-            spellings[name] = f"{ours['layer']}.{theirs['block']}.{end}"
+            spellings[name] = f"{ours['layer']}.{theirs['block']}{end}"
     return spellings
 
 
@@ -132,8 +132,8 @@ def _targeted(
     holders = sorted({(match["block"], match["holder"]) for match in matches})
     places = {}  # by the parameter's name
     for index, layer in enumerate(architecture.layers):
-        for block, holder in holders or [("mlp", "experts")]:
-            module = f"layers.{index}.{block}.{holder}"
+        for block, holder in holders or [("mlp.", "experts")]:
+            module = f"layers.{index}.{block}{holder}"
             names = {f"{prefix}{module}.{name}": param for name, param in HOLDERS[holder].items()}
             chosen = [name for name in names if targets_parameter(config, name)]
             for depth, name in enumerate(reversed(chosen)):

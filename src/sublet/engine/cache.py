@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sublet.allocator.cache.layout import BLOCK_TOKENS, CacheLayout
+from sublet.allocator.cache.layout import BLOCK_TOKENS, PAGED, CacheLayout
 from sublet.models.spec import Architecture, Attention, Mixer, Recurrent, Windowed, has_cache
 
 MOST_PADDING = 1 / 8  # of a group's layers, that its last table may have room for and not use
@@ -24,6 +24,7 @@ class Span(NamedTuple):
     blocks: list[int]  # as in allocator/cache/layout.py
     # By position, the blocks of a recurrent state: that at `start` is read, and later ones written.
     states: dict[int, list[int]] = {}  # noqa: RUF012  (never changed)
+    is_long: bool = False  # it turns by its rotation's `long_frequencies`
 
 
 class CacheGroup(NamedTuple):
@@ -70,7 +71,8 @@ def cache_layout(architecture: Architecture) -> CacheLayout:
             state_blocks = own.stop
         else:
             windows += [cache.window if isinstance(cache, Windowed) else 0] * (own.stop - own.start)
-    return CacheLayout(tuple(windows), state_blocks)
+    short_tokens = min(architecture.short_tokens, default=PAGED.short_tokens)
+    return CacheLayout(tuple(windows), state_blocks, short_tokens)
 
 
 def used_bytes(architecture: Architecture, stored_size: Callable[[int], int] = int) -> int:

@@ -48,10 +48,15 @@ class LayerParams(NamedTuple):
     gate_up: Linear
     down: Linear
     mlp_output_norm: Norm
+    router_norm: Norm
     router: Linear
+    expert_factor: Norm
+    experts_norm: Norm
+    experts_output_norm: Norm
     shared_gate_up: Linear
     shared_down: Linear
     shared_router: Linear
+    shared_output_norm: Norm
     layer_embed: Linear
     input_gate: Linear
     input_out: Linear
@@ -92,7 +97,7 @@ class Decoder:
             if isinstance(spec.mlp, Experts):
                 names = (f"{index}.{expert}" for expert in range(spec.mlp.count))
                 mlps = [(params[f"{name}.gate_up"], params[f"{name}.down"]) for name in names]
-                experts = ops.load_experts(spec.mlp, mlps)
+                experts = ops.load_experts(spec.mlp, mlps, own.expert_factor)
             mixer = spec.mixer if has_cache(spec.mixer) else replace(spec.mixer, shares_kv=False)
             seen[mixer] += has_cache(spec.mixer)
             cache = list(seen).index(mixer), seen[mixer] - 1
@@ -122,6 +127,8 @@ class Decoder:
                 x = ops.gate(ops.linear(x, params.gate_up, segments), mlp.activation)
                 update = self._update(x, params.down, params.mlp_output_norm, segments)
                 yield
+            elif mlp.own_norms:
+                update = yield from self._normalised_experts(hidden, x, layer, mlp, segments)
             else:
                 update = self._shared_expert(x, params, segments) if mlp.shared_size else None
                 scores, factor = ops.linear(x, params.router, segments), multipliers.residual
@@ -222,6 +229,21 @@ class Decoder:
         update = self._update(inner, params.shared_down, None, segments)
         ops.modulate(update, ops.linear(x, params.shared_router, segments), "sigmoid")
         return update
+
+    def _normalised_experts(
+        self, hidden: Rows, x: Rows, layer: LoadedLayer, spec: Experts, segments: Segments
+    ) -> Generator[None, None, Rows]:
+        """The update of `Experts` with `own_norms`. Only the shared one reads `x`."""
+        ops, params, width = self._ops, layer.params, self.architecture.hidden_size
+        inner = ops.gate(ops.linear(x, params.shared_gate_up, segments), spec.activation)
+        shared = self._update(inner, params.shared_down, params.shared_output_norm, segments)
+        routing = self._scaled(ops.norm(hidden, None, params.router_norm, segments), width**-0.5)
+        scores = ops.linear(routing, params.router, segments)
+        inputs = ops.norm(hidden, None, params.experts_norm, segments)
+        total = self._scaled(x, 0)  # rows of zeros, as nothing reads `x` again
+        yield from ops.add_experts(total, inputs, scores, layer.experts, 1.0, segments)
+        routed = ops.norm(total, None, params.experts_output_norm, segments)
+        return ops.norm(shared, routed, params.mlp_output_norm, segments)
 
     def _scaled(self, x: Rows, factor: float) -> Rows:
         if factor != 1:

@@ -64,6 +64,7 @@ class GenerationState(RequestState[Slice, Sampled]):
         start, end = request.computed, request.computed + rows
         part = Slice(request.span(start, end), start, request.blocks, variant)
         part.top_logprobs, part.states = input.top_logprobs, request.step_states(rows)
+        part.is_long = request.is_long
         if request.unscored_from is not None:
             part.scored = list(request.prompt.tokens[start + 1 : end + 1])
         if end == request.total_tokens and request.output_tokens < request.max_tokens:

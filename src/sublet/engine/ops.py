@@ -84,8 +84,10 @@ class Ops(Protocol):
 
     def load_filter(self, name: str, weight: Floats, bias: Floats | None) -> Filter: ...
 
-    def load_experts(self, spec: Experts, mlps: list[tuple[Linear, Linear]]) -> Mixture:
-        """Each expert's `gate_up` and `down`."""
+    def load_experts(
+        self, spec: Experts, mlps: list[tuple[Linear, Linear]], factors: Norm | None = None
+    ) -> Mixture:
+        """Each expert's `gate_up` and `down`, and perhaps a further factor of its weights."""
 
     def load_patches(self, file: PackedFile, patches: dict[str, Patch]) -> Patches: ...
 

@@ -79,7 +79,9 @@ class ModelRunner:
             inputs.tokens.extend(one.tokens)
             last = [len(inputs.tokens) - 1] if one.draw else []
             wanted = [*range(first, first + len(one.scored)), *last]
-            inputs.spans.append(Span(one.start, len(one.tokens), one.blocks, one.states))
+            inputs.spans.append(
+                Span(one.start, len(one.tokens), one.blocks, one.states, one.is_long)
+            )
             inputs.variants.append(variant.patches)
             inputs.wanted.append(wanted)
             places.append(Place(range(row, row := row + len(wanted)), variant.vocab_size))

@@ -24,7 +24,8 @@ class Slice(msgspec.Struct, array_like=True):
     draw: SamplingMetadata | None = None  # for the next token, if the slice ends what is known
     top_logprobs: int | None = None
     scored: list[int] = []  # known tokens to score: the first follows `tokens[0]`, and so on
-    states: dict[int, list[int]] = {}  # as in `Span`
+    states: dict[int, list[int]] = {}  # as in `Span`, like the next
+    is_long: bool = False
 
 
 class Sampled(msgspec.Struct, array_like=True):

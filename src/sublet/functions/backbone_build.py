@@ -16,14 +16,12 @@ from sublet.functions.pipeline import Build, Publish
 from sublet.functions.specs import BackboneSpec
 from sublet.loader import passthrough
 from sublet.loader.checkpoint import weight_paths
-from sublet.loader.config import read_architecture, read_config
+from sublet.loader.config import read_architecture
 from sublet.loader.models import pack_model
 from sublet.models.family import BeyondEngine
 from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
 from sublet.store.artifacts import Stored
-
-POSITIONS_KEY = "max_position_embeddings"
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
@@ -80,7 +78,7 @@ def read_shape(settings: Settings, folder: Path) -> Architecture | Foreign:
 def _store(
     build: Build, spec: BackboneSpec, capacities: fit.Capacities
 ) -> tuple[Stored, Architecture | Foreign]:
-    """Packed for our engine, unless that lacks the model, or the room or the context for it."""
+    """Packed for our engine, unless that lacks the model or the room for it."""
     folder, packing = build.folder, partial(build.progress, "packing")
     if lora.is_adapter(folder):
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
@@ -89,14 +87,11 @@ def _store(
     if isinstance(shape, Architecture):
         size_bytes = sum(path.stat().st_size for path in weight_paths(folder) if path.exists())
         most_bytes = capacities.engine_bytes or build.settings.memory_bytes
-        # With LongRoPE, our engine serves fewer positions than the config states.
-        positions = max(shape.max_positions, read_config(folder).settings.get(POSITIONS_KEY, 0))
-        is_short = shape.max_positions < (spec.context_tokens or positions) <= positions
         is_large = most_bytes < max(size_bytes, 2 * shape.parameters())  # MXFP4 is widened
-        is_for_vllm = (is_large or is_short) and size_bytes <= capacities.vllm_bytes
+        is_for_vllm = is_large and size_bytes <= capacities.vllm_bytes
         if not (is_as_saved and is_for_vllm):
             return pack_model(folder, spec.precision, build.artifacts, packing)
-        shape = Foreign(shape.family, shape.vocab_size, positions, None)
+        shape = Foreign(shape.family, shape.vocab_size, shape.max_positions, None)
     if not is_as_saved:
         raise InvalidInput(
             "Only vLLM runs this model, from the weights as they are. Leave out --precision.",

@@ -63,8 +63,10 @@ class AttentionGroup:
                 require(fits, "positions lie outside the sequence's blocks")
                 table += blocks[oldest:end]
         positions, send = np.array([at for _, at in places], np.float32), self._runtime.send
-        _, gain, growth, period = self._rotation
-        angles = np.outer(positions, self._frequencies)
+        _, gain, growth, period, long_frequencies = self._rotation
+        is_long = np.repeat([span.is_long for span in spans], [span.rows for span in spans])
+        long = np.array(long_frequencies, np.float32)
+        angles = positions[:, None] * np.where(is_long[:, None], long, self._frequencies)
         cosines, sines = gain * np.cos(angles), gain * np.sin(angles)
         still = np.zeros((len(places), self._mixer.head_size - 2 * angles.shape[1]), np.float32)
         rotations = send(np.hstack([cosines, cosines, still + 1, -sines, sines, still]), np.float32)

@@ -224,8 +224,8 @@ class TorchOps:
         outputs = self.linear(gated, down, segments)
         hidden.index_add_(0, queue.indices, outputs.mul_(queue.weights))
 
-    def load_experts(self, spec: Any, mlps: Any) -> Any:
-        return spec, mlps
+    def load_experts(self, spec: Any, mlps: Any, factors: Norm | None = None) -> Any:
+        return spec, mlps, factors
 
     def add_experts(
         self,
@@ -237,9 +237,12 @@ class TorchOps:
         segments: Segments,
         /,
     ) -> Pass[None]:
-        spec, mlps = mixture
+        spec, mlps, factors = mixture
         for expert, queue in self.route(scores, spec.per_token, spec.normalised, factor):
             gate_up, down = mlps[expert]
+            if factors:
+                own = _by_row(factors.weight, factors.name, segments.of(queue.rows))
+                queue.weights.mul_(own[:, expert, None])
             self.add_expert(hidden, x, queue, gate_up, down, segments, spec.activation)
             yield
 

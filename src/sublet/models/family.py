@@ -116,6 +116,8 @@ class Family(msgspec.Struct, kw_only=True):
             multipliers=self.multipliers(),
             names=self.names,
         )
+        if len(architecture.short_tokens) > 1:
+            raise refusal(f"all layers with LongRoPE must have one {ORIGINAL}")
         if (count := sum(experts.count for experts in architecture.experts)) > limits.MAX_EXPERTS:
             raise refusal(f"it has {count:,} experts in all. The limit is {limits.MAX_EXPERTS:,}")
         return architecture
@@ -153,8 +155,9 @@ class Family(msgspec.Struct, kw_only=True):
             pairs = -(-rope.columns(head_size) // 2)
             if not pairs:
                 raise refusal("partial_rotary_factor leaves no column of a head to turn")
-            if rope.rope_type == "longrope" and len(rope.short_factor) != pairs:
-                raise refusal(f"short_factor must have {pairs} numbers")
+            for key in ("short_factor", "long_factor") if rope.rope_type == "longrope" else ():
+                if len(getattr(rope, key)) != pairs:
+                    raise refusal(f"{key} must have {pairs} numbers")
         window = self.window() if self.slides(index) else None
         return Attention(
             heads=heads, kv_heads=kv_heads, head_size=head_size, rope=rope, window=window

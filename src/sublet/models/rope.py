@@ -21,15 +21,15 @@ ROPE_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
     "proportional": (),
     "yarn": ("factor", ORIGINAL),
-    "longrope": ("factor", "short_factor", ORIGINAL),
+    "longrope": ("factor", "short_factor", "long_factor", ORIGINAL),
 }
 OPTIONAL_KEYS = {
     "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "longrope": ("attention_factor",),
     "proportional": ("factor", "partial_rotary_factor"),
 }
-# One that belongs to another type is ignored, as in transformers. For long_factor see `positions`.
-KNOWN_KEYS = {"long_factor"}.union(*ROPE_KEYS.values(), OPTIONAL_KEYS["yarn"])
+# One that belongs to another type is ignored, as in transformers.
+KNOWN_KEYS = set[str]().union(*ROPE_KEYS.values(), OPTIONAL_KEYS["yarn"])
 IMAGE_AXES = ("mrope_section", "mrope_interleaved")  # text has one position on all of them
 
 
@@ -49,6 +49,7 @@ class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     mscale_all_dim: Slope = 0.0
     truncate: bool = True
     short_factor: tuple[Factor, ...] = ()
+    long_factor: tuple[Factor, ...] = ()
     partial_rotary_factor: Share = 1.0
     llama_4_scaling_beta: Slope = 0.0
 
@@ -70,10 +71,12 @@ class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         """How many are served, where the config's max_position_embeddings is `stated`."""
         if self.rope_type == "yarn":  # Qwen's cards add it, and leave the stated number as it was
             return max(stated, int(self.factor * self.original_max_position_embeddings))
-        if self.rope_type == "longrope":
-            # One token more, and every earlier one is to be computed again with long_factor.
-            return min(stated, int(self.original_max_position_embeddings))
         return stated
+
+    @property
+    def short_tokens(self) -> int | None:
+        """A longer sequence is long: all of it turns by long_factor, from its first token on."""
+        return int(self.original_max_position_embeddings) if self.long_factor else None
 
     @property
     def gain(self) -> float:
@@ -103,6 +106,7 @@ class Rotation(NamedTuple):
     gain: float = 1.0
     growth: float = 0.0
     period: int = 1
+    long_frequencies: tuple[float, ...] = ()  # as many, for a long sequence
 
 
 @functools.lru_cache
@@ -112,12 +116,13 @@ def rotation(rope: Rope | None, head_size: int) -> Rotation:
     columns = rope.columns(head_size)
     plain = rope.rope_theta ** -(np.arange(0, columns, 2) / columns)
     kept = _kept(rope, plain, columns)
-    scaled = plain * (kept + (1 - kept) / np.array(rope.short_factor or rope.factor))
+    factors = np.array([one or (rope.factor,) for one in (rope.short_factor, rope.long_factor)])
+    scaled = plain * (kept + (1 - kept) / factors)
     if rope.rope_type == "proportional":
-        scaled[int(rope.partial_rotary_factor * columns // 2) :] = 0
-    frequencies = tuple(scaled.astype(np.float32).tolist())
+        scaled[:, int(rope.partial_rotary_factor * columns // 2) :] = 0
+    short, long = map(tuple, scaled.astype(np.float32).tolist())
     period = math.ceil(rope.original_max_position_embeddings)
-    return Rotation(frequencies, rope.gain, rope.llama_4_scaling_beta, period)
+    return Rotation(short, rope.gain, rope.llama_4_scaling_beta, period, long)
 
 
 def _kept(rope: Rope, plain: NDArray[np.float64], columns: int) -> NDArray[np.float64]:

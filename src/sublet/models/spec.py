@@ -220,19 +220,35 @@ class Experts(Spec, frozen=True, kw_only=True, tag="experts"):
     shared_size: Width | None = None  # of one more that every token passes, behind a sigmoid gate
     activation: Activation = "silu"
     bias: bool = False  # in the router too
+    # Gemma 4's. The shared expert has no gate. The router and the others each read their own norm
+    # of the hidden state, each expert has a learned factor, and both sums are normalised.
+    own_norms: bool = False
 
-    def shared_modules(self, hidden: int) -> dict[str, Module]:
+    def unrouted_modules(self, hidden: int) -> dict[str, Module]:
+        """Those that keep their family's names."""
         if not self.shared_size:
             return {}
-        return {
-            name.replace("mlp.", "mlp.shared_expert."): one._replace(param=f"shared_{one.param}")
+        prefix = "mlp." if self.own_norms else "mlp.shared_expert."
+        shared = {
+            name.replace("mlp.", prefix): one._replace(param=f"shared_{one.param}")
             for name, one in Mlp(size=self.shared_size).modules(hidden, Names()).items()
-        } | {"mlp.shared_expert_gate": Module(f"shared_{ROUTER}", 0, (1, hidden))}
+        }
+        if not self.own_norms:
+            return shared | {"mlp.shared_expert_gate": Module(f"shared_{ROUTER}", 0, (1, hidden))}
+        return shared | {
+            "post_feedforward_layernorm_1": Module("shared_output_norm", 0, (hidden,)),
+            "router.scale": Module("router_norm", 0, (hidden,)),
+            "router.proj": Module(ROUTER, 0, (self.count, hidden)),
+            "router.per_expert_scale": Module("expert_factor", 0, (self.count,)),
+            "pre_feedforward_layernorm_2": Module("experts_norm", 0, (hidden,)),
+            "post_feedforward_layernorm_2": Module("experts_output_norm", 0, (hidden,)),
+        }
 
     def modules(self, hidden: int, names: Names) -> dict[str, Module]:
         """By the names of tensor_names.py, whatever the family."""
         one = Mlp(size=self.size, bias=self.bias).modules(hidden, Names())
-        return {"mlp.gate": Module(ROUTER, 0, (self.count, hidden), self.bias)} | {
+        router = {"mlp.gate": Module(ROUTER, 0, (self.count, hidden), self.bias)}
+        return ({} if self.own_norms else router) | {
             name.replace("mlp.", f"mlp.experts.{expert}."): _within(expert, module)
             for expert in range(self.count)
             for name, module in one.items()
@@ -268,7 +284,7 @@ class Layer(Spec, frozen=True):
             | self.mixer.modules(hidden, names)
             | norm(names.mixer_output_norm, "mixer_output_norm", self.output_norms)
             | norm(names.mlp_norm, "mlp_norm", self.input_norms)
-            | (self.mlp.shared_modules(hidden) if isinstance(self.mlp, Experts) else {})
+            | (self.mlp.unrouted_modules(hidden) if isinstance(self.mlp, Experts) else {})
             | (self.mlp.modules(hidden, names) if routed or isinstance(self.mlp, Mlp) else {})
             | norm(names.mlp_output_norm, "mlp_output_norm", self.output_norms)
             | self._input_modules(hidden)
@@ -287,7 +303,11 @@ class Layer(Spec, frozen=True):
     def active_parameters(self, hidden: int) -> int:
         """The matrix weights that one token is multiplied by."""
         modules = self.modules(hidden, Names(), routed=False).values()
-        total = sum(math.prod(module.shape) for module in modules if module.is_matrix)
+        total = sum(
+            math.prod(module.shape)
+            for module in modules
+            if module.is_matrix and module.param != ROUTER
+        )
         if isinstance(self.mlp, Experts):
             total += (self.mlp.count + self.mlp.per_token * 3 * self.mlp.size) * hidden
         return total
@@ -329,6 +349,12 @@ class Architecture(Spec, frozen=True, kw_only=True, tag="layers"):
     def experts(self) -> list[Experts]:
         """Those of each layer that has some."""
         return [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
+
+    @property
+    def short_tokens(self) -> set[int]:
+        """That of its layers with LongRoPE, which all agree. It is empty if there is none."""
+        ropes = (one.mixer.rope for one in self.layers if isinstance(one.mixer, Attention))
+        return {rope.short_tokens for rope in ropes if rope and rope.short_tokens}
 
     def parameters(self) -> int:
         """All the model's weights, biases aside. A tied head counts once."""

@@ -17,13 +17,14 @@ UNSERVED = re.compile(
 )
 WRAPPED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 # Parameters of no module, which are seen as the weights of one.
-BARE = (".A_log", ".dt_bias", ".sinks", ".layer_scalar")
+BARE = (".A_log", ".dt_bias", ".sinks", ".layer_scalar", ".router.scale", ".per_expert_scale")
 # Gemma 4's embeddings for each layer lie side by side, each as wide as this norm.
 LAYER_TABLES, LAYER_TABLES_NORM = (
     "model.embed_tokens_per_layer.weight",
     ".per_layer_projection_norm.weight",
 )
-BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
+BLOCK_NAMES = r"(?:mlp|block_sparse_moe)\.|(?=experts\.)"  # Gemma 4's experts are in no block
+BLOCK = re.compile(rf"(model\.layers\.\d+)\.(?:{BLOCK_NAMES})(.+)")
 EXPERT = re.compile(r"(experts\.\d+)\.(\w+)\.weight")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

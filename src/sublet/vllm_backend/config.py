@@ -74,9 +74,8 @@ def _check_rope(family: Family) -> None:
 
 
 def _rope_for_vllm(rope: dict[str, Any]) -> dict[str, Any]:
-    """vLLM would take long_factor for every sequence, and ask for an image's positions."""
-    rope = {key: value for key, value in rope.items() if key not in IMAGE_AXES}
-    return rope | ({"long_factor": rope["short_factor"]} if "short_factor" in rope else {})
+    """vLLM would ask for an image's positions."""
+    return {key: value for key, value in rope.items() if key not in IMAGE_AXES}
 
 
 def _ties(key: str) -> bool:

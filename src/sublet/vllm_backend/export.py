@@ -16,7 +16,7 @@ from sublet.loader.matrix import unpack
 from sublet.loader.packed import PackedFile
 from sublet.loader.passthrough import TRANSPOSED_FAMILIES, PassthroughCheckpoint, Shard, link
 from sublet.loader.weights import Model, Term, Variant
-from sublet.models.spec import EMBED, HEAD
+from sublet.models.spec import EMBED, HEAD, ROUTER
 from sublet.store.artifacts import Artifacts
 from sublet.text.detokenizer import TokenizerIndex
 from sublet.vllm_backend.merge import Merger, product, save, shard_name
@@ -164,7 +164,9 @@ def _low_rank_modules(model: Model) -> dict[tuple[str, int, int], str]:
     return {
         (module.param, module.start, module.shape[0]): name
         for name, module in model.architecture.modules(routed=False).items()
-        if module.is_matrix and module.param not in (EMBED, HEAD)
+        if module.is_matrix
+        and module.param not in (EMBED, HEAD)
+        and not module.param.endswith(f".{ROUTER}")
     }
 
 

@@ -33,6 +33,8 @@ def first_block(window: int, position: int) -> int:
 class CacheLayout:
     windows: tuple[int, ...] = (0,)  # of each block table; 0 if it is paged
     state_blocks: int = 0
+    # With LongRoPE, a sequence of more tokens is long, and shares no KV with a short one.
+    short_tokens: int = limits.MAX_POSITIONS
 
     @cached_property
     def anchor(self) -> int:

@@ -81,6 +81,9 @@ class KVCacheManager:
             pool = request.instance.runner.kv
             pool.withdraw(spent)
             self._memory.drop_blocks(pool, kept + spent)
+        if request.short_room_tokens < 0 and not request.is_long:  # all of it is computed again
+            self.stop(request, request.served_s)
+            request.become_long()
 
     def stop(self, request: Request, now_s: float) -> None:
         self._expect(request, 0)

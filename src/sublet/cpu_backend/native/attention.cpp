@@ -17,13 +17,14 @@ AttentionMetadata::AttentionMetadata(Cache cache, Size layers_per_block, Size he
       rotation_(std::move(rotation)) {
   for (const Size size : {layers_per_block, heads, kv_heads, head_size})
     require(size > 0 && size <= 1 << 14 && window >= 0, "attention of an impossible shape");
-  require(2 * pairs <= head_size && rotation_.period > 0, "the rotation does not fit the heads");
+  require(2 * pairs <= head_size && rotation_.period > 0 && Size(rotation_.long_frequencies.size()) == pairs,
+          "the rotation does not fit the heads");
   require(heads % kv_heads == 0, "the heads are not a multiple of the KV heads");
   require(layers_per_block * kv_heads * 2 * width_ * kBlockTokens <= cache.block_stride,
           "the cache's blocks are too small");
 }
 
-void AttentionMetadata::append(Size start, Size rows, std::vector<Blocks> tables) {
+void AttentionMetadata::append(Size start, Size rows, std::vector<Blocks> tables, bool is_long) {
   require(!tables.empty(), "a sequence needs a block table");
   for (const Blocks& blocks : tables) {
     const Size room = blocks.size() * kBlockTokens;
@@ -36,7 +37,8 @@ void AttentionMetadata::append(Size start, Size rows, std::vector<Blocks> tables
   owners.resize(first_row + rows, sequences.size());
   sequences.push_back({{first_row, rows, start}, std::move(tables)});
   longest = std::max(longest, start + rows);
-  const auto& [frequencies, gain, growth, period] = rotation_;
+  const std::vector<float>& frequencies = is_long ? rotation_.long_frequencies : rotation_.frequencies;
+  const float gain = rotation_.gain;
   for (Size position = start; position < start + rows; position++) {
     for (const float frequency : frequencies) rotations_.push_back(gain * std::cos(position * frequency));
     for (const float frequency : frequencies) rotations_.push_back(gain * std::sin(position * frequency));

@@ -126,16 +126,17 @@ void bind_batches(nb::module_& module) {
           "append", [](Segments& self, Size rows, const Owning<Variant>* variant) { self.append(rows, variant); },
           "rows"_a, "variant"_a.none(), nb::keep_alive<1, 3>());
 
-  nb::class_<Queue>(module, "Queue");
+  nb::class_<Queue>(module, "Queue").def("scale", &Queue::scale);
 
   nb::class_<AttentionMetadata>(module, "AttentionMetadata")
       .def(
           "__init__",
           [](AttentionMetadata* self, const Array<uint16_t, 2>& cache, Size layers_per_block, Size heads, Size kv_heads,
-             Size head_size, Size window, const std::tuple<std::vector<float>, float, float, Size>& rotation) {
-            const auto& [frequencies, gain, growth, period] = rotation;
+             Size head_size, Size window,
+             const std::tuple<std::vector<float>, float, float, Size, std::vector<float>>& rotation) {
+            const auto& [frequencies, gain, growth, period, long_frequencies] = rotation;
             new (self) AttentionMetadata(cache_of(cache), layers_per_block, heads, kv_heads, head_size, window,
-                                         {frequencies, gain, growth, period});
+                                         {frequencies, gain, growth, period, long_frequencies});
           },
           "cache"_a.noconvert(), "layers_per_block"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "window"_a, "rotation"_a,
           nb::keep_alive<1, 2>())

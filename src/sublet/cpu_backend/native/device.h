@@ -13,6 +13,9 @@ std::vector<const Kernels*> supported_kernels();
 struct Queue {
   std::vector<Size> rows;
   std::vector<float> weights;
+
+  // By the expert's number among the factors of each row's variant.
+  void scale(const Norm& factors, Size expert, const Segments& batch);
 };
 
 using Patches = std::vector<const Patch*>;  // of one param, and null where there is none

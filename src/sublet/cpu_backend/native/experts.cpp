@@ -31,6 +31,13 @@ Segments segments_of(const std::vector<Size>& rows, const Segments& batch) {
 
 }  // namespace
 
+void Queue::scale(const Norm& factors, Size expert, const Segments& batch) {
+  require(expert >= 0 && expert < Size(factors.weight.size()) && rows.back() < batch.rows,
+          "the queue does not fit the factors and the segments");
+  const auto own = norm_weights(factors, segments_of(rows, batch), rows.size());
+  for (size_t at = 0; at < rows.size(); at++) weights[at] *= own[at][expert];
+}
+
 std::vector<std::pair<Size, Queue>> Device::route(const Rows& scores, Size per_row, bool normalises, float factor) {
   require(per_row > 0 && per_row <= scores.width, "an impossible number of experts for each row");
   std::vector<Queue> queues(scores.width);

@@ -24,6 +24,7 @@ struct Rotation {
   std::vector<float> frequencies;
   float gain, growth;
   Size period;
+  std::vector<float> long_frequencies;
 };
 
 // For layers that attend alike. A block is [layer][KV head], with unused room after its last head.
@@ -36,7 +37,7 @@ class AttentionMetadata {
   AttentionMetadata(Cache, Size layers_per_block, Size heads, Size kv_heads, Size head_size, Size window, Rotation);
 
   // The next rows are positions `start` on of a sequence that has these block tables.
-  void append(Size start, Size rows, std::vector<Blocks> tables);
+  void append(Size start, Size rows, std::vector<Blocks> tables, bool is_long);
 
   bool has(Size layer) const;
   KvHead head(const Sequence& sequence, Size layer, Size kv_head) const;

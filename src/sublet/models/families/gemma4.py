@@ -1,9 +1,15 @@
-"""Gemma 4: wider heads where there is no window, shared KV, and an embedding for each layer."""
+"""Gemma 4: wider heads where there is no window, shared KV, and an embedding for each layer.
+
+Its mixture keeps the plain MLP, as a shared expert.
+"""
 
 import math
+import re
+from collections import defaultdict
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
@@ -14,6 +20,7 @@ from sublet.models.rope import Factor
 from sublet.models.spec import (
     Architecture,
     Attention,
+    Experts,
     Layer,
     Mlp,
     Multipliers,
@@ -24,6 +31,7 @@ from sublet.models.spec import (
 from sublet.models.tensor_names import bare
 
 FULL_EVERY = 6
+EXPERT = re.compile(r"(.+)\.mlp\.experts\.(\d+)\.(\w+)\.weight")
 
 
 class Heads(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -36,12 +44,7 @@ class Gemma4(TwoRopes, kw_only=True):
     model_class = "Gemma4ForCausalLM"
     wrappers: ClassVar[dict[str, str]] = {"gemma4": "Gemma4ForConditionalGeneration"}
     names = Gemma3.names
-    neutral_values = Gemma3.neutral_values | {
-        "enable_moe_block": (False,),
-        "moe_intermediate_size": (),
-        "top_k_experts": (),
-        "use_bidirectional_attention": ("vision",),
-    }
+    neutral_values = Gemma3.neutral_values | {"use_bidirectional_attention": ("vision",)}
     default_rope: ClassVar[dict[str, Any]] = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         "full_attention": {
@@ -69,6 +72,10 @@ class Gemma4(TwoRopes, kw_only=True):
     )
     global_head_dim: Width = 512
     num_global_key_value_heads: Width | None = None
+    enable_moe_block: bool = False
+    num_experts: Annotated[int, Meta(ge=0, le=limits.MAX_LAYER_WIDTH)] | None = None
+    top_k_experts: Annotated[int, Meta(ge=0)] | None = None
+    moe_intermediate_size: Annotated[int, Meta(ge=0, le=limits.MAX_LAYER_WIDTH)] | None = None
 
     def architecture(self) -> Architecture:
         if self.rope_scaling:
@@ -91,15 +98,34 @@ class Gemma4(TwoRopes, kw_only=True):
         return Multipliers(embedding=math.sqrt(self.hidden_size))
 
     def layer(self, index: int) -> Layer:
-        size = self.intermediate_size * (1 + (self.use_double_wide_mlp and self._shares_kv(index)))
-        if size > limits.MAX_LAYER_WIDTH:
-            raise refusal(f"use_double_wide_mlp gives an MLP of width {size:,}")
         return Layer(
             self.attention(index),
-            Mlp(size=size, activation="gelu_tanh"),
+            self.mlp(index),
             output_norms=True,
             input_size=self.hidden_size_per_layer_input or None,
             has_factor=True,
+        )
+
+    def mlp(self, index: int) -> Mlp | Experts:
+        size = self.intermediate_size * (1 + (self.use_double_wide_mlp and self._shares_kv(index)))
+        if size > limits.MAX_LAYER_WIDTH:
+            raise refusal(f"use_double_wide_mlp gives an MLP of width {size:,}")
+        if not self.enable_moe_block:
+            return Mlp(size=size, activation="gelu_tanh")
+        if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
+            raise refusal(
+                "enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size"
+            )
+        if self.top_k_experts > self.num_experts:
+            raise refusal(f"top_k_experts is more than the {self.num_experts} experts")
+        return Experts(
+            count=self.num_experts,
+            per_token=self.top_k_experts,
+            size=self.moe_intermediate_size,
+            normalised=True,
+            shared_size=size,
+            activation="gelu_tanh",
+            own_norms=True,
         )
 
     def attention(self, index: int) -> Attention:
@@ -144,7 +170,18 @@ class Gemma4(TwoRopes, kw_only=True):
 
     @staticmethod
     def as_published(tensors: Tensors) -> Tensors:
-        return {bare(name): values for name, values in tensors.items()}
+        """A layer's experts are stacked, as tensor_names.py describes."""
+        published: Tensors = {}
+        stacks: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for name, values in tensors.items():
+            if match := EXPERT.fullmatch(name):
+                stack = "down_proj" if match[3] == "down_proj" else "gate_up_proj"
+                stacks[f"{match[1]}.experts.{stack}"][match[2]].append(values)
+            else:
+                published[bare(name)] = values
+        for name, experts in stacks.items():
+            published[name] = np.stack([np.concatenate(parts) for parts in experts.values()])
+        return published
 
 
 FAMILY = Gemma4
