@@ -2,10 +2,18 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from sublet.allocator.cache.layout import ABSENT, first_block
 from sublet.engine.cache import Span
 from testbed.backends import attention_shape, normal
+
+
+def as_stored(x, kv_bits):
+    if kv_bits == 16:
+        return x
+    scales = (abs(x).max(-1, keepdims=True) / 127).astype(np.float16)
+    return np.round(x / scales) * scales
 
 
 def reference(qkv, architecture):
@@ -24,7 +32,8 @@ def reference(qkv, architecture):
         pairs = (low + 1j * high) * turn
         return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
-    scores = np.einsum("qhd,khd->hqk", rotated(q), rotated(k).repeat(group, 1))
+    k, v = as_stored(rotated(k), architecture.kv_bits), as_stored(v, architecture.kv_bits)
+    scores = np.einsum("qhd,khd->hqk", rotated(q), k.repeat(group, 1))
     distance = np.arange(count)[:, None] - np.arange(count)
     weights = (
         np.exp(scores / shape.head_size**0.5)
@@ -39,12 +48,12 @@ def reference(qkv, architecture):
     ("sizes", "window"),
     [((9, 3, 64), None), ((4, 4, 18), 21), ((7, 1, 80), 21), ((2, 1, 128), None), ((1, 1, 2), 5)],
 )
-def test_attention_matches_numpy_however_the_prompt_is_cut(backend, sizes, window):
-    ops, shape, random = (
-        backend.ops,
-        attention_shape(*sizes, window=window),
-        np.random.default_rng(1),
-    )
+@pytest.mark.parametrize("kv_bits", [16, 8])
+def test_attention_matches_numpy_however_the_prompt_is_cut(backend, sizes, window, kv_bits):
+    if kv_bits == 8 and backend.device.name == "cuda":
+        pytest.skip("its kernels read only 16 bits")
+    shape = replace(attention_shape(*sizes, window=window), kv_bits=kv_bits)
+    ops, random = backend.ops, np.random.default_rng(1)
     count = 36 if backend.is_slow else 100
     qkv = normal(count, (sizes[0] + 2 * sizes[1]) * sizes[2])
 

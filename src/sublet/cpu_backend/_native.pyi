@@ -59,6 +59,7 @@ class AttentionMetadata:
         head_size: int,
         window: int,
         rotation: Rotation,
+        bits: int,
     ) -> None: ...
     def append(self, start: int, rows: int, tables: list[list[int]], is_long: bool, /) -> None: ...
 

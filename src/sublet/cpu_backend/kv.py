@@ -48,7 +48,7 @@ class MappedKvCache:
             return states
         shape = (group.per_block, mixer.heads, mixer.kv_heads, mixer.head_size, mixer.window or 0)
         turns = rotation(mixer.rope, mixer.head_size)
-        attention = _native.AttentionMetadata(self.blocks, *shape, turns)
+        attention = _native.AttentionMetadata(self.blocks, *shape, turns, group.kv_bits)
         for span in spans:
             attention.append(span.start, span.rows, group.block_tables(span), span.is_long)
         return attention

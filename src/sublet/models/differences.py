@@ -7,7 +7,7 @@ import msgspec
 from sublet.models.spec import Architecture
 
 # A fine-tune may differ in these: the first two are patched, and the others change no product.
-FREE_FIELDS = ("vocab_size", "tied_head", "max_positions", "family", "names")
+FREE_FIELDS = ("vocab_size", "tied_head", "max_positions", "family", "names", "kv_bits")
 
 
 def differences(theirs: Architecture, ours: Architecture) -> list[str]:

@@ -36,6 +36,7 @@ HeadSize = Annotated[int, Meta(ge=1, le=limits.MAX_HEAD_SIZE)]
 Taps = Annotated[int, Meta(ge=2, le=limits.MAX_CONV_TAPS)]
 # "clamped" is gate sigmoid(1.702 gate) (up + 1), with the gate at most 7 and `up` within 7 of 0.
 Activation = Literal["silu", "gelu_tanh", "clamped"]
+KvBits = Literal[8, 16]
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -340,6 +341,7 @@ class Architecture(Spec, frozen=True, kw_only=True, tag="layers"):
     multipliers: Multipliers = Multipliers()
     names: Names = Names()
     logit_cap: float | None = None  # a logit becomes cap tanh(logit / cap)
+    kv_bits: KvBits = 16  # the operator's choice, and no checkpoint's
 
     @property
     def layer_input_size(self) -> int | None:

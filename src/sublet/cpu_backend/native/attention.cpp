@@ -5,23 +5,25 @@
 namespace sublet {
 
 AttentionMetadata::AttentionMetadata(Cache cache, Size layers_per_block, Size heads, Size kv_heads, Size head_size,
-                                     Size window, Rotation rotation)
+                                     Size window, Rotation rotation, Size bits)
     : heads(heads),
       kv_heads(kv_heads),
       head_size(head_size),
       window(window),
       pairs(rotation.frequencies.size()),
       cache_(cache),
+      is_8_bit_(bits == 8),
       layers_per_block_(layers_per_block),
       width_(pieces(head_size, kPanelRows) * kPanelRows),
+      head_stride_(kBlockTokens * (is_8_bit_ ? width_ + 2 : 2 * width_)),
       rotation_(std::move(rotation)) {
   for (const Size size : {layers_per_block, heads, kv_heads, head_size})
     require(size > 0 && size <= 1 << 14 && window >= 0, "attention of an impossible shape");
   require(2 * pairs <= head_size && rotation_.period > 0 && Size(rotation_.long_frequencies.size()) == pairs,
           "the rotation does not fit the heads");
   require(heads % kv_heads == 0, "the heads are not a multiple of the KV heads");
-  require(layers_per_block * kv_heads * 2 * width_ * kBlockTokens <= cache.block_stride,
-          "the cache's blocks are too small");
+  require(bits == 8 || bits == 16, "KV has 8 or 16 bits");
+  require(layers_per_block * kv_heads * head_stride_ <= cache.block_stride, "the cache's blocks are too small");
 }
 
 void AttentionMetadata::append(Size start, Size rows, std::vector<Blocks> tables, bool is_long) {
@@ -55,8 +57,8 @@ bool AttentionMetadata::has(Size layer) const {
 }
 
 KvHead AttentionMetadata::head(const Sequence& sequence, Size layer, Size kv_head) const {
-  uint16_t* const first = cache_.first + (layer % layers_per_block_ * kv_heads + kv_head) * 2 * width_ * kBlockTokens;
-  return {first, cache_.block_stride, sequence.tables[layer / layers_per_block_].data(), head_size, width_};
+  uint16_t* const first = cache_.first + (layer % layers_per_block_ * kv_heads + kv_head) * head_stride_;
+  return {first, cache_.block_stride, sequence.tables[layer / layers_per_block_].data(), head_size, width_, is_8_bit_};
 }
 
 Rows Device::attend(Rows& qkv, Size layer, const AttentionMetadata& metadata, const Norm* sinks,

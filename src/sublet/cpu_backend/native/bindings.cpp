@@ -133,13 +133,13 @@ void bind_batches(nb::module_& module) {
           "__init__",
           [](AttentionMetadata* self, const Array<uint16_t, 2>& cache, Size layers_per_block, Size heads, Size kv_heads,
              Size head_size, Size window,
-             const std::tuple<std::vector<float>, float, float, Size, std::vector<float>>& rotation) {
+             const std::tuple<std::vector<float>, float, float, Size, std::vector<float>>& rotation, Size bits) {
             const auto& [frequencies, gain, growth, period, long_frequencies] = rotation;
             new (self) AttentionMetadata(cache_of(cache), layers_per_block, heads, kv_heads, head_size, window,
-                                         {frequencies, gain, growth, period, long_frequencies});
+                                         {frequencies, gain, growth, period, long_frequencies}, bits);
           },
           "cache"_a.noconvert(), "layers_per_block"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "window"_a, "rotation"_a,
-          nb::keep_alive<1, 2>())
+          "bits"_a, nb::keep_alive<1, 2>())
       .def("append", &AttentionMetadata::append);
 
   nb::class_<StateMetadata>(module, "StateMetadata")

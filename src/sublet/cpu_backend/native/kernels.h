@@ -58,12 +58,13 @@ struct Units {
 };
 
 // One KV head of one layer of one sequence. Each block holds keys as [width][16 tokens], then
-// values as [16 tokens][width], in float16.
+// values as [16 tokens][width], in float16. In 8 bits, the keys' scales and the values' follow.
 struct KvHead {
   uint16_t* first_block;
   Size block_stride;
   const int32_t* blocks;
   Size size, width;  // the head's size, and that rounded up to 16
+  bool is_8_bit;
 };
 
 struct Query {

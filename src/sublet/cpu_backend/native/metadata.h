@@ -34,7 +34,8 @@ class AttentionMetadata {
     std::vector<Blocks> tables;
   };
 
-  AttentionMetadata(Cache, Size layers_per_block, Size heads, Size kv_heads, Size head_size, Size window, Rotation);
+  AttentionMetadata(Cache, Size layers_per_block, Size heads, Size kv_heads, Size head_size, Size window, Rotation,
+                    Size bits);
 
   // The next rows are positions `start` on of a sequence that has these block tables.
   void append(Size start, Size rows, std::vector<Blocks> tables, bool is_long);
@@ -53,7 +54,8 @@ class AttentionMetadata {
 
  private:
   const Cache cache_;
-  const Size layers_per_block_, width_;
+  const bool is_8_bit_;
+  const Size layers_per_block_, width_, head_stride_;
   const Rotation rotation_;
   std::vector<float> rotations_;
 };
