@@ -1,5 +1,6 @@
 """Full fine-tunes of a checkpoint, and what a stored delta makes of its backbone."""
 
+import functools
 import re
 import shutil
 from pathlib import Path
@@ -42,6 +43,7 @@ def decompressed_model(folder, backbone, variant):
     rebuilt = models.reference_model(folder)
     vocab_size = rebuilt.config.vocab_size
 
+    @functools.lru_cache(1)  # the modules of a param are neighbours
     def matrix(param):
         weights = unpack(backbone.matrix(model.matrices[param]))
         if param in ("embed", "head"):
@@ -58,6 +60,8 @@ def decompressed_model(folder, backbone, variant):
         return variant.array(change) + (backbone.array(own) if field == "bias" else 0)
 
     for name, (param, start, shape, has_bias) in model.architecture.modules().items():
+        if model.architecture.family == "granitemoe":
+            name = name.replace("mlp.gate", "mlp.router").replace("mlp.", "block_sparse_moe.")
         if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)", name):  # a part of a stack
             stack = "down_proj" if expert[3] == "down_proj" else "gate_up_proj"
             rows, stacked = slice(start, start + shape[0]), rebuilt.get_submodule(expert[1])

@@ -17,6 +17,11 @@ def _yardstick(model: str, precision: str, minutes: float) -> Part:
     return Part(f"yardstick-{model}-{precision}", f"Against llama.cpp's {title}", command, minutes)
 
 
+def _family(model: str, title: str, minutes: float, *cases: str) -> Part:
+    command = " --case ".join([f"yardstick --model {model} --precision exact", *cases])
+    return Part("-".join(["families", model, *cases[:1]]), title, command, minutes)
+
+
 def _case(benchmark: str, case: str, title: str, minutes: float, needs_idle: bool = True) -> Part:
     name = f"{benchmark}-{case}".replace("_", "-")
     return Part(name, title, f"{benchmark} --case {case}", minutes, needs_idle)
@@ -37,6 +42,11 @@ PARTS = (
     _yardstick("1b", "int8", 2.2),
     _yardstick("long", "exact", 1),
     _yardstick("long", "int8", 1),
+    _family("gemma3", "Gemma 3", 2),
+    _family("lfm2", "LFM2", 2.5),
+    _family("qwen3.5", "Qwen3.5, with adapters", 3.5, "adapters"),
+    _family("qwen3.5", "Qwen3.5", 3, "backbone", "single"),
+    Part("windows", "Gemma 3's windows", "windows", 0.6, needs_idle=False),
     _case("accuracy", "dense", "SmolLM2-135M-Instruct", 0.5, needs_idle=False),
     _case("accuracy", "experts", "granite-3.1-1b-a400m-instruct", 1, needs_idle=False),
     Part("moe", "granite-3.1-1b-a400m-instruct, a mixture of experts", "moe", 0.8),
@@ -52,6 +62,7 @@ PARTS = (
     _case("deltas", "cold", "A cold delta", 0.4),
     _case("deltas", "single", "One client", 0.4),
     _case("deltas", "formats", "One format for every matrix", 4, needs_idle=False),
+    Part("mixture-delta", "Granite's 1B mixture, as `balanced`", "mixture_delta", 10, False),
     _case("priority", "dense", "`priority` calls in a flood of `flex` ones", 1.4),
     _case(
         "priority", "experts", "`priority` calls in a flood, on granite-3.1-1b-a400m-instruct", 2
