@@ -169,7 +169,7 @@ VISION_MODELS = {
         "mm_tokens_per_image": 4,
     },
     "gemma4": {
-        "text_config": SIZES | FAMILIES["gemma4_text"],
+        "text_config": SIZES | GEMMA4_MIXTURE | FAMILIES["gemma4_text"] | {"num_experts": 2},
         "vision_config": TOWER | {"num_hidden_layers": 1, "position_embedding_size": 4},
     },
     "mistral3": {
@@ -177,6 +177,10 @@ VISION_MODELS = {
         "vision_config": SQUARE_TOWER,
     },
     "qwen3_5": {"text_config": SIZES | QWEN35, "vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {
+        "text_config": SIZES | FAMILIES["qwen3_5_moe_text"] | {"num_experts": 2},
+        "vision_config": QWEN_TOWER,
+    },
     "qwen3_vl": {
         "text_config": SIZES | {"head_dim": 22, "rope_parameters": YARN | IMAGE_AXES},
         "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]},

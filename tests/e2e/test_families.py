@@ -22,12 +22,12 @@ OWN_MODULES = {
     "gemma4_text": {"tied": True},
     # Every token takes both experts, as a near tie between two could fall either way.
     "gemma4 mixture": {"family": "gemma4_text", **models.GEMMA4_MIXTURE, "num_experts": 2},
+    "qwen3_5_moe_text": {"num_experts": 2},
+    "gpt_oss": {"num_local_experts": 2},
 }
 # Compression and rounding see only modules, and these have another family's.
 OPTIONS = OWN_MODULES | {family: {} for family in ("ministral", "ministral3", "smollm3")}
 OPTIONS["qwen3"] = {"rope_parameters": models.YARN, "max_position_embeddings": 64}
-OPTIONS["qwen3_5_moe_text"] = {"num_experts": 2}
-OPTIONS["gpt_oss"] = {"num_local_experts": 2}
 
 
 class Served(NamedTuple):
@@ -130,7 +130,7 @@ def test_an_answer_that_outgrows_longropes_short_context_is_computed_again(serve
 @pytest.mark.parametrize("served", OWN_MODULES, indirect=True)
 def test_a_full_fine_tune_becomes_a_delta(served, tmp_path):
     tuned = finetunes.perturbed(tmp_path / "tuned", served.folder)
-    served.tenant.deploy(tuned, "delta", backbone="family", compression="quality")
+    served.tenant.deploy(tuned, "delta", backbone="family", compression="quality", max_kl=0.05)
 
     table = models.reference_logprobs(tuned, TOKENS)
     ours, bare = (errors(served.tenant, name, table).mean() for name in ("delta", "family"))
@@ -152,6 +152,8 @@ def test_the_text_part_of_a_vision_model_and_its_adapter(server, tmp_path, kind)
         "target_modules": r".*(language_model.*_proj|vis.*(fc1|linear|forward.up_proj))",
         "alpha_pattern": {r"language_model\.layers\.1\.mlp\.up_proj": 90},
     }
+    if kind in ("gemma4", "qwen3_5_moe"):
+        patterns["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     adapter = models.tiny_adapter(tmp_path / "lora", folder, **patterns)
     with backbone(server, tenant, "vision", folder):
         tenant.deploy(adapter, "tuned", backbone="vision")
