@@ -45,11 +45,22 @@ GUARDS = [
     Guard(
         "entries_have_known_sides",
         "INSERT ON entries",
-        "an entry is a credit, a charge or a refund",
+        "an entry is a credit, a charge, a refund or a reversal",
         "NOT (NEW.kind = 'credit' AND NEW.debit_account = 'funding' AND "
         "NEW.credit_account = 'wallet' OR NEW.kind = 'charge' AND NEW.debit_account = 'wallet' AND "
         "NEW.credit_account = 'revenue' OR NEW.kind = 'refund' AND NEW.debit_account = 'revenue' "
-        "AND NEW.credit_account = 'wallet')",
+        "AND NEW.credit_account = 'wallet' OR NEW.kind = 'reversal' AND "
+        "NEW.debit_account = 'wallet' AND NEW.credit_account = 'funding')",
+    ),
+    Guard(
+        "reversals_fit_their_credits",
+        "INSERT ON entries",
+        "a reversal needs a credit that covers it",
+        "NEW.kind = 'reversal' AND NOT EXISTS (SELECT 1 FROM entries AS credit WHERE "
+        "id = NEW.credit_id AND kind = 'credit' AND tenant_id = NEW.tenant_id AND "
+        "amount_picousd - NEW.amount_picousd >= (SELECT coalesce(sum(amount_picousd), 0) "
+        "FROM entries WHERE tenant_id = NEW.tenant_id AND kind != 'charge' AND "
+        "credit_id = NEW.credit_id))",
     ),
     Guard(
         "charges_fit_their_holds",

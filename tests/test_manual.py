@@ -48,6 +48,7 @@ def test_every_setting_has_a_row_with_its_default():
     rows = dict(re.findall(r"^\| `SUBLET_(\w+)` (.+)$", text, re.MULTILINE))
     fields = set(Settings.__struct_fields__) - {"worker_addresses"}  # internal
     read_elsewhere = {"config", "admin_key", "metrics_key", "url", "api_key", "hf_token"}
+    read_elsewhere |= {"webhook_url", "webhook_secret"}
     assert set(map(str.lower, rows)) == fields | read_elsewhere
     for name in fields:
         if (default := getattr(Settings(), name)) not in (None, ""):

@@ -17,6 +17,7 @@ RECORD = Path(__file__).with_name("surface.txt")
 SOURCE = Path(settings.__file__).parent
 # These are read where they are used, and are no fields of Settings.
 OTHER_VARIABLES = ("ADMIN_KEY", "API_KEY", "CONFIG", "HF_TOKEN", "METRICS_KEY", "URL")
+OTHER_VARIABLES += ("WEBHOOK_SECRET", "WEBHOOK_URL")
 
 
 def routes():

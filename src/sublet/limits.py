@@ -103,6 +103,8 @@ MAX_CONV_TAPS = 64
 MAX_POSITIONS = 1 << 24
 MAX_FIELD_BYTES = 1024  # a form field, an idempotency key or a credit's id
 MAX_WAITING_BUILDS = 1024  # of one tenant
+MAX_LABELS, MAX_LABEL_CHARS = 16, 256  # of a version
+MAX_MANIFEST_BYTES = 16 * MIB  # the file of `sublet apply`
 DEFAULT_KEEP_ALIVE_S = 60.0
 MAX_KEEP_ALIVE_S = 1_000_000_000
 MAX_KL = 100  # the loosest limit that a compression may be given
@@ -132,6 +134,7 @@ SNAPSHOT_RETENTION_S = 30 * 86_400  # of the database from before a migration
 MAX_PAGE_ITEMS = 1000
 MAX_TIMELINE_ROWS = 32_768  # of work, in the events that a worker keeps; the oldest are dropped
 MAX_KEYS = 1000  # of one tenant
+MAX_KEY_FUNCTIONS = 256
 MAX_ROTATION_GRACE_S = 7 * 86_400
 MAX_KEY_CACHE_S = 4.0  # the longest that a gateway goes by what it last read of a key
 MAX_CHANGES_PER_MINUTE = 6000  # by one tenant, in each scope
@@ -143,6 +146,19 @@ MAX_PRICE_RULES = 100_000  # in the price book
 MAX_BALANCE_USD = 9_000_000
 MAX_PRICE_USD = 1_000_000  # per million tokens
 MAX_MULTIPLIER = 100  # of a tier
+
+# The record of calls
+CALL_RETENTION_DAYS = 30
+MAX_RECORDED_CALLS = 1_000_000  # of one tenant, that were completed
+MAX_RECORDED_ERRORS = 100_000  # of one tenant, with each other outcome
+MAX_RECORDED_ERRORS_PER_MINUTE = 6000  # of one tenant on one gateway, with each of those
+MAX_LOGGED_ERRORS_PER_MINUTE = 120  # likewise, as lines of the log
+MAX_UNWRITTEN_CALLS = 50_000  # on one gateway, while the database is away
+MAX_USER_CHARS = 256
+MAX_KEPT_METADATA_CHARS = 1024
+TAG_RETENTION_DAYS = 400  # of a charged call's user and metadata
+MAX_METERED_FUNCTIONS, MAX_TENANT_METERED_FUNCTIONS = 1000, 100  # with metrics of their own
+WEBHOOK_TIMEOUT_S = 10.0
 
 # Traces for the simulator
 MAX_TRACE_BYTES = 64 * MIB

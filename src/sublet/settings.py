@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -23,7 +23,7 @@ DeviceName = Literal["auto", "cpu", "openvino", "cuda", "vllm"]
 # Every setting keeps working in later releases, but for these and `worker_addresses`.
 BASELINES = ("policy", "preemption", "swapping", "sharing")  # what benchmarks compare with
 # The file may give these too. They are no fields, so that no worker is handed them.
-KEYS = ("admin_key", "metrics_key")
+KEYS = ("admin_key", "metrics_key", "webhook_url", "webhook_secret")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,6 +50,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     whole_price_input: str | None = None  # of a whole model that names no backbone
     whole_price_cached: str | None = None
     whole_price_output: str | None = None
+    low_credit: str = "1"  # USD, under which a tenant is warned, unless it has its own threshold
     worker_address: str = "127.0.0.1:0"  # that a worker listens on
     worker_host: str | None = None  # and is reached at, if that differs
     worker_name: str | None = None
@@ -129,17 +130,21 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
-def _read_config(path: Path) -> dict[str, str]:
+def read_toml(path: Path, max_bytes: int) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise InvalidInput(f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes.")
-        values = tomllib.loads(data.decode("utf-8-sig"))
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise InvalidInput(f"{path} is larger than {max_bytes:,} bytes.")
+        return tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not in UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} cannot be read as TOML: {error}.") from None
+
+
+def _read_config(path: Path) -> dict[str, str]:
+    values = read_toml(path, MAX_CONFIG_BYTES)
     for name, value in values.items():
         if name not in (*Settings.__struct_fields__, *KEYS):
             raise InvalidInput(f"{path} has {name!r}, which is not a setting.")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sublet.billing import accounts, budgets, holds, invoices, leases, usage
+from sublet.billing import accounts, budgets, holds, invoices, leases, transfers, usage
 from sublet.billing.holds import Ending
 from sublet.billing.verify import verify
 from sublet.errors import CreditHeld, Unavailable
@@ -46,7 +46,7 @@ def test_busy_gateways_never_deadlock_and_a_follower_misses_nothing(database, mo
             await ledger.hold(hold(id, tenant, 5))
             await ledger.post(id, used(3))
             if turn == 5:
-                await database.write(accounts.refund, tenant, id, id, 1)
+                await database.write(transfers.refund, tenant, id, id, 1)
 
     async def run():
         ledgers = [await started(database, None) for _ in range(4)]

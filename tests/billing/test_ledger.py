@@ -11,7 +11,17 @@ import pytest
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 
-from sublet.billing import accounts, holds, invoices, journal, leases, prices, reports, usage
+from sublet.billing import (
+    accounts,
+    holds,
+    invoices,
+    journal,
+    leases,
+    prices,
+    reports,
+    transfers,
+    usage,
+)
 from sublet.billing.holds import Ending
 from sublet.billing.money import MAX_BALANCE_PICOUSD, Prices, format_usd
 from sublet.billing.reports import Selection
@@ -49,9 +59,9 @@ def test_totals_pass_64_bits_and_a_balance_that_would_is_refused(database):
     tenant = new_tenant(database, 0)
     for day in range(5):
         with database.writing() as connection:
-            accounts.credit(connection, tenant, str(day), MAX_BALANCE_PICOUSD)
+            transfers.credit(connection, tenant, str(day), MAX_BALANCE_PICOUSD)
         with pytest.raises(InvalidInput, match="at most"), database.writing() as connection:
-            accounts.credit(connection, tenant, "more", 1)
+            transfers.credit(connection, tenant, "more", 1)
         charge(database, str(day), tenant, MAX_BALANCE_PICOUSD, now=(day + 1) * 86_400.0)
     report = read(database, verify)
     assert (report.ok, report.credited, report.charged) == (True, "45000000.00", "45000000.00")
@@ -261,7 +271,7 @@ def books(database):
     tenant = new_tenant(database, 100)
     charge(database, "paid", tenant, 10, at("2020-01-05"))
     assert invoices.close_months(database, at("2020-02-02")) == 1
-    write(database, accounts.refund, tenant, "r", "paid", 3)
+    write(database, transfers.refund, tenant, "r", "paid", 3)
     write(database, holds.apply, [hold("open", tenant, 10)], "g", 0)
     write(database, prices.add, prices.Scope(tier="flex"), None, 10, None, 1)
     assert read(database, verify).ok

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from sublet.billing import accounts, invoices
+from sublet.billing import invoices, transfers
 from sublet.cli.client import Client
 from sublet.cli.credentials import Credentials
 from sublet.cli.main import app
@@ -77,7 +77,7 @@ def test_an_invoice_is_rounded_once_keeps_text_as_text_and_never_changes(plane, 
         headers = {"idempotency-key": key.encode()} if key else {}
         return plane.admin.send("POST", "tenants/acme/refunds", headers, json=fields)
 
-    monkeypatch.setattr(accounts, "time", SimpleNamespace(time=lambda: at("2020-01-31T23:59")))
+    monkeypatch.setattr(transfers, "time", SimpleNamespace(time=lambda: at("2020-01-31T23:59")))
     for _ in range(2):
         assert refund(HOSTILE, request_id="r0", amount="0.001").json()["balance"] == "-0.023"
     assert refund(HOSTILE, request_id="r1", amount="0.001").status_code == 409
@@ -139,7 +139,7 @@ def test_the_operators_commands_print_for_people(plane, acme, monkeypatch):
     operator = Client(Credentials("http://testserver", plane.admin.key))
     plane.client.headers.update(operator.http.headers)
     operator.http = plane.client
-    for module in ("billing", "prices"):
+    for module in ("billing", "client", "prices"):
         monkeypatch.setattr(f"sublet.cli.{module}.as_operator", lambda: operator)
     invoices.close_months(plane.database, time.time())
     for command, expected in {

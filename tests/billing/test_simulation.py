@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sublet.billing import accounts, budgets, invoices, leases, usage
+from sublet.billing import accounts, budgets, invoices, leases, transfers, usage
 from sublet.billing.money import format_usd
 from sublet.billing.verify import verify
 from sublet.errors import (
@@ -152,12 +152,12 @@ class Run:
         change, what = self.database.write, rng.random()
         if what < 0.3:
             credit = (tenant, str(rng.randrange(30)), rng.choice([3, 9]))
-            assert await outcome(change(accounts.credit, *credit)) == model.credit(*credit)
+            assert await outcome(change(transfers.credit, *credit)) == model.credit(*credit)
         elif what < 0.55:
             paid = [id for id, h in model.holds.items() if h["tenant"] == tenant and h.get("cost")]
             request = rng.choice([*paid[-3:], "0"])
             refund = (tenant, f"r{rng.randrange(12)}", request, rng.choice([None, 1, 2]))
-            assert await outcome(change(accounts.refund, *refund)) == model.refund(*refund)
+            assert await outcome(change(transfers.refund, *refund)) == model.refund(*refund)
         elif what < 0.63:
             model.limits[tenant] = rng.choice([None, 8, 20])
             await change(accounts.set_terms, tenant, model.limits[tenant])
@@ -220,7 +220,7 @@ class Run:
 def test_the_ledger_agrees_with_an_independent_model(database, tmp_path, monkeypatch, seed):
     run = Run(database, tmp_path, seed)
     clock = SimpleNamespace(time=run.now, monotonic=time.monotonic)
-    for module in ("accounts", "budgets", "ledger"):
+    for module in ("transfers", "budgets", "ledger"):
         monkeypatch.setattr(f"sublet.billing.{module}.time", clock)
     for name in ("RENEW_S", "STALE_S", "LAPSE_S"):
         monkeypatch.setattr(leases, name, 3600)

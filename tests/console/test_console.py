@@ -104,6 +104,7 @@ def test_a_function_is_deployed_rolled_back_and_deleted(page, server, adapter, t
     tenant.openai.completions.create(model="support", prompt="Hello", max_tokens=1)
     expect(page.locator("h1")).to_have_text("supportwarm")
     follow(page, "Deploy a new version")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5}')
     choose_folder(page, folder)
     press(page, "Deploy")
     follow(page, "Open the function")
@@ -139,6 +140,7 @@ def test_both_deploy_forms_keep_the_live_options_until_they_are_edited(
     first = tenant.function("pii")["options"]
 
     sign_in(page, tenant.key, "deploy")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5}')
     choose_folder(page, folder)
     expect(page.get_by_text("This replaces pii@1")).to_be_visible()
     expect(page.get_by_label("Keep-alive")).to_have_value("600")

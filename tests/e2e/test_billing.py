@@ -17,7 +17,7 @@ def test_prices_terms_and_budgets_decide_what_a_call_pays(server):
     server.cli_json("billing", "postpaid", name, "20")
     server.cli_json("price", "set", "--tenant", name, "--price-input", 0, "--price-output", 10**6)
     first = complete(4)
-    server.cli_json("budget", "set", key["id"], 10, tenant=tenant)
+    server.cli_json("budget", "set", key["id"], 10, "--tenant", name)
     with pytest.raises(openai.RateLimitError, match=r"this key's budget is 6\.00"):
         complete(7)
     assert complete(None).sublet["affordable_tokens"] == 6

@@ -62,6 +62,7 @@ def test_deploy_call_and_see_the_charge(server, adapter):
         "input_tokens": used.prompt_tokens,
         "cached_tokens": 0,
         "output_tokens": used.completion_tokens,
+        "refunded": "0.00",
     }
     assert server.cli_json("ledger", "verify")["ok"]
 

@@ -87,7 +87,7 @@ def test_an_adapter_runs_only_on_the_model_that_it_was_trained_on(server, tenant
     edit_json(adapter / CONFIG, base_model_name_or_path="HuggingFaceTB/SmolLM2-135M")
     error = refusal(tenant, adapter)
     assert error.code == "backbone_mismatch" and "--backbone added" in error.message
-    assert tenant.function("f")["version"] == 2
+    assert tenant.function("f")["version"] == 1
     assert tenant.get("/v1/audit")["data"][0]["outcome"] == "backbone_mismatch"
     hint = tenant.deploy(adapter, "f", backbone="added")["hint"]
     assert "trained on 'HuggingFaceTB/SmolLM2-135M'" in hint

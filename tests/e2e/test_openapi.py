@@ -29,7 +29,8 @@ CLOSED = {"additionalProperties": False}
 # Routes whose sound request is refused here. Their own tests make what they need.
 UNREACHED = re.compile(
     r"POST /v1/files"  # a form, as in test_fuzz.py
-    r"|GET .*/invoices/{month}|POST .*/cancel"  # no month has ended, and the batch has
+    r"|POST .*/cancel"  # the batch and the build have ended
+    r"|DELETE .*/versions/{version}"  # an edge of keep_versions has deleted it
     r"|GET /admin/backbones/.*/builds/{id}|DELETE /admin/backbones/{name}"
 )
 FRESH = "<fresh>"  # becomes a name that no request has had
@@ -170,6 +171,9 @@ def _sound_fields(path, schema, known):
         "amount": "0.000001",
         "monthly_limit": "5",
         "request_id": known["usage"],
+        "credit_id": known["credit"],
+        "split": {"1": 50, "2": 50},
+        "keep_versions": 100,
         **PRICES,
     }
     if path == "/admin/prices":
@@ -180,7 +184,7 @@ def _sound_fields(path, schema, known):
 def _known_names(server, tenant, graph, adapter):
     """By the part of the path that comes before them."""
     tenant.deploy(graphs.save_graph(graph), "search")
-    *_, build = (tenant.deploy(adapter, "support") for _ in range(3))
+    *_, build = (tenant.deploy(adapter, "support", keep_alive_s=s) for s in (60, 61, 62))
     client = tenant.openai
     file = client.files.create(file=("in.jsonl", b"{}"), purpose="batch")
     window = {"endpoint": "/v1/completions", "completion_window": "24h"}
@@ -192,9 +196,11 @@ def _known_names(server, tenant, graph, adapter):
         "builds": build["id"],
         "batches": client.batches.create(input_file_id=file.id, **window).id,
         "budgets": spare_key,
+        "calls": response._request_id,
+        "credit": tenant.get("/v1/transfers")["data"][0]["id"],
         "files": file.id,
         "functions": "support",
-        "invoices": time.strftime("%Y-%m", time.gmtime()),
+        "invoices": "current",
         "keys": spare_key,
         "models": "support",
         "prices": "support",

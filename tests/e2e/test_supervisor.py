@@ -114,7 +114,7 @@ def test_a_child_that_keeps_dying_comes_back_ever_more_slowly(own, tiny_llama, t
         jobs.kill()
         wait_until(lambda jobs=jobs: is_gone(jobs))
     assert own.tenant().deploy(models.tiny_adapter(tmp_path, tiny_llama), "f")["version"] == 1
-    restarts = [line for line in own.log.splitlines() if line.startswith("The jobs process was")]
+    restarts = [line for line in own.log.splitlines() if "The jobs process was" in line]
     assert [line.split()[-2] for line in restarts] == ["0.1", "0.2", "0.4"]
 
 

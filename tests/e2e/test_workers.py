@@ -92,6 +92,8 @@ def test_a_stream_outlives_its_worker_with_no_token_lost_repeated_or_billed_twic
         victim.kill()
     assert stream.finish() == whole
     assert tenant.usage() == witness.usage()
+    [call] = tenant.get("/v1/calls", failed_over=True)["data"]
+    assert call["outcome"] == "completed" and call["failovers"] >= 1
     wait_until(lambda: is_gone(busy))
     assert ("made no progress" in pair.log) == (fault == "stalled")
 

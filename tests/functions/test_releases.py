@@ -1,4 +1,5 @@
 import errno
+import itertools
 import shutil
 import time
 from types import SimpleNamespace
@@ -34,7 +35,7 @@ def test_versions_switch_pin_and_roll_back(plane, acme, two_adapters):
     assert acme.send("POST", "functions/support/rollback", json={"version": 9}).status_code == 404
     assert acme.send("DELETE", "functions/support/versions/1").status_code == 409
     acme.ok("DELETE", "functions/support/versions/2")
-    assert acme.deploy(two_adapters[0], "support")["version"] == 3
+    assert acme.deploy(two_adapters[1], "support")["version"] == 3
     shown = acme.ok("GET", "functions/support")
     assert [(v["version"], v["live"]) for v in shown["versions"]] == [(1, False), (3, True)]
     for missing in ("support@2", "support@", "support@" + "9" * 30, "base@1", "\0", "x" * 10**6):
@@ -43,8 +44,10 @@ def test_versions_switch_pin_and_roll_back(plane, acme, two_adapters):
 
 
 def test_a_rollback_goes_to_the_version_that_was_live_before(acme, two_adapters):
+    seconds = itertools.count()
+
     def deploy():
-        return acme.deploy(two_adapters[0], "f")["version"]
+        return acme.deploy(two_adapters[0], "f", keep_alive_s=next(seconds))["version"]
 
     def back(version=None):
         return acme.ok("POST", "functions/f/rollback", json={"version": version})["version"]

@@ -56,7 +56,8 @@ class Scene:
         self.batch = plane.write(batches.begin, batch, Survey(total, "m", []))
         self.caller = plane.read(keys.caller_of, batch.key_id)
 
-    async def answer(self, services, caller, url, body, id):
+    async def answer(self, services, caller, url, body, record):
+        id = record.id
         hold = Hold(id=id, tenant_id=caller.tenant.id, target_id="m", amount_picousd=9)
         await services.ledger.hold(hold)
         counts = {"input_tokens": 1, "cached_tokens": 0, "output_tokens": 1, "cost_picousd": 2}

@@ -18,6 +18,7 @@ from sublet.functions.routing import Model
 from sublet.platform import data_folder
 from sublet.platform.calls import stream
 from sublet.platform.calls.generation import GenerationCall
+from sublet.platform.calls.records import CallRecord
 from sublet.platform.calls.requests import Request, answer_limits, slo_of
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants
@@ -53,7 +54,7 @@ class Rig:
         services.nodes.dispatcher._send = self._take
         services.nodes.dispatcher.receive("w", [LoadReport(device="cpu")])
         request = Request(id="req", model="m", prompts=[[1] * 8], max_tokens=5, **fields)
-        self.call = GenerationCall(services, Caller(tenant, "key"), request)
+        self.call = GenerationCall(services, Caller(tenant, "key"), request, CallRecord("req", ""))
         self.sent, self.cancels = asyncio.Event(), asyncio.Queue()
         self.requests, self._ids = [], []
 
@@ -274,7 +275,8 @@ def test_a_tenant_with_no_credit_is_refused_before_its_prompt_is_read(run):
         broke = await services.database.write(tenants.create, "broke", tenants.Allowance(), 0)
         services.prompts = None
         with pytest.raises(InsufficientQuota, match="your balance is 0"):
-            await GenerationCall(services, Caller(broke, "key"), rig.call.request).__aenter__()
+            call = GenerationCall(services, Caller(broke, "key"), rig.call.request, rig.call.record)
+            await call.__aenter__()
 
     run(script)
 

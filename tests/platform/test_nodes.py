@@ -21,7 +21,10 @@ def test_a_hung_look_for_workers_takes_one_thread_and_holds_up_nothing(monkeypat
     monkeypatch.setattr(nodes, "LOOK_EVERY_S", 0.01)
 
     async def main():
-        gateway, reviews = nodes.Nodes(Settings(redis_url="redis://127.0.0.1")), asyncio.Queue()
+        gateway, reviews = (
+            nodes.Nodes(Settings(redis_url="redis://127.0.0.1"), None),
+            asyncio.Queue(),
+        )
         gateway.dispatcher.review = lambda: reviews.put_nowait(None)
         await gateway.start()
         for _ in range(20):

@@ -13,16 +13,18 @@ import time
 from pathlib import Path
 
 from sublet.billing import holds, invoices, journal
+from sublet.cli.client import once
 from sublet.loader import packed
 from sublet.platform.backups import manifest
 from sublet.platform.batch import batches
 from sublet.platform.batch.inputs import Survey
-from sublet.platform.calls import responses
+from sublet.platform.calls import drains, responses
 from sublet.platform.tenants import tenants
 from sublet.settings import Settings
 from sublet.store import migrate
 from sublet.store.database import Database
 from sublet.store.tables.batches import results
+from sublet.store.tables.ledger import credit_alerts
 from sublet.text import config
 from testbed import finetunes, graphs, models
 from testbed.batches import COMPLETIONS, jsonl, submit, wait_for
@@ -94,6 +96,7 @@ def write(work, archive):
         invoices.close_months(plane.database, time.time() + 40 * 86_400)
         expected["unfinished"] = _leave_unfinished(plane, adapter)
         _keep_from_expiring(plane.database)
+        _leave_a_drain_and_an_alert(plane)
         acme = Account(plane, tenant.key, "/v1")
         paths.append(f"/v1/invoices/{acme.ok('GET', 'invoices')['data'][0]['month']}")
         expected["key"] = tenant.key
@@ -118,6 +121,8 @@ def _deploy(server, tenant, work):
     tenant.deploy(adapter, "adapter", slo={"ttft_ms": 60_000})
     tenant.deploy(models.tiny_adapter(work / "dora", base, seed=1, use_dora=True), "adapter")
     tenant.call("POST", "/v1/functions/adapter/rollback", json={})
+    tenant.deploy(adapter, "split", labels={"commit": "4f1c"}, keep_versions=5)
+    tenant.deploy(work / "dora", "split", promote=False)
     tuned = finetunes.perturbed(work / "tuned", base)
     assert tenant.deploy(tuned, "delta", backbone="tiny", max_kl=10)["kind"] == "delta"
     assert tenant.deploy(base, "whole")["kind"] == "model"
@@ -139,7 +144,22 @@ def _use(server, tenant, response_id):
     admin.call("POST", "/admin/prices", json=rule | {"price_input": "1", "price_output": "2"})
     refund = {"request_id": response_id.removeprefix("resp_")}
     admin.call("POST", "/admin/tenants/acme/refunds", json=refund, headers={"idempotency-key": "r"})
-    own = ["usage", "usage/records", "keys", "budgets", "audit", "files", "batches", "functions"]
+    tenant.call("POST", "/v1/functions/split/split", json={"split": {1: 80, 2: 20}})
+    tenant.call("POST", "/v1/keys", json={"functions": ["adapter"]})
+    admin.call("POST", "/admin/tenants/acme/credits", json={"amount": 5}, headers=once("typo"))
+    admin.call("POST", "/admin/tenants/acme/reversals", json={"credit_id": "typo"})
+    client.completions.create(**LINE, user="ann", extra_body={"metadata": {"a": "b"}})
+    own = [
+        "transfers",
+        "usage",
+        "usage/records",
+        "keys",
+        "budgets",
+        "audit",
+        "files",
+        "batches",
+        "functions",
+    ]
     own += ["functions/adapter", "functions/delta", f"files/{batch.output_file_id}/content"]
     own.append(f"responses/{response_id}")
     return [*(f"/v1/{path}" for path in own), "/admin/backbones", "/admin/prices"]
@@ -166,6 +186,14 @@ def _keep_from_expiring(database):
         for table, columns in RETAINED.items():
             for name in columns.split():
                 connection.exec_driver_sql(f"UPDATE {table} SET {name} = {name} + {CENTURY_S}")
+
+
+def _leave_a_drain_and_an_alert(plane):
+    plane.write(drains.keep, "gone", True)
+    row = {"tenant_id": plane.read(tenants.get, "globex").id, "id": "evt_1", "attempts": 1}
+    plane.write(
+        lambda connection: connection.execute(credit_alerts.insert(), row | {"created_at": 0})
+    )
 
 
 def _leave_a_charge_in_the_journal(settings):

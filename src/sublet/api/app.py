@@ -10,7 +10,16 @@ from starlette.exceptions import HTTPException
 
 from sublet.api.common import auth, deliveries, failures
 from sublet.api.console import routes as console
-from sublet.api.management import audit, backbones, billing, functions, keys, operations, tenants
+from sublet.api.management import (
+    audit,
+    backbones,
+    billing,
+    calls,
+    functions,
+    keys,
+    operations,
+    tenants,
+)
 from sublet.api.openai import batches, files, routes
 from sublet.platform.services import Services
 from sublet.settings import Settings
@@ -66,27 +75,35 @@ def create_app(settings: Settings) -> FastAPI:
     app.add_middleware(deliveries.Deliveries)
     app.add_middleware(failures.Envelope)  # the outermost
     # Guards go on whole routers, so that no route can be left without one.
-    for guard, routers in (
-        (auth.for_calls(), [routes.calls_router]),
-        (auth.for_what_calls_use(), [routes.router, files.router, batches.router]),
-        (auth.for_tenants("deploy"), [functions.router, keys.router, audit.router]),
-        (auth.for_tenants("billing"), [billing.router]),
-        (auth.for_tenants(None), [tenants.own_router]),
+    whole = auth.for_the_whole_tenant()
+    for guards, routers in (
+        ([auth.for_calls()], [routes.calls_router]),
+        ([auth.for_what_calls_use()], [routes.router]),
+        ([auth.for_what_calls_use(), whole], [files.router, batches.router]),
+        ([auth.for_tenants("deploy")], [functions.router, keys.router]),
+        ([auth.for_tenants("deploy"), whole], [audit.router]),
+        ([auth.for_tenants("deploy", "billing")], [calls.router]),
+        ([auth.for_tenants("billing")], [billing.router]),
+        ([auth.for_tenants()], [tenants.own_router]),
     ):
         for router in routers:
-            app.include_router(router, prefix="/v1", dependencies=[guard])
+            app.include_router(router, prefix="/v1", dependencies=guards)
             app.include_router(
-                router, prefix="/t/{tenant}/v1", dependencies=[guard], include_in_schema=False
+                router, prefix="/t/{tenant}/v1", dependencies=guards, include_in_schema=False
             )
     for router in (
         backbones.router,
+        backbones.builds_router,
         tenants.router,
         keys.operator_router,
         billing.operator_router,
         audit.operator_router,
+        calls.operator_router,
         operations.router,
     ):
         app.include_router(router, dependencies=[auth.for_the_operator()])
+    as_a_tenant = [auth.for_the_operator(), auth.for_the_operator_as_a_tenant()]
+    app.include_router(functions.router, prefix="/admin/tenants/{tenant}", dependencies=as_a_tenant)
     app.include_router(operations.public_router)
     app.include_router(console.router)
     return app

@@ -62,15 +62,33 @@ class Caps:
             budget.held_picousd += amount_picousd
 
 
-def check(
-    connection: Connection, tenant_id: str, key_id: str, least_picousd: int, now: float
-) -> None:
-    """Refuse a call that could not pay for one token, before any work goes into its cost."""
+class Funds(NamedTuple):
+    """What a key may spend, as a call arrives."""
+
+    caps: list[Cap]
+    low_picousd: int | None  # its tenant's own threshold
+
+    @property
+    def left_picousd(self) -> int:
+        return min(cap.left_picousd for cap in self.caps)
+
+    def is_low(self, worst_picousd: int, default_picousd: int) -> bool:
+        """Whether a call that costs this much would leave less than the threshold."""
+        low_picousd = default_picousd if self.low_picousd is None else self.low_picousd
+        return self.left_picousd - worst_picousd < low_picousd
+
+    def check(self, least_picousd: int) -> None:
+        """Refuse a call that could not pay for one token, before any work goes into its cost."""
+        for name, cure, left_picousd, _ in self.caps:
+            if left_picousd < least_picousd:
+                left = format_usd(left_picousd)
+                raise InsufficientQuota(f"No token can be paid for: {name} is {left}. {cure}.")
+
+
+def funds(connection: Connection, tenant_id: str, key_id: str, now: float) -> Funds:
     account = accounts.get(connection, tenant_id)
-    for cap in Caps(connection).of(account, key_id, account.month(now)):
-        if cap.left_picousd < least_picousd:
-            left = format_usd(cap.left_picousd)
-            raise InsufficientQuota(f"No token can be paid for: {cap.name} is {left}. {cap.cure}.")
+    caps = Caps(connection).of(account, key_id, account.month(now))
+    return Funds(caps, account.low_credit_picousd)
 
 
 def refusal(caps: list[Cap], needed_picousd: int) -> SubletError:

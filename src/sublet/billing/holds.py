@@ -171,4 +171,5 @@ class _Group:
             return used is None and hold.state != "posted"
         if hold.id in self._ended:
             return self._ended[hold.id].usage == used
-        return usage.find(self._connection, hold.tenant_id, hold.id).usage == used
+        stored = usage.find(self._connection, hold.tenant_id, hold.id).usage
+        return stored.untagged() == used.untagged()  # its tags may have been deleted

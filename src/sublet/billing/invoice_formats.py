@@ -8,22 +8,26 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from sublet.billing.accounts import utc_day
-from sublet.billing.invoices import Invoice, Line
+from sublet.billing.invoices import Invoice, Rate
 
-COLUMNS = ("invoice", "kind", "day", "id", "request_id", *Line.__struct_fields__)
+USAGE = ("model", "tier", *Rate.__struct_fields__)
+COLUMNS = ("invoice", "kind", "day", "id", "request_id", *USAGE, "credit_id")
+PRINTED = (*(name for name in USAGE if name != "amount"), "amount")
 FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
 STYLE = """
-body { font: 14px/1.5 system-ui, sans-serif; max-width: 52em; margin: 2em auto; padding: 0 1em }
+body { font: 14px/1.5 system-ui, sans-serif; max-width: 68em; margin: 2em auto; padding: 0 1em }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3em .5em; border-bottom: 1px solid #ccc; overflow-wrap: anywhere }
-th, td { text-align: right } th:first-child, td:first-child { text-align: left }
-tr { break-inside: avoid } h2 { break-after: avoid } @page { margin: 2cm }
+th, td { padding: .3em .5em; border-bottom: 1px solid #ccc; text-align: right }
+td { white-space: nowrap } h1, p { overflow-wrap: anywhere }
+th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
+td:first-child { min-width: 7em } @media print { table { font-size: 10px } body { padding: 0 } }
+tr { break-inside: avoid } h2 { break-after: avoid } @page { margin: 1.5cm }
 """
 
 
 def as_csv(invoice: Invoice) -> str:
     """A row for each line, refund and credit, and then for each sum."""
-    parts = {"usage": invoice.lines, "refund": invoice.refunds, "credit": invoice.credits}
+    parts = {"usage": _usage(invoice), "refund": invoice.refunds, "credit": invoice.credits}
     rows = [
         {"kind": kind} | item
         for kind, items in msgspec.to_builtins(parts).items()
@@ -40,16 +44,22 @@ def as_csv(invoice: Invoice) -> str:
 
 
 def as_html(invoice: Invoice) -> str:
-    title = html.escape(f"Invoice {invoice.number}")
+    title = html.escape(f"Invoice {invoice.number}{'' if invoice.final else ', so far'}")
+    issued = "Issued" if invoice.final else "As it stood"
     about = (
-        f"For {invoice.tenant}, for {invoice.month} (UTC). Issued on "
-        f"{utc_day(invoice.issued_at)}. Amounts are in {invoice.currency}."
+        f"For {invoice.tenant}, for {invoice.month} (UTC). {issued} on "
+        f"{utc_day(invoice.issued_at)}. Amounts are in {invoice.currency}, and prices are per "
+        "million tokens."
     )
     refunds = [(each.id, each.request_id, each.day, each.amount) for each in invoice.refunds]
-    credits = [(each.id, each.day, each.amount) for each in invoice.credits]
+    credits = [
+        (f"Reversal of {each.credit_id}" if each.credit_id else each.id, each.day, each.amount)
+        for each in invoice.credits
+    ]
+    usage = [[row.get(name, "") for name in PRINTED] for row in _usage(invoice)]
     sums = [(_label(kind), amount) for kind, amount in _sums(invoice)]
     tables = (
-        _table("Usage", Line.__struct_fields__, list(map(msgspec.structs.astuple, invoice.lines))),
+        _table("Usage", PRINTED, usage),
         _table("Refunds", ("id", "request", "day", "amount"), refunds),
         _table("Credits", ("id", "day", "amount"), credits),
         _table("Summary", ("", "amount"), sums),
@@ -59,6 +69,15 @@ def as_html(invoice: Invoice) -> str:
         f"<style>{STYLE}</style>\n<h1>{title}</h1>\n<p>{html.escape(about)}</p>\n{''.join(tables)}"
         "<p>The total is the charges less the refunds, rounded to cents.</p>\n</html>\n"
     )
+
+
+def _usage(invoice: Invoice) -> list[dict[str, object]]:
+    """A line has a row for each set of prices that it was charged at."""
+    rows = []
+    for line in msgspec.to_builtins(invoice.lines):
+        rates = line.pop("rates")
+        rows += [line | rate for rate in rates or [{}]]
+    return rows
 
 
 def _sums(invoice: Invoice) -> list[tuple[str, str]]:

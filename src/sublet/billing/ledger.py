@@ -40,6 +40,7 @@ class Ledger:
         """Without a `seat`, a killed gateway's holds are released when its lease lapses."""
         self._database, self._journal_folder, self._unsent = database, journal_folder, unsent
         self._lease = leases.Lease(seat)
+        self.id = self._lease.id
         self._book = PriceBook()
         self._waiting: list[tuple[Operation, asyncio.Future[Outcome]]] = []
         self._committing: asyncio.Task[None] | None = None

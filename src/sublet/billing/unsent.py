@@ -17,7 +17,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, select
 
-from sublet.billing import accounts
+from sublet.billing import transfers
 from sublet.errors import Conflict, InvalidInput
 from sublet.store.database import Database
 from sublet.store.tables.ledger import holds
@@ -89,6 +89,6 @@ def _refund(connection: Connection, id: str) -> bool:
     hold = connection.execute(select(holds).filter_by(id=id)).first()
     if hold and hold.state == "posted":
         with contextlib.suppress(InvalidInput, Conflict):  # it was free, or has been refunded
-            accounts.refund(connection, hold.tenant_id, f"unsent-{id}", id, None)
+            transfers.refund(connection, hold.tenant_id, f"unsent-{id}", id, None)
             log.warning("%s is refunded, as its reply was not sent.", id)
     return not hold or hold.state != "open"

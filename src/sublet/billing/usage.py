@@ -2,18 +2,26 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, Row, bindparam, select
 
-from sublet.billing import budgets
+from sublet.billing import budgets, transfers
 from sublet.billing.accounts import SIDES
 from sublet.errors import NotFound
 from sublet.store.database import upsert
 from sublet.store.prepared import Prepared
-from sublet.store.tables.ledger import daily_usage, entries, holds, usage_feed, usage_records
+from sublet.store.tables.ledger import (
+    daily_usage,
+    entries,
+    holds,
+    usage_feed,
+    usage_records,
+    usage_tags,
+)
 from sublet.store.tables.tenancy import tenants
 
 GROUP = ("tenant_id", "day", "model", "key_id", "tier")
@@ -25,9 +33,15 @@ UNCHARGED = {  # by the state of its hold
 }
 # A reply, a batch's line and a response's item each have their request's id within their own.
 SEEN_ID = re.compile(r"(?:chatcmpl-|cmpl-|(?:resp|batch|msg|rs|fc)_)(req_[0-9a-f]{32})(?:_\d+)?")
+TOOL_CALL_ID = re.compile(r"call_([0-9a-f]{32})[0-9a-f]+")
+TAGS = ("user", "metadata")
+WITH_TAGS = usage_records.outerjoin(
+    usage_tags, usage_tags.c.request_id == usage_records.c.request_id
+)
 
 _CHARGE = Prepared(entries.insert())
 _RECORD = Prepared(usage_records.insert())
+_TAG = Prepared(usage_tags.insert())
 _NEW_DAY = upsert(daily_usage)
 _ROLL_UP = Prepared(
     _NEW_DAY.on_conflict_do_update(
@@ -44,13 +58,15 @@ _ADVANCE = Prepared(
         set_={"position": usage_feed.c.position + _NEW_FEED.excluded.position},
     ).returning(usage_feed.c.position)
 )
-_RECORDS = select(usage_records, tenants.c.name.label("tenant")).join_from(
-    usage_records, tenants, tenants.c.id == usage_records.c.tenant_id
+_RECORDS = select(usage_records, *usage_tags.c[TAGS], tenants.c.name.label("tenant")).join_from(
+    WITH_TAGS, tenants, tenants.c.id == usage_records.c.tenant_id
 )
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True):
     key_id: str
+    user: str | None = None
+    metadata: dict[str, str] | None = None
     model: str  # the function's or backbone's name
     version: int | None = None
     worker: str | None = None  # the last one to serve it
@@ -71,6 +87,9 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens: int
     cost_picousd: int
 
+    def untagged(self) -> "Usage":
+        return msgspec.structs.replace(self, user=None, metadata=None)
+
 
 class Charge(NamedTuple):
     request_id: str
@@ -88,6 +107,7 @@ class Record(NamedTuple):
     day: date
     created_at: float
     usage: Usage
+    refunded_picousd: int
 
 
 def record(connection: Connection, charges: list[Charge]) -> None:
@@ -105,15 +125,19 @@ def record(connection: Connection, charges: list[Charge]) -> None:
     _CHARGE.run(connection, [_entry(charge) for charge in charges])
     _ROLL_UP.run(connection, list(days.values()))
     budgets.spend(connection, months)
+    if tagged := [row for row in rows if row["user"] or row["metadata"]]:
+        _TAG.run(connection, [{c.name: row[c.name] for c in usage_tags.c} for row in tagged])
     last = _ADVANCE.first(connection, {"count": len(rows)}).position
     for position, row in enumerate(rows, last - len(rows) + 1):
         row["position"] = position
-        del row["usage"]
+        del row["usage"], row["user"], row["metadata"]
     _RECORD.run(connection, rows)
 
 
 def request_id_of(id: str) -> str:
     """From any id that a client is given for a call."""
+    if found := TOOL_CALL_ID.fullmatch(id):
+        return f"req_{found[1]}"
     return found[1] if (found := SEEN_ID.fullmatch(id)) else id
 
 
@@ -122,7 +146,7 @@ def find(connection: Connection, tenant_id: str, request_id: str) -> Record:
     row = connection.execute(_RECORDS.where(own, usage_records.c.request_id == request_id)).first()
     if row is None:
         raise _no_record(connection, tenant_id, request_id)
-    return _record(row, row.tenant_position)
+    return _records(connection, [row], "tenant_position")[0]
 
 
 def feed(connection: Connection, tenant_id: str | None, after: int, limit: int) -> list[Record]:
@@ -131,7 +155,7 @@ def feed(connection: Connection, tenant_id: str | None, after: int, limit: int) 
     query = _RECORDS.where(cursor > after).order_by(cursor).limit(limit)
     if tenant_id is not None:
         query = query.where(usage_records.c.tenant_id == tenant_id)
-    return [_record(row, getattr(row, cursor.name)) for row in connection.execute(query)]
+    return _records(connection, connection.execute(query).all(), cursor.name)
 
 
 def _no_record(connection: Connection, tenant_id: str, request_id: str) -> NotFound:
@@ -144,9 +168,22 @@ def _no_record(connection: Connection, tenant_id: str, request_id: str) -> NotFo
     return NotFound(f"The request {request_id!r} {UNCHARGED[state]}.", code="not_charged")
 
 
-def _record(row: Row[*tuple[Any, ...]], cursor: int) -> Record:
-    used = msgspec.convert(row, Usage, from_attributes=True)
-    return Record(cursor, row.tenant, row.request_id, row.day, row.created_at, used)
+def _records(
+    connection: Connection, rows: Sequence[Row[*tuple[Any, ...]]], cursor: str
+) -> list[Record]:
+    refunds = transfers.refunded(connection, {row.request_id: row.tenant_id for row in rows})
+    return [
+        Record(
+            getattr(row, cursor),
+            row.tenant,
+            row.request_id,
+            row.day,
+            row.created_at,
+            msgspec.convert(row, Usage, from_attributes=True),
+            refunds[row.request_id],
+        )
+        for row in rows
+    ]
 
 
 def _entry(charge: Charge) -> dict[str, Any]:

@@ -14,18 +14,20 @@ from typer import Argument, Option
 from sublet.cli import credentials, output
 from sublet.cli.client import Client, as_tenant, given, item_path
 from sublet.cli.credentials import Credentials
-from sublet.cli.options import Json, duration_s, unix_s
+from sublet.cli.options import Json, Newest, duration_s, unix_s
 from sublet.errors import InvalidInput
 
 KEYS_PATH = "/v1/keys"
 ACCOUNT_PATH = "/v1/account"
-KEY_COLUMNS = ("id", "name", "hint", "scopes", "created_at", "expires_at")
+KEY_COLUMNS = ("id", "name", "hint", "scopes", "created_at", "expires_at", "functions")
 AUDIT_COLUMNS = ("created_at", "tenant", "actor", "action", "path", "outcome")
 
 Label = Annotated[str | None, Option("--name", help="Of the key, for lists.")]
 Scopes = Annotated[list[str] | None, Option(help="infer, deploy or billing; repeat it for more.")]
 Expiry = Annotated[str | None, Option(metavar="WHEN", help="Like 30d, or a date or time in UTC.")]
-Newest = Annotated[int, Option(min=1, help="How many to show.")]
+Functions = Annotated[
+    list[str] | None, Option("--function", help="Only this one; repeat it for more.")
+]
 
 keys_app = typer.Typer(name="key", help="Create, list, rotate and revoke your API keys.")
 
@@ -72,10 +74,14 @@ def audit(limit: Newest = 100, as_json: Json = False) -> None:
 
 @keys_app.command()
 def create(
-    name: Label = None, scope: Scopes = None, expires: Expiry = None, as_json: Json = False
+    name: Label = None,
+    scope: Scopes = None,
+    expires: Expiry = None,
+    functions: Functions = None,
+    as_json: Json = False,
 ) -> None:
     """Make a key, which is shown only now. By default it has your key's scopes and expiry."""
-    fields = new_key(name, scope, expires)
+    fields = new_key(name, scope, expires, functions)
     output.result(as_tenant().call("POST", KEYS_PATH, json=fields), as_json)
 
 
@@ -102,10 +108,15 @@ def revoke(id: str, as_json: Json = False) -> None:
     output.result(as_tenant().call("DELETE", item_path(KEYS_PATH, id)), as_json, f"Revoked {id}.")
 
 
-def new_key(name: str | None, scopes: list[str] | None, expires: str | None) -> dict[str, Any]:
-    listed = [scope.strip() for option in scopes or () for scope in option.split(",")]
+def new_key(
+    name: str | None, scopes: list[str] | None, expires: str | None, functions: list[str] | None
+) -> dict[str, Any]:
+    scopes, functions = (
+        [item.strip() for option in options or () for item in option.split(",")] or None
+        for options in (scopes, functions)
+    )
     expires_at = math.ceil(unix_s(expires)) if expires else None
-    return given(name=name, scopes=listed or None, expires_at=expires_at)
+    return given(name=name, scopes=scopes, expires_at=expires_at, functions=functions)
 
 
 def show_audit(entries: Iterator[dict[str, Any]], limit: int, as_json: bool) -> None:

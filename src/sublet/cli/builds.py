@@ -34,18 +34,13 @@ def build(
 ) -> dict[str, Any]:
     """The finished build. A failed one is raised."""
     check_name(fields["name"])
-    path = Path(source)
     uploads = [("calibration", calibration.name, calibration)] if calibration else []
     if calibration and not calibration.is_file():
         raise InvalidInput(f"There is no calibration file {str(calibration)!r}.")
-    if source and path.is_dir():
-        uploads += [("file", name, wanted) for name, wanted in _wanted_files(path).items()]
-    elif path.is_file():
-        raise InvalidInput(f"{source} is a file. Give the folder that it is in.")
-    elif REMOTE_SOURCE.fullmatch(source):
-        fields = fields | given(source=source, hf_token=hub_token)
+    if found := local_files(source):
+        uploads += [("file", name, wanted) for name, wanted in found.items()]
     else:
-        raise InvalidInput(f"There is no folder {source!r}, and it is no hub id like owner/name.")
+        fields = fields | given(source=source, hf_token=hub_token)
     if not uploads:
         return wait(server, server.call("POST", collection, json=fields), show)
     server.get(collection, limit=1)  # find a bad key before the upload, not after it
@@ -93,8 +88,15 @@ def progress(subject: str) -> Iterator[Show]:
         yield show
 
 
-def _wanted_files(folder: Path) -> dict[str, Path]:
-    """By the names that they are sent under."""
+def local_files(source: str) -> dict[str, Path]:
+    """By the names that they are sent under. A source that the server fetches has none."""
+    folder = Path(source)
+    if folder.is_file():
+        raise InvalidInput(f"{source} is a file. Give the folder that it is in.")
+    if not (source and folder.is_dir()):
+        if REMOTE_SOURCE.fullmatch(source):
+            return {}
+        raise InvalidInput(f"There is no folder {source!r}, and it is no hub id like owner/name.")
     entries = [path for pattern in files.SEARCHED for path in folder.glob(pattern)]
     paths = {path.relative_to(folder).as_posix(): path for path in entries}
     files.check_listing(paths)

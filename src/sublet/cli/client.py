@@ -95,6 +95,13 @@ def as_operator() -> Client:
     return Client(credentials.for_operator())
 
 
+def account_of(tenant: str | None) -> tuple[Client, str]:
+    """Whom to ask as, and the path that a tenant's routes begin with: your own, or this one's."""
+    if tenant is None:
+        return as_tenant(), "/v1"
+    return as_operator(), item_path("/admin/tenants", tenant)
+
+
 def refusal(error: dict[str, Any]) -> SubletError:
     return SubletError(error["message"], param=error["param"], code=error["code"])
 

@@ -1,5 +1,8 @@
 """A tenant's commands for its functions."""
 
+import itertools
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,8 +10,8 @@ import typer
 from typer import Argument, Option
 
 from sublet.cli import builds, output
-from sublet.cli.client import as_tenant, given, item_path
-from sublet.cli.options import Json
+from sublet.cli.client import Client, as_operator, as_tenant, given, item_path
+from sublet.cli.options import Json, Newest, Since, past_s
 from sublet.deltas.presets import Preset
 from sublet.errors import InvalidInput
 from sublet.loader.files import Pooling
@@ -18,13 +21,21 @@ COLUMNS = ("name", "version", "kind", "backbone", "state", "isolated", "size_byt
 VERSION_COLUMNS = (
     "version",
     "live",
+    "traffic_percent",
     "state",
     "kind",
     "backbone",
     "isolated",
     "size_bytes",
     "created_at",
+    "labels",
 )
+STATS_COLUMNS = (
+    *("version", "traffic_percent", "calls", "refused", "failed"),
+    *("ttft_p50_ms", "ttft_p95_ms", "slo_attainment", "cost"),
+)
+BUILD_COLUMNS = ("id", "name", "status", "stage", "version", "created_at", "cause")
+SHARE = re.compile(r"([0-9]{1,9})=([0-9]{1,3})%?")
 DEPLOY_FIELDS = ("name", "version", "kind", "status", "size_bytes")
 # The REST field of each option that carries over.
 RESETS = {
@@ -38,9 +49,11 @@ SLO_RESETS = {
     for field in ("ttft_ms", "tbt_ms", "deadline_ms", "strict")
 }
 
-app = typer.Typer(name="function", help="List, inspect, roll back and delete your functions.")
+app = typer.Typer(name="function", help="List, inspect, release and delete your functions.")
+builds_app = typer.Typer(name="build", help="List and cancel builds.")
 
 Due = Annotated[float | None, Option(metavar="MS", help="For calls that set no such SLO.")]
+OfBackbones = Annotated[bool, Option("--backbones", help="As the operator, those of backbones.")]
 
 
 def deploy(
@@ -84,6 +97,16 @@ def deploy(
     force: Annotated[
         bool, Option("--force", help="Even if it has no effect, or breaks the function's calls.")
     ] = False,
+    promote: Annotated[
+        bool, Option("--promote/--no-promote", help="Or only calls to NAME@VERSION reach it.")
+    ] = True,
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Such as commit=4f1c; repeat it for more."),
+    ] = None,
+    keep: Annotated[
+        str | None, Option(metavar="N|all", help="How many versions to keep, from now on.")
+    ] = None,
     hf_token: Annotated[
         str | None,
         Option(envvar="SUBLET_HF_TOKEN", help="For a private hub repository. It is not kept."),
@@ -100,10 +123,14 @@ def deploy(
     fields |= given(name=name, backbone=backbone, compression=compression, max_kl=max_kl)
     fields |= given(isolated=isolated, keep_alive_s=keep_alive, force=force or None)
     fields |= given(pooling=pooling, normalize=normalize)
+    fields |= given(promote=None if promote else False, labels=_labels(label) if label else None)
+    fields |= {} if keep is None else {"keep_versions": _count(keep)}
     with builds.progress(name) as on_progress:
         built = builds.build(as_tenant(), PATH, source, fields, on_progress, hf_token, calibration)
     result = {field: built[field] for field in DEPLOY_FIELDS}
     result |= given(report=built["report"], hint=built["hint"])
+    result |= given(live=None if built["live"] else False, unchanged=built["unchanged"] or None)
+    result |= given(removed=built["removed"] or None)
     result |= given(carried_over=built["carried_over"] or None)
     output.result(result, as_json, _summary(built))
 
@@ -136,12 +163,56 @@ def show(name: str, as_json: Json = False) -> None:
 
 
 @app.command()
+def promote(name: str, version: int, as_json: Json = False) -> None:
+    """Make a version the live one, with all the traffic."""
+    path = f"{item_path(PATH, name)}/promote"
+    function = as_tenant().call("POST", path, json={"version": version})
+    output.result(function, as_json, f"{name}@{version} is live.")
+
+
+@app.command()
+def split(
+    name: str,
+    shares: Annotated[list[str], Argument(metavar="VERSION=PERCENT...", help="Like 1=80 2=20.")],
+    as_json: Json = False,
+) -> None:
+    """Divide the traffic among versions. Calls with one `user` reach one version."""
+    percents: dict[int, int] = {}
+    for share in " ".join(shares).replace(",", " ").split():
+        if not (found := SHARE.fullmatch(share)) or int(found[1]) in percents:
+            raise InvalidInput(
+                f"Give each version once, with a whole percent, like 2=20: {share!r}."
+            )
+        percents[int(found[1])] = int(found[2])
+    function = as_tenant().call("POST", f"{item_path(PATH, name)}/split", json={"split": percents})
+    parts = (f"{name}@{number} takes {percent}%" for number, percent in percents.items())
+    output.result(function, as_json, f"{', '.join(parts)}.")
+
+
+@app.command()
+def stats(name: str, since: Since = None, as_json: Json = False) -> None:
+    """Set the versions side by side, by default over the last 24 hours."""
+    found = as_tenant().get(f"{item_path(PATH, name)}/stats", since=past_s(since))
+    output.table(found["data"], STATS_COLUMNS, as_json)
+
+
+@app.command("keep")
+def keep_versions(
+    name: str, count: Annotated[str, Argument(metavar="N|all")], as_json: Json = False
+) -> None:
+    """Keep only the newest versions, and any that takes traffic: now, and after each deploy."""
+    fields = {"keep_versions": _count(count)}
+    function = as_tenant().call("PATCH", item_path(PATH, name), json=fields)
+    output.result(function, as_json, f"{name} has {len(function['versions'])} version(s).")
+
+
+@app.command()
 def rollback(
     name: str,
     to: Annotated[int | None, Option(metavar="VERSION", help="Else the one live before.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Make an earlier version the live one."""
+    """Undo the last release: end a split, or make an earlier version the live one."""
     function = as_tenant().call("POST", f"{item_path(PATH, name)}/rollback", json={"version": to})
     output.result(function, as_json, f"{name}@{function['version']} is live.")
 
@@ -154,6 +225,40 @@ def delete(name: Annotated[str, Argument(metavar="NAME[@VERSION]")], as_json: Js
         raise InvalidInput(f"A version is a number, as in {function}@2.")
     path = item_path(PATH, function) + (f"/versions/{version}" if at else "")
     output.result(as_tenant().call("DELETE", path), as_json, f"Deleted {name}.")
+
+
+@builds_app.command("list")
+def list_builds(backbones: OfBackbones = False, limit: Newest = 100, as_json: Json = False) -> None:
+    """List the last week's builds, newest first."""
+    found = list(itertools.islice(_builds(backbones)[1], limit))
+    causes = [build | {"cause": (build["error"] or {}).get("message")} for build in found]
+    output.table(found if as_json else causes, BUILD_COLUMNS, as_json)
+
+
+@builds_app.command()
+def cancel(id: str, backbones: OfBackbones = False, as_json: Json = False) -> None:
+    """Stop a build. What is live stays so."""
+    server, found = _builds(backbones)
+    if (build := next((each for each in found if each["id"] == id), None)) is None:
+        raise InvalidInput(f"There is no build {id!r}.")
+    output.result(server.call("POST", f"{build['status_url']}/cancel"), as_json, f"Cancelled {id}.")
+
+
+def _builds(of_backbones: bool) -> tuple[Client, Iterator[dict[str, Any]]]:
+    server, root = (as_operator(), "/admin") if of_backbones else (as_tenant(), "/v1")
+    return server, server.items(f"{root}/builds", "id")
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    if bare := [pair for pair in pairs if "=" not in pair]:
+        raise InvalidInput(f"A label is written KEY=VALUE, not {bare[0]!r}.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _count(text: str) -> int | None:
+    if text != "all" and not (text.isdecimal() and int(text)):
+        raise InvalidInput(f"Keep 1 or more versions, or all, not {text!r}.")
+    return None if text == "all" else int(text)
 
 
 def _resets(options: list[str], slo: dict[str, Any]) -> dict[str, Any]:
@@ -173,8 +278,15 @@ def _summary(built: dict[str, Any]) -> str:
         what = f"a whole model of {size}"
     elif built["kind"] == "embedding":
         what = f"an embedding model of {size}"
+    version = f"{name}@{built['version']}"
+    first = f'{version} is live: {what}. Call it as model "{name}".'
+    if built["unchanged"]:
+        first = f"{version} is live, and has these files and options already. There is no new one."
+    elif not built["live"]:
+        first = f'{version} is ready: {what}. Only calls to model "{version}" reach it.'
     lines = [
-        f'{name}@{built["version"]} is live: {what}. Call it as model "{name}".',
+        first,
+        built["removed"] and f"Removed old versions: {', '.join(map(str, built['removed']))}.",
         built["report"] and f"Compression: {_quality(built['report'])}.",
         built["carried_over"] and f"Carried over: {', '.join(built['carried_over'])}.",
         built["hint"],

@@ -10,6 +10,7 @@ from sublet.cli import (
     account,
     backbones,
     billing,
+    calls,
     functions,
     operations,
     output,
@@ -18,6 +19,7 @@ from sublet.cli import (
     storage,
     tenants,
 )
+from sublet.cli.apply import apply
 from sublet.cli.chat import chat
 from sublet.cli.doctor import doctor
 from sublet.cli.simulate import simulate
@@ -34,7 +36,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(serving.serve, account.login, functions.deploy, chat, billing.usage),
+    *(serving.serve, account.login, functions.deploy, apply, chat, billing.usage),
     *(account.env, account.account, account.audit),
     *(operations.workers, operations.drain, doctor, simulate),
     *(serving.gateway, serving.worker, serving.jobs),
@@ -42,7 +44,7 @@ for command in (
 ):
     app.command()(command)
 for group in (
-    *(functions.app, account.keys_app, backbones.app, tenants.app),
+    *(functions.app, functions.builds_app, calls.app, account.keys_app, backbones.app, tenants.app),
     *(billing.billing_app, billing.invoice_app, billing.budget_app, prices.app),
     *(operations.ledger_app, storage.admin_key_app),
 ):

@@ -22,9 +22,12 @@ ledger_app = typer.Typer(name="ledger", help="Check the ledger (operator).")
 
 def workers(as_json: Json = False) -> None:
     """Show each worker's memory and load (operator)."""
-    found = as_operator().get("/admin/workers")["data"]
+    page = as_operator().get("/admin/workers")
+    found = page["data"]
     rows = found if as_json else [worker | (worker["status"] or {}) for worker in found]
     output.table(rows, WORKER_COLUMNS, as_json)
+    if page["held_choices"]:
+        output.note(f"{page['held_choices']:,} request(s) are held, as no worker can run them.")
 
 
 def drain(
@@ -34,9 +37,12 @@ def drain(
 ) -> None:
     """Empty a worker (operator).
 
-    It gets no new calls, and this waits until its running ones have ended.
+    It gets no new calls, even after a restart. This waits until its running ones have ended.
     """
     client, path = as_operator(), item_path("/admin/workers", name)
+    others = (each for each in client.get("/admin/workers")["data"] if each["name"] != name)
+    if not undo and not any(each["up"] and not each["status"]["is_draining"] for each in others):
+        output.note("No other worker takes calls. New ones will be held, and then fail.")
     view = client.call("DELETE" if undo else "POST", f"{path}/drain")
     while not undo and view["status"] and view["status"]["running"] + view["status"]["waiting"]:
         time.sleep(DRAIN_POLL_S)

@@ -21,6 +21,11 @@ TierName = Literal["priority", "default", "flex"]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Price = Annotated[str | None, Option(metavar="USD", help="Per million tokens.")]
 Tier = Annotated[TierName | None, Option(help="Only this tier.")]
+Newest = Annotated[int, Option(min=1, help="How many to show.")]
+Since = Annotated[
+    str | None, Option(metavar="WHEN", help="How long ago, like 15m, or a time in UTC.")
+]
+Whose = Annotated[str | None, Option(metavar="NAME", help="As the operator, for this tenant.")]
 Data = Annotated[str | None, Option(metavar="DIR", help="The data folder.  [default: .sublet]")]
 Device = Annotated[DeviceName | None, Option(help="The workers' back end.  [default: auto]")]
 Config = Annotated[
@@ -39,6 +44,13 @@ def duration_s(text: str) -> float:
     if match := DURATION.fullmatch(text):
         return float(match[1]) * UNITS_S[match[2]]
     raise InvalidInput(f"{text!r} is not a duration. Write it like 90s, 15m, 12h or 30d.")
+
+
+def past_s(text: str | None) -> float | None:
+    """Like `unix_s`, but a duration counts back."""
+    if text and DURATION.fullmatch(text):
+        return max(0, datetime.now(UTC).timestamp() - duration_s(text))
+    return None if text is None else unix_s(text)
 
 
 def unix_s(text: str) -> float:

@@ -69,16 +69,20 @@ def _heading(name: str) -> str:
 
 
 def _cell(name: str, value: Any) -> str:
-    if value in (None, ""):
+    if value in (None, "", {}):
         return "-"
     if name.endswith("_bytes"):
         return size(value)
-    if name.endswith("_at"):
+    if name.endswith("_at") or name == "hour":
         return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(value))
+    if name.endswith("_attainment"):
+        return f"{value:.1%}"
     if name.endswith("_s"):
         return f"{value:g} s"
     if isinstance(value, list):
         return ",".join(_cell(name, item) for item in value)
+    if isinstance(value, dict):
+        return plain(",".join(f"{key}={item}" for key, item in value.items()), kept="")
     if isinstance(value, bool):
         return "yes" if value else "no"
     return plain(str(value)).replace("\n", " ")

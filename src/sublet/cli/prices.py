@@ -3,11 +3,11 @@
 from typing import Annotated
 from urllib.parse import quote
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 from sublet.cli import output
-from sublet.cli.client import as_operator, as_tenant, given
-from sublet.cli.options import Json, Price, Tier, unix_s
+from sublet.cli.client import account_of, as_operator, as_tenant, given
+from sublet.cli.options import Json, Price, Tier, Whose, unix_s
 from sublet.errors import InvalidInput
 
 PATH = "/admin/prices"
@@ -17,10 +17,21 @@ app = Typer(name="price", help="Show your prices, or keep the price book (operat
 
 
 @app.command()
-def show(model: str, as_json: Json = False) -> None:
+def show(
+    model: Annotated[str | None, Argument(help="Else every backbone.")] = None,
+    tenant: Whose = None,
+    as_json: Json = False,
+) -> None:
     """Show what you would pay for a function or backbone now."""
-    rows = as_tenant().get(f"/v1/prices/{quote(model, safe='')}")["data"]
-    output.table(rows, PRICES, as_json)
+    if model is None:
+        server, root = account_of(tenant)
+        output.table(server.get(f"{root}/prices")["data"], ("backbone", *PRICES), as_json)
+    elif tenant is None:
+        output.table(
+            as_tenant().get(f"/v1/prices/{quote(model, safe='')}")["data"], PRICES, as_json
+        )
+    else:
+        raise InvalidInput("Give a model or --tenant, not both.")
 
 
 @app.command("set")

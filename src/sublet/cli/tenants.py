@@ -8,12 +8,12 @@ from typer import Argument, Option
 
 from sublet.cli import account, output
 from sublet.cli.client import as_operator, given, item_path, once
-from sublet.cli.options import Json, TierName
+from sublet.cli.options import Json, Newest, TierName
 from sublet.errors import InvalidInput
 from sublet.settings import parse_size
 
 PATH = "/admin/tenants"
-COLUMNS = ("name", "status", "balance", "weight", "max_tier", "storage_bytes")
+COLUMNS = ("name", "status", "balance", "spent_this_month", "weight", "max_tier", "storage_bytes")
 NO_CAP = "none"
 
 app = typer.Typer(name="tenant", help="Manage tenants, their credit and their caps (operator).")
@@ -141,10 +141,11 @@ def key(
     label: account.Label = None,
     scope: account.Scopes = None,
     expires: account.Expiry = None,
+    functions: account.Functions = None,
     as_json: Json = False,
 ) -> None:
     """Make another key for a tenant, by default with every scope."""
-    fields = account.new_key(label, scope, expires)
+    fields = account.new_key(label, scope, expires, functions)
     output.result(as_operator().call("POST", f"{item_path(PATH, name)}/keys", json=fields), as_json)
 
 
@@ -165,7 +166,7 @@ def revoke(name: str, id: str, as_json: Json = False) -> None:
 @app.command()
 def audit(
     name: Annotated[str | None, Argument(help="Else all actions, the operator's too.")] = None,
-    limit: account.Newest = 100,
+    limit: Newest = 100,
     as_json: Json = False,
 ) -> None:
     """List management actions, newest first."""

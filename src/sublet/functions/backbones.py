@@ -4,17 +4,20 @@ import time
 from collections.abc import Callable
 
 import msgspec
-from sqlalchemy import Connection, Row, distinct, func, select
+from sqlalchemy import Connection, Row, select
 
 from sublet.billing import prices
 from sublet.billing.money import Prices
+from sublet.deltas.presets import CompressionReport
 from sublet.errors import Conflict, NotFound
 from sublet.models.spec import Architecture, Foreign
 from sublet.models.version1 import decode_architecture
 from sublet.store.database import upsert
-from sublet.store.tables.functions import backbones, versions
+from sublet.store.tables.functions import backbones, functions, versions
+from sublet.store.tables.tenancy import tenants
 from sublet.text.config import TextConfig
 
+NAMES_SHOWN = 20
 PARSED: dict[str, Callable[[str], object]] = {
     "architecture": decode_architecture,
     "text": msgspec.json.Decoder(TextConfig).decode,
@@ -35,11 +38,13 @@ class Backbone(msgspec.Struct, frozen=True, kw_only=True):
     context_tokens: int
     prices: Prices  # its first; the price book has any later ones
     created_at: float
+    report: CompressionReport | None = None
 
 
 def add(connection: Connection, backbone: Backbone) -> None:
     row = msgspec.structs.asdict(backbone)
     row |= msgspec.structs.asdict(row.pop("prices"))
+    row["report"] = msgspec.to_builtins(backbone.report)
     row |= {name: msgspec.json.encode(row[name]).decode() for name in PARSED}
     if not connection.execute(upsert(backbones).on_conflict_do_nothing(), row).rowcount:
         raise _taken(backbone.name)
@@ -61,7 +66,9 @@ def exists(connection: Connection, name: str) -> bool:
 def get(connection: Connection, name: str) -> Backbone:
     row = connection.execute(select(backbones).filter_by(name=name)).first()
     if row is None:
-        names = connection.scalars(select(backbones.c.name).order_by("name").limit(20)).all()
+        names = connection.scalars(
+            select(backbones.c.name).order_by("name").limit(NAMES_SHOWN)
+        ).all()
         choice = f"There are: {', '.join(names)}." if names else "The operator has added none."
         raise NotFound(f"There is no backbone {name!r}. {choice}", param="backbone")
     return _from_row(row)
@@ -75,11 +82,13 @@ def page(connection: Connection, after: str = "", limit: int | None = None) -> l
 def remove(connection: Connection, name: str) -> str:
     """Gives the id that it had."""
     id = get(connection, name).id
-    users = select(func.count(distinct(versions.c.function_id))).filter_by(backbone_id=id)
-    if count := connection.scalar(users):
+    named = select(tenants.c.name + "/" + functions.c.name).distinct()
+    built = named.select_from(versions.join(functions).join(tenants))
+    if users := sorted(connection.scalars(built.where(versions.c.backbone_id == id))):
+        more = f" and {len(users) - NAMES_SHOWN:,} more" if users[NAMES_SHOWN:] else ""
         raise Conflict(
-            f"The backbone {name!r} is in use: {count} function(s) have versions built on it. "
-            "Delete those first.",
+            f"The backbone {name!r} is in use: {len(users):,} function(s) have versions built on "
+            f"it. Delete those first: {', '.join(users[:NAMES_SHOWN])}{more}.",
             code="backbone_in_use",
         )
     connection.execute(backbones.delete().filter_by(id=id))
@@ -91,6 +100,7 @@ def _from_row(row: Row[*tuple[object, ...]]) -> Backbone:
     fields = row._asdict()
     fields["prices"] = Prices(*(fields.pop(name) for name in Prices.__struct_fields__))
     fields |= {name: decode(fields[name]) for name, decode in PARSED.items()}
+    fields["report"] = msgspec.convert(fields["report"], CompressionReport | None)
     return Backbone(**fields)
 
 

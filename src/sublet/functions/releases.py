@@ -1,13 +1,14 @@
 """A tenant's functions: each is a list of immutable versions, and the number of the live one.
 
 A version exists only once its build has succeeded, so a failed deploy changes nothing here.
-A deleted function keeps its row, with no live version, so that `name@1` never means other weights.
+A deleted function keeps its row, with no version, so that `name@1` never means other weights.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Row, Select, func, select
+from sqlalchemy import Connection, Row, Select, func, null, select
 
 from sublet.deltas.presets import CompressionReport
 from sublet.errors import Conflict, NotFound, TooLarge
@@ -24,10 +25,20 @@ _VERSIONS = select(
     functions.c.name,
     *versions.c["id", "number", "kind", "source", "size_bytes", "isolated", "keep_alive_s"],
     *versions.c["context_tokens", "slo", "report", "options", "declared", "hint", "created_at"],
-    *versions.c["digest", "dimensions"],
+    *versions.c["digest", "dimensions", "labels", "deployed_by", "files_digest"],
+    *functions.c["split", "keep_versions"],
     backbones.c.name.label("backbone"),
-    (versions.c.number == functions.c.live_version).label("live"),
+    (versions.c.number == func.coalesce(functions.c.live_version, 0)).label("live"),
 ).select_from(functions.join(versions).outerjoin(backbones))
+_OWN = versions.alias()
+_NEWEST = (
+    select(func.max(_OWN.c.number)).where(_OWN.c.function_id == functions.c.id).scalar_subquery()
+)
+# The version that stands for its function. A deleted function has none.
+_SHOWN = func.coalesce(functions.c.live_version, _NEWEST)
+IS_PRESENT = _SHOWN.is_not(None)
+
+Function = Row[*tuple[Any, ...]]
 
 
 class Built(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +62,9 @@ class Built(msgspec.Struct, frozen=True, kw_only=True):
     options: Options | None = None
     declared: Declared | None = None
     hint: str | None = None
+    labels: dict[str, str] | None = None
+    deployed_by: str | None = None
+    files_digest: str | None = None
     created_at: float
 
 
@@ -74,7 +88,16 @@ class Version(msgspec.Struct, frozen=True):
     dimensions: int | None
     backbone: str | None
     live: bool
+    labels: dict[str, str] | None
+    deployed_by: str | None
+    files_digest: str | None
+    split: dict[str, int] | None  # its function's, as is the next
+    keep_versions: int | None
     text: str = ""  # a TextConfig as JSON. It can be long, so only `live_version` reads it
+
+    @property
+    def traffic_percent(self) -> int:
+        return self.split.get(str(self.number), 0) if self.split else 100 * self.live
 
     def chosen(self) -> Options:
         """Its options. For a version from before they were stored, what its other columns show."""
@@ -91,9 +114,10 @@ class Version(msgspec.Struct, frozen=True):
         )
 
 
-def publish(connection: Connection, tenant_id: str, name: str, built: Built) -> int:
-    """Add the next version and make it the live one. Gives its number."""
-    check_room(built.storage_bytes, room_bytes(connection, tenant_id))
+def publish(
+    connection: Connection, tenant_id: str, name: str, built: Built, promote: bool = True
+) -> int:
+    """Add the next version. Gives its number."""
     first = upsert(functions).values(
         id=new_id("fn"),
         tenant_id=tenant_id,
@@ -109,22 +133,41 @@ def publish(connection: Connection, tenant_id: str, name: str, built: Built) -> 
     row = msgspec.to_builtins(built) | text
     place = {"function_id": id, "number": number, "previous_number": live}
     connection.execute(versions.insert(), row | place)
-    _set_live(connection, id, number)
+    if promote:
+        set_live(connection, id, number)
     return int(number)
 
 
-def page(connection: Connection, tenant_id: str, after: str, limit: int) -> list[Version]:
-    """The live version of each function, in order of name."""
+def describe_again(connection: Connection, version: Version, built: Built) -> None:
+    """For a deploy that made the same again, and may know more of where that came from."""
+    labels = version.labels if built.labels is None else built.labels
+    found: dict[str, Any] = {
+        "source": built.source,
+        "files_digest": built.files_digest,
+        "labels": labels,
+    }
+    found |= {"declared": msgspec.to_builtins(built.declared), "hint": built.hint}
+    connection.execute(versions.update().filter_by(id=version.id).values(found))
+
+
+def page(
+    connection: Connection,
+    tenant_id: str,
+    after: str,
+    limit: int,
+    among: Collection[str] | None = None,
+) -> list[Version]:
+    """The live version of each function, or else its newest, in order of name."""
     query = _VERSIONS.where(
-        functions.c.tenant_id == tenant_id,
-        functions.c.name > after,
-        versions.c.number == functions.c.live_version,
+        functions.c.tenant_id == tenant_id, functions.c.name > after, versions.c.number == _SHOWN
     )
+    if among is not None:
+        query = query.where(functions.c.name.in_(among))
     return _versions(connection, query.order_by(functions.c.name).limit(limit))
 
 
 def exists(connection: Connection, tenant_id: str, name: str) -> bool:
-    query = select(functions.c.live_version).filter_by(tenant_id=tenant_id, name=name)
+    query = select(functions.c.id).filter_by(tenant_id=tenant_id, name=name).where(IS_PRESENT)
     return connection.scalar(query) is not None
 
 
@@ -144,44 +187,47 @@ def history(connection: Connection, tenant_id: str, name: str) -> list[Version]:
     raise _no_function(name)
 
 
-def roll_back(connection: Connection, tenant_id: str, name: str, number: int | None) -> None:
-    """Make a version live: the given one, or the one that the live one replaced."""
-    function = _lock(connection, tenant_id, name)
-    query = select(*versions.c["number", "previous_number"]).filter_by(function_id=function.id)
-    previous = {row.number: row.previous_number for row in connection.execute(query)}
-    live = function.live_version
-    if number is None:
-        number = previous[live]
-        if number is None:
-            raise Conflict(f"{name!r} has no version that was live before {live}. Name one.")
-    elif number not in previous:
-        raise _no_version(name, number)
-    elif number > live:  # going forward replaces a version, as a deploy does
-        chosen = versions.update().filter_by(function_id=function.id, number=number)
-        connection.execute(chosen.values(previous_number=live))
-    _set_live(connection, function.id, number)
-
-
 def delete(connection: Connection, tenant_id: str, name: str) -> list[str]:
     """Gives the ids of the versions that it had."""
-    function = _lock(connection, tenant_id, name)
+    function = lock(connection, tenant_id, name)
     gone = versions.delete().filter_by(function_id=function.id).returning(versions.c.id)
     ids = list(connection.scalars(gone))
-    _set_live(connection, function.id, None)
+    set_live(connection, function.id, None)
+    connection.execute(functions.update().filter_by(id=function.id).values(keep_versions=None))
     return ids
 
 
 def delete_version(connection: Connection, tenant_id: str, name: str, number: int) -> str:
-    function = _lock(connection, tenant_id, name)
+    function = lock(connection, tenant_id, name)
     if number == function.live_version:
         raise Conflict(f"Version {number} of {name!r} is live. Roll back, or delete the function.")
+    if str(number) in (function.split or ()):
+        raise Conflict(f"Version {number} of {name!r} takes traffic. End the split first.")
     gone = versions.delete().filter_by(function_id=function.id, number=number)
     row = connection.execute(gone.returning(*versions.c["id", "previous_number"])).first()
     if row is None:
-        raise _no_version(name, number)
+        raise no_version(name, number)
     successors = versions.update().filter_by(function_id=function.id, previous_number=number)
     connection.execute(successors.values(previous_number=row.previous_number))
     return str(row.id)
+
+
+def keep(connection: Connection, tenant_id: str, name: str, count: int | None) -> None:
+    """Have `prune` leave this many versions, or all."""
+    function = lock(connection, tenant_id, name)
+    connection.execute(functions.update().filter_by(id=function.id).values(keep_versions=count))
+
+
+def prune(connection: Connection, tenant_id: str, name: str) -> dict[int, str]:
+    """Delete old versions that take no traffic. Gives their ids, by number."""
+    function = lock(connection, tenant_id, name)
+    if function.keep_versions is None:
+        return {}
+    numbers = select(versions.c.number).filter_by(function_id=function.id)
+    old = numbers.order_by(versions.c.number.desc()).offset(function.keep_versions)
+    serving = {function.live_version, *map(int, function.split or ())}
+    idle = sorted(set(connection.scalars(old)) - serving)
+    return {number: delete_version(connection, tenant_id, name, number) for number in idle}
 
 
 def stored_bytes(connection: Connection, tenant_id: str) -> int:
@@ -213,20 +259,22 @@ def _versions(connection: Connection, query: Select[*tuple[Any, ...]]) -> list[V
     return msgspec.convert(list(connection.execute(query).mappings()), list[Version])
 
 
-def _set_live(connection: Connection, function_id: str, number: int | None) -> None:
-    connection.execute(functions.update().filter_by(id=function_id).values(live_version=number))
+def set_live(connection: Connection, function_id: str, number: int | None) -> None:
+    """It ends any split."""
+    change = functions.update().filter_by(id=function_id)
+    connection.execute(change.values(live_version=number, split=null()))
 
 
-def _lock(connection: Connection, tenant_id: str, name: str) -> Row[*tuple[Any, ...]]:
+def lock(connection: Connection, tenant_id: str, name: str) -> Function:
     query = select(functions).filter_by(tenant_id=tenant_id, name=name).with_for_update()
-    if row := connection.execute(query.where(functions.c.live_version.is_not(None))).first():
+    if row := connection.execute(query.where(IS_PRESENT)).first():
         return row
     raise _no_function(name)
 
 
+def no_version(name: str, number: int) -> NotFound:
+    return NotFound(f"{name!r} has no version {number}.", param="version")
+
+
 def _no_function(name: str) -> NotFound:
     return NotFound(f"There is no function {name!r}.")
-
-
-def _no_version(name: str, number: int) -> NotFound:
-    return NotFound(f"{name!r} has no version {number}.", param="version")

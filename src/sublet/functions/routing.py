@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Integer, bindparam, func, null, select
 from sublet import limits
 from sublet.billing.money import Prices
 from sublet.errors import NotFound
+from sublet.functions import traffic
 from sublet.functions.names import NAME
 from sublet.models.spec import Foreign
 from sublet.models.version1 import decode_architecture
@@ -36,7 +37,7 @@ _BACKBONE = Prepared(
     )
 )
 _VERSION = Prepared(
-    select(*_SHARED, *versions.c[_OF_BOTH + _OF_VERSIONS])
+    select(*_SHARED, *versions.c[(*_OF_BOTH, *_OF_VERSIONS, "function_id")], functions.c.split)
     .select_from(functions.join(versions).outerjoin(backbones))
     .where(
         functions.c.tenant_id == bindparam("tenant"),
@@ -78,13 +79,20 @@ def resolve(
     model: str,
     max_keep_alive_s: float,
     whole_prices: Prices,
+    user: str | None = None,
 ) -> Model:
-    """A function, `function@version` or a backbone. A tenant's own name comes first."""
+    """A function, `function@version` or a backbone. A tenant's own name comes first.
+
+    The `user` decides among the versions of a split. Without one, it is the live version.
+    """
     if match := REFERENCE.fullmatch(model):
         name, number = match[1], int(match[2]) if match[2] else None
         values = {"tenant": tenant_id, "name": name, "number": number}
         row = _VERSION.first(connection, values)
-        if row is None and number is None:
+        if row and row.split and user and number is None:
+            chosen = traffic.choose(row.split, row.function_id, user)
+            row = _VERSION.first(connection, values | {"number": chosen})
+        elif row is None and number is None:
             row = _BACKBONE.first(connection, values)
         if row is not None:
             return _model(name, row, max_keep_alive_s, whole_prices)

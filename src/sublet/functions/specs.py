@@ -28,6 +28,10 @@ class FunctionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="function/1"):
     name: str
     source: str | None
     force: bool = False
+    promote: bool | UnsetType = UNSET  # it is, unless this is False
+    keep_versions: int | UnsetType | None = UNSET
+    labels: dict[str, str] | UnsetType = UNSET
+    deployed_by: str | UnsetType = UNSET
     # Changes to the live version's `Options`: UNSET keeps one, and None gives it its default.
     backbone: str | UnsetType | None = UNSET
     isolated: bool | UnsetType | None = UNSET

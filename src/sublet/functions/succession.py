@@ -6,8 +6,9 @@ import msgspec
 
 from sublet.errors import DamagedArtifact, InvalidInput
 from sublet.functions import options
+from sublet.functions.backbones import Backbone
 from sublet.functions.options import Contents, Declared, Options, Resolved
-from sublet.functions.releases import Version
+from sublet.functions.releases import Built, Version
 from sublet.functions.specs import FunctionSpec, Kind
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile
@@ -29,6 +30,16 @@ def resolve(
                 chosen, pooling=used.pooling, normalize=used.normalizes
             )
     return options.resolve(spec, contents, chosen, live.declared or Declared())
+
+
+def repeats(live: Version, built: Built, backbone: Backbone | None) -> bool:
+    """Whether the build has made the live version again."""
+    return (
+        (live.kind, live.digest, live.chosen()) == (built.kind, built.digest, built.options)
+        and live.backbone == (backbone.name if backbone else None)
+        and live.context_tokens == built.context_tokens
+        and msgspec.json.decode(live.text, type=TextConfig) == built.text
+    )
 
 
 def check_task(live: Version | None, kind: Kind) -> None:

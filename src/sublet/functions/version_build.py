@@ -21,10 +21,13 @@ from sublet.functions import (
     pipeline,
     releases,
     succession,
+    traffic,
 )
 from sublet.functions.backbones import Backbone
+from sublet.functions.fingerprints import files_digest
 from sublet.functions.options import Declared, Resolved
 from sublet.functions.pipeline import Build, Publish
+from sublet.functions.releases import Version
 from sublet.functions.specs import FunctionSpec
 from sublet.loader import passthrough
 from sublet.loader.config import read_architecture
@@ -55,6 +58,8 @@ def run(build: Build, spec: FunctionSpec) -> Publish:
         live = releases.live_version(connection, spec.tenant_id, spec.name)
     resolved = succession.resolve(spec, pipeline.contents_of(build.folder), live, build.artifacts)
     kind, options = resolved.kind, resolved.options
+    sent = {path.name: path for path in build.folder.iterdir()}
+    digest = files_digest(sent, build.calibration if options.calibration else None)
     if not spec.force:
         succession.check_task(live, kind)
     packers = {"lora": _adapter, "delta": _delta, "model": _whole_model, "embedding": _embedding}
@@ -90,16 +95,20 @@ def run(build: Build, spec: FunctionSpec) -> Publish:
         options=options,
         declared=packed.declared,
         hint=" ".join(filter(None, hints)) or None,
+        labels=None if spec.labels is msgspec.UNSET else spec.labels,
+        deployed_by=spec.deployed_by or None,
+        files_digest=digest,
         created_at=time.time(),
     )
 
     def publish(connection: Connection) -> dict[str, Any]:
         if backbone:
             _check_present(connection, backbone)
-        if releases.live_version(connection, spec.tenant_id, spec.name) != live:
+        now_live = releases.live_version(connection, spec.tenant_id, spec.name)
+        if (now_live and now_live.id) != (live and live.id):
             raise pipeline.Outdated
-        return {
-            "version": releases.publish(connection, spec.tenant_id, spec.name, built),
+        same = live if live and succession.repeats(live, built, backbone) else None
+        return _release(connection, spec, built, same) | {
             "kind": kind,
             "backbone": backbone.name if backbone else None,
             "size_bytes": built.size_bytes,
@@ -109,6 +118,26 @@ def run(build: Build, spec: FunctionSpec) -> Publish:
         }
 
     return publish
+
+
+def _release(
+    connection: Connection, spec: FunctionSpec, built: releases.Built, same: Version | None
+) -> dict[str, Any]:
+    """`same` is the live version, if that is what was built. Storing its files has repaired it."""
+    function, promotes = (spec.tenant_id, spec.name), spec.promote is not False
+    if same:
+        releases.describe_again(connection, same, built)
+        if promotes:
+            traffic.promote(connection, *function, same.number)
+    number = same.number if same else releases.publish(connection, *function, built, promotes)
+    if spec.keep_versions is not msgspec.UNSET:
+        releases.keep(connection, *function, spec.keep_versions)
+    removed = releases.prune(connection, *function)
+    if not same:
+        room_bytes = releases.room_bytes(connection, spec.tenant_id) + built.storage_bytes
+        releases.check_room(built.storage_bytes, room_bytes)
+    is_live = promotes or bool(same)
+    return {"version": number, "live": is_live, "unchanged": bool(same), "removed": list(removed)}
 
 
 def _adapter(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:

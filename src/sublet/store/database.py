@@ -51,6 +51,11 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"
 
 
+def first_id(prefix: str, at: float) -> str:
+    """It sorts before the ids that were made from then on, and after the earlier ones."""
+    return f"{prefix}_{max(0, int(at * 1000)):012x}"
+
+
 def locate(settings: Settings) -> Place:
     return settings.database_url or settings.database_path
 

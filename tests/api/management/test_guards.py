@@ -14,12 +14,14 @@ PUBLIC = {"/healthz", "/readyz", "/docs", "/openapi.json", "/console", "/console
 PUBLIC |= {"/health", "/t/{tenant}/health"}
 OPERATORS = ("/admin/", "/metrics")
 TENANTS = re.compile(r"(?:/t/\{tenant\})?/v1/(\w+)")
+EITHER = "deploy billing"
 # By the first part of a tenant's path. None is for any scope.
 SCOPE_OF = {
     **dict.fromkeys(["chat", "completions", "responses", "embeddings", "models"], "infer"),
     **dict.fromkeys(["files", "batches"], "infer"),
-    **dict.fromkeys(["functions", "keys", "audit"], "deploy"),
-    **dict.fromkeys(["usage", "invoices", "budgets", "prices", "terms"], "billing"),
+    **dict.fromkeys(["functions", "builds", "keys", "audit"], "deploy"),
+    **dict.fromkeys(["usage", "invoices", "budgets", "prices", "terms", "transfers"], "billing"),
+    "calls": EITHER,
     "account": None,
 }
 
@@ -41,17 +43,17 @@ def code_of(response):
 def walk(plane):
     acme, other, nobody = plane.tenant(), plane.tenant("other"), Account(plane, "sk-wrong", "")
     lacking = {}
-    for scope in SCOPES:
-        made = acme.ok("POST", "keys", json={"scopes": list(set(SCOPES) - {scope})})
+    for scope in (*SCOPES, EITHER):
+        made = acme.ok("POST", "keys", json={"scopes": list(set(SCOPES) - {*scope.split()})})
         lacking[scope] = Account(plane, made["api_key"], "")
     for method, path in routes(plane.client.app):
         url, tenants = url_of(path), TENANTS.match(path)
         assert tenants or path.startswith(OPERATORS), f"Whose route is {path}?"
         for send in (plane.client.request, nobody.send, (plane.admin if tenants else acme).send):
             assert code_of(send(method, url)) == (401, "invalid_api_key"), path
-        if tenants and (scope := SCOPE_OF[tenants[1]]):
+        if tenants and (scope := EITHER if path.endswith("/stats") else SCOPE_OF[tenants[1]]):
             assert code_of(lacking[scope].send(method, url)) == (403, "insufficient_scope"), path
-        if "{tenant}" in path:
+        if path.startswith("/t/"):
             real, unreal = (other.send(method, url_of(path, name)) for name in ("acme", "nobody"))
             assert code_of(real) == (403, "permission_denied") and real.text == unreal.text, path
 

@@ -110,11 +110,11 @@ def test_usage_adds_up_and_a_restart_releases_what_a_killed_gateway_held(plane):
         if id != "open":
             usage = Usage(key_id="k", model=id, cost_picousd=70_000, **tokens)
             plane.write(holds.end, [Ending(id, "posted", usage)], day * 86_400)
-    money = {"cost": "0.00000014", "balance": "0.99999986", "held": "0.10"}
+    money = {"cost": "0.00000014", "balance": "0.99999986", "held": "0.10", "refunded": "0.00"}
     assert acme.ok("GET", "usage") == {"requests": 2, **{k: 2 * tokens[k] for k in tokens}, **money}
     for query in ("start=1970-01-02", "end=1970-01-01", "model=a"):
         assert acme.ok("GET", f"usage?{query}")["requests"] == 1
-    assert error_of(acme.send("GET", "usage?model=a@2"), 400)["param"] == "model"
+    assert error_of(acme.send("GET", "usage?model=a@two"), 400)["param"] == "model"
     for who, path in ((acme, "usage"), (plane.admin, "tenants/acme/usage/groups")):
         assert error_of(who.send("GET", f"{path}?key_id=k"), 400)["param"] == "key_id"
         who.ok("GET", f"{path}?key=k")

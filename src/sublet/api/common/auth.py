@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 from sublet import limits
 from sublet.errors import Forbidden, InvalidInput, SubletError, Unauthorized, Unavailable
 from sublet.platform.services import Services
-from sublet.platform.tenants import admin_key, audit, keys, rates, storage
+from sublet.platform.tenants import admin_key, audit, keys, rates, storage, tenants
 from sublet.platform.tenants.keys import Caller, Scope
 from sublet.store import database
 
@@ -71,18 +71,39 @@ def for_what_calls_use() -> Any:
     return Depends(guard, scope="function")  # a download keeps no turn while it is sent
 
 
-def for_tenants(scope: Scope | None) -> Any:
-    """The guard of a tenant's management routes. With no `scope`, any of its keys will do."""
+def for_the_whole_tenant() -> Any:
+    """After another guard, on routes that would show one function's data to another's key."""
+
+    async def guard(caller: Authenticated) -> None:
+        if caller.functions:
+            raise caller.limited()
+
+    return Depends(guard)
+
+
+def for_the_operator_as_a_tenant() -> Any:
+    """After the operator's guard, on a tenant's routes under /admin/tenants/{tenant}."""
+
+    async def guard(request: Request, tenant: str) -> None:
+        found = await services_of(request).database.read(tenants.get_living, tenant)
+        request.scope["caller"] = Caller(found, audit.OPERATOR)
+
+    return Depends(guard)
+
+
+def for_tenants(*scopes: Scope) -> Any:
+    """The guard of a tenant's management routes. Any of `scopes` will do, or with none any key."""
 
     async def guard(request: Request) -> AsyncIterator[None]:
         caller = await _authenticate(request, keys.digest_of(_secret(request)))
+        used = next((scope for scope in scopes if scope in caller.scopes), None)
+        scope = used or next(iter(scopes), None)
         if request.method in READS:
             _check_scope(caller, scope)
             _check_query(request)
             async with request.scope["share"].reading():
                 yield
             return
-        used = scope if scope in caller.scopes else None
         await rates.count_change(services_of(request).counts, caller.tenant.id, used)
         async with _audited(request, caller.key_id, caller.tenant.name):
             _check_scope(caller, scope)
@@ -121,11 +142,14 @@ async def _inferring(request: Request) -> AsyncIterator[None]:
 
 async def _authenticate(request: Request, digest: str) -> Caller:
     keyring = services_of(request).keyring
-    caller = await keyring.find(digest)
+    known = await keyring.find(digest)
+    if known and (record := request.scope["record"]):
+        record.identify(known)
+    caller = keys.check(known)
 
     async def confirm() -> None:
         """A body can take hours to arrive, and must not outlast its key."""
-        found, scope = await keyring.find(digest), request.scope
+        found, scope = keys.check(await keyring.find(digest)), request.scope
         scope["caller"] = msgspec.structs.replace(scope["caller"], expires_at=found.expires_at)
 
     if request.path_params.get("tenant", caller.tenant.name) != caller.tenant.name:

@@ -1,6 +1,7 @@
 """Every failure leaves as OpenAI's error object, and every response has a request id."""
 
 import math
+import re
 from typing import Any
 
 from fastapi import Request, Response
@@ -11,8 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sublet import errors
 from sublet.api.common.bodies import EVENT_STREAM, data_line, json_response
 from sublet.api.common.shares import Share, Shares
+from sublet.billing.money import format_usd
 from sublet.errors import SubletError
 from sublet.platform import faults
+from sublet.platform.calls.records import CLIENT_LEFT, CallRecord
 from sublet.platform.observability import log_format
 from sublet.store.database import new_id
 from sublet.worker import tracing
@@ -20,6 +23,7 @@ from sublet.worker import tracing
 # The OpenAI SDK would retry these for their status, and a retry cannot help.
 PERMANENT = (errors.InsufficientQuota, errors.Conflict, errors.DamagedArtifact)
 TEMPORARY = (errors.Overloaded, errors.Unavailable)
+CALL_PATH = re.compile(r"(?:/t/[^/]+)?(/v1/(?:(?:chat/)?completions|responses|embeddings))")
 
 
 def request_id(request: Request) -> str:
@@ -57,7 +61,10 @@ async def refuse_parameter(_: Request, error: RequestValidationError) -> Respons
 
 
 class Envelope:
-    """The middleware that gives each request its id and its share, and answers what it raises."""
+    """The middleware that gives each request its id and its share, and answers what it raises.
+
+    It also records each call, however early that is refused.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -72,6 +79,8 @@ class Envelope:
         tracing.name_request(id)
         share = scope["share"] = Share(self._shares)
         has_begun = is_streaming = False
+        called = CALL_PATH.fullmatch(scope["path"]) if scope["method"] == "POST" else None
+        record = scope["record"] = CallRecord(id, called[1]) if called else None
 
         async def send_with_id(message: Message) -> None:
             nonlocal has_begun, is_streaming
@@ -79,6 +88,8 @@ class Envelope:
                 own = message.get("headers", ())
                 message["headers"] = [*own, *_headers(scope)]
                 has_begun, is_streaming = True, (b"content-type", EVENT_STREAM.encode()) in own
+                if record and record.status != CLIENT_LEFT:
+                    record.status = message["status"]
             elif not message.get("more_body"):
                 is_streaming = False
             await send(message)
@@ -86,18 +97,25 @@ class Envelope:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
+            explained = faults.explain(error, id)
+            if record:
+                record.fail(explained)
             if not has_begun:
-                await error_response(faults.explain(error, id))(scope, receive, send_with_id)
+                await error_response(explained)(scope, receive, send_with_id)
             elif is_streaming:
-                event = data_line(error_object(faults.explain(error, id)))
+                event = data_line(error_object(explained))
                 await send({"type": "http.response.body", "body": event})
-            elif not isinstance(error, SubletError):
-                raise
         finally:
             share.close()
+            if record:
+                if not has_begun:  # a shutdown has cut it
+                    record.status, record.outcome = CLIENT_LEFT, "cancelled"
+                scope["app"].state.services.recorder.add(record)
 
 
 def _headers(scope: Scope) -> list[tuple[bytes, bytes]]:
     fields = scope["meter"].headers() if "meter" in scope else {}
     fields["x-request-id"] = scope["request_id"]
+    if (record := scope["record"]) and record.low_credit_picousd is not None:
+        fields["x-sublet-low-credit"] = format_usd(record.low_credit_picousd)
     return [(name.encode(), value.encode()) for name, value in fields.items()]

@@ -24,7 +24,8 @@ from sublet.platform.jobs.staging import Staging
 from sublet.store.database import new_id
 
 CALIBRATION = "calibration"  # the one field whose file is not part of the model
-JSON_FIELDS = ("slo",)
+JSON_FIELDS = ("slo", "labels")
+MAX_LABELS_BYTES = 32 * limits.KIB  # as JSON, which may spell a character in six
 
 Fields = TypeVar("Fields")
 
@@ -173,9 +174,10 @@ class Form:
             self._file.write(piece)
         elif self._field is not None:
             self._value += data[start:end]
-            if len(self._value) > limits.MAX_FIELD_BYTES:
+            most_bytes = MAX_LABELS_BYTES if self._field == "labels" else limits.MAX_FIELD_BYTES
+            if len(self._value) > most_bytes:
                 raise TooLarge(
-                    f"The field {files.quoted([self._field])} is over {limits.MAX_FIELD_BYTES} "
+                    f"The field {files.quoted([self._field])} is over {most_bytes} "
                     "bytes. A file needs a file name, as curl's -F file=@PATH gives it."
                 )
 

@@ -1,25 +1,24 @@
 """The audit log: a tenant's own part, and the operator's whole."""
 
-from typing import Annotated
-
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from sublet.api.common.auth import Authenticated, services_of
 from sublet.api.common.bodies import describe
 from sublet.api.management import shapes
-from sublet.api.management.shapes import Limit, Page
+from sublet.api.management.shapes import AfterId, Limit, Page
 from sublet.platform.tenants import audit, tenants
 from sublet.platform.tenants.audit import AuditEntry
 
 router = APIRouter(tags=["audit"])
 operator_router = APIRouter(prefix="/admin", tags=["audit"])
 
-After = Annotated[str, Query(description="The last id of the previous page")]
-
 
 @router.get("/audit", openapi_extra=describe(reply=Page[AuditEntry]))
 async def list_own_actions(
-    request: Request, caller: Authenticated, after: After = "", limit: Limit = shapes.DEFAULT_LIMIT
+    request: Request,
+    caller: Authenticated,
+    after: AfterId = "",
+    limit: Limit = shapes.DEFAULT_LIMIT,
 ) -> Response:
     """What your keys did, and what the operator did to your tenant, newest first."""
     database = services_of(request).database
@@ -31,7 +30,7 @@ async def list_own_actions(
 async def list_actions(
     request: Request,
     tenant: str | None = None,
-    after: After = "",
+    after: AfterId = "",
     limit: Limit = shapes.DEFAULT_LIMIT,
 ) -> Response:
     """Every management action, newest first."""

@@ -13,7 +13,16 @@ from sublet.api.common import uploads
 from sublet.api.common.auth import note, services_of
 from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management import shapes
-from sublet.api.management.shapes import After, BuildView, Deleted, Fields, Limit, Money, Page
+from sublet.api.management.shapes import (
+    After,
+    AfterId,
+    BuildView,
+    Deleted,
+    Fields,
+    Limit,
+    Money,
+    Page,
+)
 from sublet.billing import prices
 from sublet.billing.money import Prices, format_price, parse_price
 from sublet.functions import backbones, model_names
@@ -24,6 +33,7 @@ from sublet.platform.building import deploys
 from sublet.platform.jobs import jobs
 
 router = APIRouter(prefix="/admin/backbones", tags=["backbones"])
+builds_router = APIRouter(prefix="/admin/builds", tags=["backbones"])
 
 
 class PriceFields(Fields, frozen=True, kw_only=True):
@@ -89,6 +99,21 @@ async def add_backbone(request: Request) -> Response:
 async def show_backbone_build(request: Request, name: str, id: str) -> Response:
     job = await services_of(request).database.read(jobs.get, jobs.OPERATOR, name, id)
     return shapes.build_response(job, router.prefix)
+
+
+@router.post("/{name}/builds/{id}/cancel", openapi_extra=describe(reply=BuildView))
+async def cancel_backbone_build(request: Request, name: str, id: str) -> Response:
+    job = await deploys.cancel_build(services_of(request), jobs.OPERATOR, name, id)
+    return shapes.build_response(job, router.prefix)
+
+
+@builds_router.get("", openapi_extra=describe(reply=Page[BuildView]))
+async def list_backbone_builds(
+    request: Request, after: AfterId = "", limit: Limit = shapes.DEFAULT_LIMIT
+) -> Response:
+    """Those of the last week, newest first."""
+    found = await services_of(request).database.read(jobs.builds, jobs.OPERATOR, after, limit + 1)
+    return shapes.page_response([shapes.build_view(job, router.prefix) for job in found], limit)
 
 
 @router.get("", openapi_extra=describe(reply=Page[BackboneView]))

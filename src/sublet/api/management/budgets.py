@@ -1,5 +1,6 @@
 """The budgets of a tenant's keys."""
 
+import math
 import time
 from typing import Annotated
 
@@ -15,6 +16,9 @@ from sublet.api.management.shapes import Fields, Limit, Money, Page
 from sublet.billing import accounts, budgets
 from sublet.billing.budgets import Budget, Period
 from sublet.billing.money import format_usd, parse_usd
+from sublet.errors import Conflict
+from sublet.platform import clock
+from sublet.platform.tenants import keys
 
 router = APIRouter(prefix="/budgets")
 
@@ -62,6 +66,8 @@ async def set_budget(
 
     def put(connection: Connection) -> Budget:
         budgets.check_unbudgeted(connection, calling_key_id)
+        if key_id == calling_key_id:
+            _check_another_key(connection, tenant_id, key_id)
         return budgets.put(connection, tenant_id, key_id, amount_picousd, fields.period)
 
     return json_response(_view(await services_of(request).database.write(put)))
@@ -77,6 +83,19 @@ async def remove_budget(
 
     await services_of(request).database.write(remove)
     return json_response(Removed(key_id))
+
+
+def _check_another_key(connection: Connection, tenant_id: str, key_id: str) -> None:
+    """A key with a budget cannot lift it."""
+    month = accounts.get(connection, tenant_id).month(time.time())
+    for key in keys.live(connection, tenant_id):
+        works = "billing" in key.scopes and (key.expires_at or math.inf) > clock.now()
+        if works and key.id != key_id and not budgets.find(connection, key.id, month):
+            return
+    raise Conflict(
+        "This is your only key that can change budgets, and with a budget it could not. Make "
+        "another key for your calls, and give the budget to that."
+    )
 
 
 def _view(budget: Budget) -> BudgetView:

@@ -1,6 +1,7 @@
 """A tenant's invoices."""
 
 import re
+import time
 from datetime import date
 from typing import Annotated, Literal
 
@@ -40,10 +41,13 @@ async def show_invoice(
     month: str,
     format: Literal["json", "csv", "html"] = "json",
 ) -> Response:
-    """The month is written as 2026-01."""
+    """The month is written as 2026-01. `current` is this one so far."""
 
     def read(connection: Connection) -> Response:
-        invoice = invoices.get(connection, tenant_id, _month(month, "month"))
+        if month == "current":
+            invoice = invoices.so_far(connection, tenant_id, time.time())
+        else:
+            invoice = invoices.get(connection, tenant_id, _month(month, "month"))
         if format == "html":
             return Response(invoice_formats.as_html(invoice), 200, PAGE_HEADERS, "text/html")
         if format == "csv":

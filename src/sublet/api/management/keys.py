@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from sublet import limits
 from sublet.api.common.auth import Authenticated, caller_now, note, services_of
 from sublet.api.common.bodies import describe, json_response, read_json
-from sublet.api.management.shapes import Fields, Page
+from sublet.api.management.shapes import Fields, Name, Page
 from sublet.billing import budgets
 from sublet.platform.tenants import keys, tenants
 from sublet.platform.tenants.keys import Caller, Key, Scope
@@ -24,11 +24,14 @@ operator_router = APIRouter(prefix="/admin/tenants/{name}/keys", tags=["tenants"
 
 
 class NewKey(Fields, frozen=True):
-    """By default, it has the scopes and the expiry of the key that makes it."""
+    """By default, it has the scopes, the expiry and the functions of the key that makes it."""
 
     name: str = ""
     scopes: Annotated[frozenset[Scope], Meta(min_length=1)] | None = None
     expires_at: Annotated[int, Meta(gt=0, le=LAST_TIME)] | None = None
+    functions: (
+        Annotated[list[Name], Meta(min_length=1, max_length=limits.MAX_KEY_FUNCTIONS)] | None
+    ) = None
 
 
 class Rotation(Fields, frozen=True):
@@ -43,6 +46,7 @@ class KeyView(msgspec.Struct):
     created_at: int
     expires_at: int | None
     previous_expires_at: int | None
+    functions: tuple[str, ...] | None
     api_key: str | UnsetType = UNSET  # only in the reply that creates or rotates it
 
 
@@ -70,7 +74,7 @@ async def rotate_key(request: Request, id: str) -> Response:
 
     def rotate(connection: Connection) -> tuple[Key, str]:
         key = keys.get(connection, caller.tenant.id, id)
-        _check_rights(connection, caller, key.scopes, key.expires_at, id)
+        _check_rights(connection, caller, key.scopes, key.expires_at, key.functions, id)
         return keys.rotate(connection, caller.tenant.id, id, grace_s)
 
     return json_response(key_view(*await services_of(request).database.write(rotate)))
@@ -82,7 +86,7 @@ async def revoke_key(request: Request, caller: Authenticated, id: str) -> Respon
 
     def revoke(connection: Connection) -> None:
         key = keys.get(connection, caller.tenant.id, id)
-        _check_rights(connection, caller, key.scopes, key.expires_at, id)
+        _check_rights(connection, caller, key.scopes, key.expires_at, key.functions, id)
         keys.revoke(connection, caller.tenant.id, id)
         keys.check_one_works(connection, caller.tenant.id)
 
@@ -113,9 +117,8 @@ async def revoke_tenant_key(request: Request, name: str, id: str) -> Response:
 def key_view(key: Key, secret: str | UnsetType = UNSET) -> KeyView:
     expiries = (at if at is None else int(at) for at in (key.expires_at, key.previous_expires_at))
     own, previous = expiries
-    return KeyView(
-        key.id, key.name, key.hint, key.scopes, int(key.created_at), own, previous, secret
-    )
+    times = int(key.created_at), own, previous
+    return KeyView(key.id, key.name, key.hint, key.scopes, *times, key.functions, secret)
 
 
 async def _operator_of(request: Request, name: str) -> Caller:
@@ -129,12 +132,13 @@ async def _list(request: Request, tenant_id: str) -> Response:
 
 
 async def _create(request: Request, maker: Caller, fields: NewKey) -> Response:
-    scopes = fields.scopes or maker.scopes
+    functions = tuple(sorted({*fields.functions})) if fields.functions else maker.functions
+    scopes = fields.scopes or [each for each in maker.scopes if each != "billing" or not functions]
     expires_at = fields.expires_at or (maker.expires_at if maker.expires_at < math.inf else None)
 
     def create(connection: Connection) -> tuple[Key, str]:
-        _check_rights(connection, maker, scopes, expires_at)
-        return keys.create(connection, maker.tenant.id, fields.name, scopes, expires_at)
+        _check_rights(connection, maker, scopes, expires_at, functions)
+        return keys.create(connection, maker.tenant.id, fields.name, scopes, expires_at, functions)
 
     key, secret = await services_of(request).database.write(create)
     note(request, key_id=key.id, scopes=key.scopes, expires_at=key.expires_at)
@@ -146,9 +150,10 @@ def _check_rights(
     caller: Caller,
     scopes: Collection[Scope],
     expires_at: float | None,
+    functions: Collection[str] | None,
     id: str | None = None,
 ) -> None:
     """To manage the key `id`, or a new one. Another key would be a way round a budget."""
-    keys.check_within(caller, scopes, expires_at)
+    keys.check_within(caller, scopes, expires_at, functions)
     if id != caller.key_id:
         budgets.check_unbudgeted(connection, caller.key_id)

@@ -1,5 +1,7 @@
 """How the server is doing: for the operator, and for anybody's health checks."""
 
+import asyncio
+import contextlib
 from typing import Annotated
 
 import msgspec
@@ -13,9 +15,12 @@ from sublet.api.management.shapes import Limit, Page
 from sublet.api.management.timeline import TimelineView, named
 from sublet.billing.verify import VerifyReport, open_holds, verify
 from sublet.errors import Unavailable
+from sublet.platform.calls import drains
 from sublet.platform.observability import metrics
 from sublet.protocol.control import Status
 from sublet.worker.rpc.client import if_up
+
+HELD_WAIT_S = 1.0
 
 router = APIRouter(tags=["operations"])
 public_router = APIRouter(tags=["health"])
@@ -29,10 +34,18 @@ class WorkerView(msgspec.Struct):
     status: Status | None
 
 
-@router.get("/admin/workers", openapi_extra=describe(reply=Page[WorkerView]))
+class Workers(Page[WorkerView], kw_only=True):
+    held_choices: int | None  # that wait in gateways for a worker; null without the database
+
+
+@router.get("/admin/workers", openapi_extra=describe(reply=Workers))
 async def list_workers(request: Request) -> Response:
-    statuses = (await services_of(request).nodes.statuses()).items()
-    return json_response(Page([WorkerView(name, s is not None, s) for name, s in statuses]))
+    services, held = services_of(request), None
+    with contextlib.suppress(Unavailable, TimeoutError):
+        held = await asyncio.wait_for(services.database.look_up(drains.held_choices), HELD_WAIT_S)
+    statuses = (await services.nodes.statuses()).items()
+    views = [WorkerView(name, status is not None, status) for name, status in statuses]
+    return json_response(Workers(views, held_choices=held))
 
 
 @router.get("/admin/workers/{name}", openapi_extra=describe(reply=WorkerView))
@@ -53,14 +66,19 @@ async def show_timeline(
 
 @router.post("/admin/workers/{name}/drain", openapi_extra=describe(reply=WorkerView))
 async def drain_worker(request: Request, name: str) -> Response:
-    """It gets no new calls from any gateway. Its running ones go on."""
-    await services_of(request).nodes.client(name).drain(True)
-    return await show_worker(request, name)
+    """It gets no new calls from any gateway, even after a restart. Its running ones go on."""
+    return await _drain(request, name, True)
 
 
 @router.delete("/admin/workers/{name}/drain", openapi_extra=describe(reply=WorkerView))
 async def undrain_worker(request: Request, name: str) -> Response:
-    await services_of(request).nodes.client(name).drain(False)
+    return await _drain(request, name, False)
+
+
+async def _drain(request: Request, name: str, is_drained: bool) -> Response:
+    client = services_of(request).nodes.client(name)
+    await client.drain(is_drained)
+    await services_of(request).database.write(drains.keep, name, is_drained)
     return await show_worker(request, name)
 
 

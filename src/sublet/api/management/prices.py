@@ -12,6 +12,7 @@ from sublet.api.common.auth import Authenticated, services_of
 from sublet.api.common.bodies import describe, json_response, read_json
 from sublet.api.management import shapes
 from sublet.api.management.backbones import PriceFields
+from sublet.api.management.billed import TenantId
 from sublet.api.management.shapes import Limit, Money, Page
 from sublet.billing import prices
 from sublet.billing.money import Prices, format_multiplier, format_price, parse_multiplier
@@ -24,6 +25,7 @@ from sublet.protocol.slo import TIERS, Tier
 YEAR_3000_S = 32_503_680_000  # a later time was surely meant in milliseconds
 
 router = APIRouter(prefix="/prices")
+own_router = APIRouter(prefix="/prices")
 operator_router = APIRouter(prefix="/prices")
 
 
@@ -34,6 +36,12 @@ class NewRule(PriceFields, frozen=True, kw_only=True):
     price_multiplier: Money | None = None
     effective_at: Annotated[float, Meta(ge=0, le=YEAR_3000_S)] | None = None  # Unix seconds
 
+    def prices(self) -> Prices | None:
+        texts = self.texts()
+        if texts and not texts.keys() >= {"input", "output"}:
+            raise InvalidInput("Give price_input and price_output together.", param="price_output")
+        return Prices.parse(**texts) if texts else None
+
 
 class PriceView(msgspec.Struct, kw_only=True):
     tier: str | None
@@ -41,6 +49,10 @@ class PriceView(msgspec.Struct, kw_only=True):
     price_cached: str | None = None
     price_output: str | None = None
     price_multiplier: str | None = None
+
+
+class ListedPrices(PriceView, kw_only=True):
+    backbone: str | None  # null for functions that have none
 
 
 class RuleView(PriceView, kw_only=True):
@@ -51,13 +63,33 @@ class RuleView(PriceView, kw_only=True):
     created_at: int
 
 
-@router.get("/{model}", openapi_extra=describe(reply=Page[PriceView]))
+@router.get("", openapi_extra=describe(reply=Page[ListedPrices]))
+async def list_prices(request: Request, tenant_id: TenantId) -> Response:
+    """What calls pay now, for each backbone and tier. A function has its backbone's prices."""
+    services = services_of(request)
+
+    def read(connection: Connection) -> list[ListedPrices]:
+        tenant = tenants.get(connection, tenants.names(connection)[tenant_id])
+        listed: dict[str | None, Prices] = {b.name: b.prices for b in backbones.page(connection)}
+        views = []
+        for backbone, first in (listed | {None: services.whole_prices}).items():
+            for tier in dict.fromkeys(map(tenant.tier_for, TIERS)):
+                tariff = costs.tariff(services, prices.Scope(tenant_id, backbone, tier), first)
+                texts = _texts(tariff.prices, tariff.multiplier_percent)
+                views.append(ListedPrices(backbone=backbone, tier=tier, **texts))
+        return views
+
+    return json_response(Page(await services.database.read(read)))
+
+
+@own_router.get("/{model}", openapi_extra=describe(reply=Page[PriceView]))
 async def show_prices(request: Request, caller: Authenticated, model: str) -> Response:
     """What a call of yours to this model would pay now, in each tier that you may use."""
     services, views = services_of(request), []
     found = await services.resolve(caller, model)
     for tier in dict.fromkeys(map(caller.tenant.tier_for, TIERS)):
-        tariff = costs.tariff(services, caller, found, tier)
+        scope = prices.Scope(caller.tenant.id, found.backbone, tier)
+        tariff = costs.tariff(services, scope, found.prices)
         views.append(PriceView(tier=tier, **_texts(tariff.prices, tariff.multiplier_percent)))
     return json_response(Page(views))
 
@@ -66,10 +98,7 @@ async def show_prices(request: Request, caller: Authenticated, model: str) -> Re
 async def add_rule(request: Request) -> Response:
     """A rule holds until the next with its tenant, backbone and tier. An empty one ends that."""
     fields = await read_json(request, NewRule)
-    texts, multiplier = fields.texts(), fields.price_multiplier
-    if texts and not texts.keys() >= {"input", "output"}:
-        raise InvalidInput("Give price_input and price_output together.", param="price_output")
-    given = Prices.parse(**texts) if texts else None
+    given, multiplier = fields.prices(), fields.price_multiplier
     percent = None if multiplier is None else parse_multiplier(str(multiplier), "price_multiplier")
 
     def add(connection: Connection) -> RuleView:

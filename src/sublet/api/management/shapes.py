@@ -9,6 +9,7 @@ from fastapi import Query, Response
 from sublet import limits
 from sublet.api.common.bodies import json_response
 from sublet.deltas.presets import CompressionReport
+from sublet.functions.names import NAME
 from sublet.platform.jobs.jobs import Job
 
 # A JSON number is taken as the shortest decimal that gives it.
@@ -17,6 +18,8 @@ Money = str | int | float
 After = Annotated[str, Query(description="The last name of the previous page")]
 Limit = Annotated[int, Query(ge=1, le=limits.MAX_PAGE_ITEMS)]
 DEFAULT_LIMIT = 100
+AfterId = Annotated[str, Query(description="The last id of the previous page")]
+Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME.pattern}$(?!\n)")]
 
 Item = TypeVar("Item")
 
@@ -52,6 +55,9 @@ class BuildView(msgspec.Struct, kw_only=True):
     report: CompressionReport | None = None  # of a delta
     hint: str | None = None
     carried_over: list[str] = []  # the options that it took from the version before
+    live: bool | None = None  # when the build ended
+    unchanged: bool = False  # it was the live version again, so there is no new one
+    removed: list[int] = []  # old versions, beyond those that its function keeps
 
 
 def page_response(items: Sequence[Any], limit: int) -> Response:
@@ -60,16 +66,19 @@ def page_response(items: Sequence[Any], limit: int) -> Response:
 
 
 def build_response(job: Job, collection_path: str, status: int = 200) -> Response:
-    url = f"{collection_path}/{job.subject}/builds/{job.id}"
-    view = BuildView(
+    view = build_view(job, collection_path)
+    return json_response(view, status, {"location": view.status_url} if status == 202 else None)
+
+
+def build_view(job: Job, collection_path: str) -> BuildView:
+    return BuildView(
         id=job.id,
         name=job.subject,
         status=job.status,
         stage=job.stage,
         progress=job.progress,
         error=job.error,
-        status_url=url,
+        status_url=f"{collection_path}/{job.subject}/builds/{job.id}",
         created_at=int(job.created_at),
         **(job.result or {}),
     )
-    return json_response(view, status, {"location": url} if status == 202 else None)

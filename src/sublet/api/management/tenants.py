@@ -1,5 +1,6 @@
 """The operator's view of tenants: their allowances, credit and status. And a tenant's own."""
 
+import time
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from sublet.api.common.uploads import idempotency_key
 from sublet.api.management import shapes
 from sublet.api.management.keys import KeyView, key_view
 from sublet.api.management.shapes import After, Deleted, Fields, Limit, Money, Page
-from sublet.billing import accounts
+from sublet.billing import accounts, budgets, transfers
 from sublet.billing.money import format_usd, parse_usd
 from sublet.errors import InvalidInput
 from sublet.functions import releases
@@ -43,6 +44,8 @@ class TenantView(Allowance, frozen=True, kw_only=True):
     status: Status
     base_url: str
     balance: str
+    monthly_limit: str | None
+    spent_this_month: str
     storage_bytes: int
     created_at: int
 
@@ -115,7 +118,7 @@ async def add_credit(request: Request, name: str) -> Response:
     tenant = await database.read(tenants.get, name)
     id = idempotency_key(request) or new_id("credit")
     note(request, id=id)
-    await database.write(accounts.credit, tenant.id, id, amount_picousd)
+    await database.write(transfers.credit, tenant.id, id, amount_picousd)
     return await show_tenant(request, name)
 
 
@@ -156,12 +159,16 @@ def _base_url(request: Request, tenant: Tenant) -> str:
 
 
 def _view(connection: Connection, request: Request, tenant: Tenant) -> TenantView:
+    account = accounts.get(connection, tenant.id)
+    limit, month = account.monthly_limit_picousd, account.month(time.time())
     return TenantView(
         **tenant.allowance(),
         name=tenant.name,
         status=tenant.status,
         base_url=_base_url(request, tenant),
-        balance=format_usd(accounts.balance(connection, tenant.id).balance_picousd),
+        balance=format_usd(account.balance_picousd),
+        monthly_limit=None if limit is None else format_usd(limit),
+        spent_this_month=format_usd(budgets.spent_by_tenant(connection, tenant.id, month)),
         storage_bytes=releases.stored_bytes(connection, tenant.id),
         created_at=int(tenant.created_at),
     )

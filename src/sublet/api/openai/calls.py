@@ -12,6 +12,7 @@ from sublet.api.openai.response_events import ResponseReply
 from sublet.api.openai.responses import ResponseBody
 from sublet.errors import InvalidInput
 from sublet.platform.calls.generation import GenerationCall
+from sublet.platform.calls.records import CallRecord
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 
@@ -23,21 +24,25 @@ CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS = ENDPOINTS = (
 )
 
 
-def reply_to(services: Services, caller: Caller, url: str, fields: Json, id: str) -> Reply:
-    """The reply of a call that has not begun. `id` is also its hold's and its charge's."""
+def reply_to(
+    services: Services, caller: Caller, url: str, fields: Json, record: CallRecord
+) -> Reply:
+    """The reply of a call that has not begun."""
+
+    def call_of(body: ChatBody | CompletionBody | ResponseBody) -> GenerationCall:
+        return GenerationCall(services, caller, body.to_request(record.id), record)
+
+    record.read(fields)
     if url == CHAT:
         chat = to_body(fields, ChatBody)
-        return ChatReply(GenerationCall(services, caller, chat.to_request(id)), chat)
+        return ChatReply(call_of(chat), chat)
     if url == COMPLETIONS:
         completion = to_body(fields, CompletionBody)
-        return CompletionReply(
-            GenerationCall(services, caller, completion.to_request(id)), completion
-        )
+        return CompletionReply(call_of(completion), completion)
     if url == EMBEDDINGS:
-        return EmbeddingReply(services, caller, to_body(fields, EmbeddingBody), id)
+        return EmbeddingReply(services, caller, to_body(fields, EmbeddingBody), record)
     body = to_body(fields, ResponseBody)
-    call = GenerationCall(services, caller, body.to_request(id))
-    return ResponseReply(call, body, services.database, caller.tenant.id)
+    return ResponseReply(call_of(body), body, services.database, caller.tenant.id)
 
 
 async def prepare(reply: Reply, reserve: Reserve) -> None:
@@ -45,7 +50,9 @@ async def prepare(reply: Reply, reserve: Reserve) -> None:
     await reply.prepare(reserve)
 
 
-async def answer(services: Services, caller: Caller, url: str, body: bytes, id: str) -> Json:
+async def answer(
+    services: Services, caller: Caller, url: str, body: bytes, record: CallRecord
+) -> Json:
     """A batch's line, on the `flex` tier. `url` is one of ENDPOINTS."""
     fields = parse_json(body, Json) | {"service_tier": "flex"}
     if fields.get("stream"):
@@ -53,7 +60,7 @@ async def answer(services: Services, caller: Caller, url: str, body: bytes, id: 
     # A strict SLO, the line's or its function's, would have it refused and retried all day.
     if isinstance(slo := fields.get("slo") or {}, dict):
         fields["slo"] = slo | {"strict": False}
-    reply = reply_to(services, caller, url, fields, id)
+    reply = reply_to(services, caller, url, fields, record)
     await prepare(reply, _fit_line)
     await transport.run(reply)
     return reply.whole()

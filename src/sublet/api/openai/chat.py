@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -29,7 +30,6 @@ from sublet.errors import InvalidInput
 from sublet.platform.calls.call import Output, Outputs
 from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.calls.requests import Request
-from sublet.store.database import new_id
 from sublet.text.layout import Layout
 from sublet.text.parser import Parser
 from sublet.text.reader import Piece
@@ -175,6 +175,8 @@ class ChatReply(ChoicesReply):
                 else:
                     (answer.calls[-1][1] if kind == "arguments" else answer.texts[kind]).add(text)
             answer.scores.add(self._scored(output))
+            if answer.calls:
+                self.call.record.finish_reason = "tool_calls"
 
     def choice(self, index: int) -> Json:
         answer = self._answers[index]
@@ -184,8 +186,10 @@ class ChatReply(ChoicesReply):
         if thought:
             message["reasoning_content"] = thought.json()
         if answer.calls:
-            calls = [tool_call(new_id("call"), name, given.json()) for name, given in answer.calls]
-            message["tool_calls"] = calls
+            message["tool_calls"] = [
+                tool_call(self.new_tool_call_id(), name, given.json())
+                for name, given in answer.calls
+            ]
         return {
             "index": index,
             "message": message,
@@ -199,11 +203,13 @@ class ChatReply(ChoicesReply):
             opening = {"role": "assistant", "content": None if self.call.layout.tools else ""}
             pieces = [_piece(each, opening) for each in range(self.call.request.n)]
         answer = self._answers[index]
-        deltas = [_delta(answer, piece) for piece in answer.read(output)]
+        deltas = [_delta(answer, piece, self.new_tool_call_id) for piece in answer.read(output)]
         if deltas or output.score:
             first, *rest = deltas or [{"content": ""}]
             pieces.append(_piece(index, first, self._logprobs(self._scored(output))))
             pieces += (_piece(index, delta) for delta in rest)
+        if answer.calls:
+            self.call.record.finish_reason = "tool_calls"
         if output.finish:
             pieces.append(_piece(index, {}, reason=answer.reason))
         return pieces
@@ -230,13 +236,13 @@ class ChatReply(ChoicesReply):
         }
 
 
-def _delta(answer: ChatAnswer, piece: Piece) -> Json:
+def _delta(answer: ChatAnswer, piece: Piece, new_id: Callable[[], str]) -> Json:
     if piece.kind in FIELD_OF:
         return {FIELD_OF[piece.kind]: piece.text}
     call: Json = {"function": {"arguments": piece.text}}
     if piece.kind == "call":
         answer.calls.append((piece.text, Growing("")))
-        call = tool_call(new_id("call"), piece.text, "")
+        call = tool_call(new_id(), piece.text, "")
     return {"tool_calls": [{"index": len(answer.calls) - 1} | call]}
 
 

@@ -16,6 +16,7 @@ from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
 from sublet.platform.calls.embeddings import EmbeddingCall
 from sublet.platform.calls.prompts import Inputs
+from sublet.platform.calls.records import CallRecord
 from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
@@ -55,10 +56,12 @@ class EmbeddingBody(msgspec.Struct, Fields, kw_only=True):
 class EmbeddingReply(Reply):
     call: EmbeddingCall
 
-    def __init__(self, services: Services, caller: Caller, body: EmbeddingBody, id: str) -> None:
+    def __init__(
+        self, services: Services, caller: Caller, body: EmbeddingBody, record: CallRecord
+    ) -> None:
         inputs = body.inputs()
-        request = body.to_request(id)
-        super().__init__(EmbeddingCall(services, caller, request, inputs, body.dimensions))
+        request = body.to_request(record.id)
+        super().__init__(EmbeddingCall(services, caller, request, record, inputs, body.dimensions))
         self._inputs = len(inputs)
         self._format = _base64 if body.encoding_format == "base64" else _floats
 

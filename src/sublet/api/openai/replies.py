@@ -1,6 +1,7 @@
 """A call's outputs as a route's JSON, whole or as events."""
 
 import abc
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -93,6 +94,11 @@ class TextReply(Reply):
     def __init__(self, call: GenerationCall, body: CallBody) -> None:
         super().__init__(call)
         self.streams = bool(body.stream)
+        self._tool_calls = itertools.count()
+
+    def new_tool_call_id(self) -> str:
+        """It leads back to the request, within the 40 characters that OpenAI allows."""
+        return f"call_{self.call.request.id.removeprefix('req_')}{next(self._tool_calls):x}"
 
     @abc.abstractmethod
     def events(self, batch: Outputs, is_last: bool) -> bytes:

@@ -25,7 +25,7 @@ from sublet.errors import SubletError, TooLarge, Unavailable
 from sublet.platform.calls import responses
 from sublet.platform.calls.call import Outputs
 from sublet.platform.calls.generation import GenerationCall
-from sublet.store.database import Database, new_id
+from sublet.store.database import Database
 from sublet.text.chat import Chat
 from sublet.text.parser import Parser
 from sublet.text.reader import Kind, Piece
@@ -49,7 +49,7 @@ class OpenItem:
         self._texts: list[str] = []
         self._item: Json
         if kind == "call":
-            self._item = {"type": "function_call", "call_id": new_id("call")} | function
+            self._item = {"type": "function_call"} | function
         elif kind == "text":
             self._item = {"type": "message", "role": "assistant"}
         else:
@@ -174,6 +174,9 @@ class ResponseReply(TextReply):
 
     def _begin(self, piece: Piece) -> list[Json]:
         function = self._members.get(piece.text) or {"name": piece.text}
+        if piece.kind == "call":
+            function = function | {"call_id": self.new_tool_call_id()}
+            self.call.record.finish_reason = "tool_calls"
         self._open = OpenItem(self.call.request.id, len(self._output), piece.kind, function)
         return self._open.begin()
 

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request, Response
 
 from sublet.api.common.auth import Authenticated, services_of
 from sublet.api.common.bodies import describe, json_response, read_as
-from sublet.api.common.failures import request_id
 from sublet.api.openai import calls, schemas
 from sublet.api.openai.chat import ChatBody
 from sublet.api.openai.completions import CompletionBody
@@ -105,7 +104,7 @@ async def retrieve_model(id: str, request: Request, caller: Authenticated) -> Re
 async def _call(request: Request, url: str) -> Response:
     def to_reply(fields: Json) -> Reply:
         caller = request.scope["caller"]  # as it was at the body's end
-        return calls.reply_to(services_of(request), caller, url, fields, request_id(request))
+        return calls.reply_to(services_of(request), caller, url, fields, request.scope["record"])
 
     reply = await read_as(request, Json, to_reply)
     reserve = request.scope["share"].grow

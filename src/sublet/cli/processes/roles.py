@@ -15,13 +15,16 @@ from sublet.settings import Settings
 
 def prepare(settings: Settings, parent_pid: int | None) -> None:
     system.die_with_parent(parent_pid)
-    from sublet.billing import tiers
+    from sublet.billing import low_credit, tiers
     from sublet.platform import data_folder
     from sublet.platform.tenants import admin_key
+    from sublet.platform.tenants.webhook import Webhook
 
-    # A bad multiplier or price stops the start, with its cause.
+    # A bad multiplier, price or webhook stops the start, with its cause.
     tiers.multipliers_percent(settings)
     tiers.whole_model_prices(settings)
+    low_credit.default_picousd(settings)
+    Webhook.from_environment()
     if data_folder.prepare(settings):
         print(log_format.line(f"Made the admin key, in {admin_key.path(settings)}"))
 

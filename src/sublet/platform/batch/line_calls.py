@@ -12,6 +12,7 @@ from sublet.platform.batch import results
 from sublet.platform.batch.batches import Counts
 from sublet.platform.batch.inputs import Line
 from sublet.platform.batch.results import Result
+from sublet.platform.calls.records import CallRecord
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 from sublet.store.database import new_id
@@ -20,8 +21,8 @@ FIRST_PAUSE_S, MAX_PAUSE_S = 0.1, 5.0
 MAX_FAULTS = 5  # the server's, for one line, which may be what brings them about
 
 Json = dict[str, Any]
-# The whole reply to a url and a body, on the flex tier. The last argument is the request's id.
-LineHandler = Callable[[Services, Caller, str, bytes, str], Awaitable[Json]]
+# The whole reply to a url and a body, on the flex tier.
+LineHandler = Callable[[Services, Caller, str, bytes, CallRecord], Awaitable[Json]]
 
 
 class LineCall:
@@ -33,11 +34,18 @@ class LineCall:
     async def attempt(self, answer: LineHandler, caller: Caller) -> Result | None:
         """If the line needs another attempt, this has paused first."""
         id = new_id("req")
+        record = CallRecord(id, self._line.url)
+        record.identify(caller)
         try:
-            return await self._call(answer, caller, id)
+            result = await self._call(answer, caller, record)
+            self._services.recorder.add(record)
+            return result
         except Exception as raised:
             error = faults.explain(raised, id)
         if self._is_final(error):
+            record.status = error.status
+            record.fail(error)
+            self._services.recorder.add(record)
             content = self._encode(id, error.status, {"error": error.fields()})
             return Result(self._number, content, Counts(failed=1), {})
         pause_s = min(error.retry_after_s or self._pause_s, MAX_PAUSE_S)
@@ -45,12 +53,12 @@ class LineCall:
         self._pause_s = min(2 * self._pause_s, MAX_PAUSE_S)
         return None
 
-    async def _call(self, answer: LineHandler, caller: Caller, id: str) -> Result:
-        services, line = self._services, self._line
+    async def _call(self, answer: LineHandler, caller: Caller, record: CallRecord) -> Result:
+        services, line, id = self._services, self._line, record.id
         owed: list[Usage] = []
         try:
             with services.ledger.deferring(id) as owed:
-                reply = await answer(services, caller, line.url, bytes(line.body), id)
+                reply = await answer(services, caller, line.url, bytes(line.body), record)
             content, charges = self._encode(id, 200, reply), {id: owed[0]} if owed else {}
             return Result(self._number, content, _counts(reply, owed), charges)
         except BaseException:

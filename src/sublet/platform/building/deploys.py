@@ -97,6 +97,18 @@ async def delete_function(services: Services, tenant_id: str, name: str) -> None
     await services.nodes.release(await services.database.write(delete))
 
 
+async def cancel_build(services: Services, owner: str, name: str, id: str) -> Job:
+    def cancel(connection: Connection) -> Job:
+        job = jobs.get(connection, owner, name, id)
+        if job.finished_at is None:
+            jobs.cancel_one(connection, id)
+        elif (job.error or {}).get("code") != "cancelled":
+            raise Conflict(f"This build has ended already: it is {job.status}.")
+        return jobs.get(connection, owner, name, id)
+
+    return await services.database.write(cancel)
+
+
 async def remove_backbone(services: Services, name: str) -> None:
     def remove(connection: Connection) -> list[str]:
         if jobs.cancel(connection, jobs.OPERATOR, name) and not backbones.exists(connection, name):
@@ -107,7 +119,9 @@ async def remove_backbone(services: Services, name: str) -> None:
 
 
 def _new_job(spec: Spec, arrival: Arrival) -> Job:
-    encoded = msgspec.json.encode(spec)
+    encoded = asked = msgspec.json.encode(spec)
+    if isinstance(spec, FunctionSpec):  # a repeat may come with another key
+        asked = msgspec.json.encode(msgspec.structs.replace(spec, deployed_by=msgspec.UNSET))
     return Job(
         id=arrival.id,
         owner=jobs.OPERATOR if isinstance(spec, BackboneSpec) else spec.tenant_id,
@@ -116,7 +130,7 @@ def _new_job(spec: Spec, arrival: Arrival) -> Job:
         spec=encoded.decode(),
         upload_bytes=arrival.size_bytes,
         idempotency_key=arrival.idempotency_key,
-        fingerprint=_fingerprint(encoded, arrival),
+        fingerprint=_fingerprint(asked, arrival),
         created_at=time.time(),
     )
 
@@ -132,6 +146,7 @@ def _repeats_first_release(earlier: Job, spec: Spec, arrival: Arrival) -> bool:
     if asked.pop(newer) or newer in stored:
         return False
     if isinstance(spec, FunctionSpec):
+        del asked["deployed_by"]
         slo = {field: value for field, value in (asked.get("slo") or {}).items() if value}
         asked = options.DEFAULTS | asked | {"slo": slo}
     return asked == stored and earlier.fingerprint == _fingerprint(earlier.spec.encode(), arrival)

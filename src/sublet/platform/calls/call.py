@@ -11,10 +11,12 @@ import msgspec
 
 from sublet.billing import caps
 from sublet.billing.holds import Hold
+from sublet.billing.prices import Scope
 from sublet.billing.usage import Usage
 from sublet.errors import Conflict, InvalidInput, SubletError
 from sublet.functions.routing import Model
 from sublet.platform.calls import costs
+from sublet.platform.calls.records import CLIENT_LEFT, CallRecord
 from sublet.platform.calls.requests import Request
 from sublet.platform.calls.stream import Backlog, EncodedInput, Events, Stream
 from sublet.platform.services import Services
@@ -52,8 +54,10 @@ class Call(ABC):
     start: Start
     usage: Usage  # once the last batch has been given out
 
-    def __init__(self, services: Services, caller: Caller, request: Request) -> None:
-        self.request = request
+    def __init__(
+        self, services: Services, caller: Caller, request: Request, record: CallRecord
+    ) -> None:
+        self.request, self.record = request, record
         self.tier = caller.tenant.tier_for(request.tier)
         self.affordable_tokens: int | None = None  # for each choice, if the balance set the limit
         self.delivered = False  # set by whoever sends the client outputs ahead of the charge
@@ -70,18 +74,18 @@ class Call(ABC):
         """Find the model, and make the refusals that cost nothing, ahead of any dear work."""
         if self._is_checked:
             return
-        services, caller = self._services, self._caller
-        self.model = await services.resolve(caller, self.request.model)
-        self._tariff = costs.tariff(services, caller, self.model, self.tier)
-        try:
-            self._check_task()
-            least_picousd = self._tariff.worst_cost(1, 0 if self.request.max_tokens == 0 else 1)
-            payer = caller.tenant.id, caller.key_id
-            await services.database.look_up(caps.check, *payer, least_picousd, time.time())
-            await services.fetch(caller.tenant.id, self.model.text.tokenizer)
-        except SubletError as error:
-            self._report(error)
-            raise
+        services, caller, record = self._services, self._caller, self.record
+        model = await services.resolve(caller, self.request.model, record.user or record.id)
+        self.model, record.version, record.tier = model, model.version, self.tier
+        record.backbone = model.backbone or ""
+        scope = Scope(caller.tenant.id, model.backbone, self.tier)
+        self._tariff = costs.tariff(services, scope, model.prices)
+        self._check_task()
+        payer = caller.tenant.id, caller.key_id
+        self._funds = await services.database.look_up(caps.funds, *payer, time.time())
+        self._note_credit(0)
+        self._funds.check(self._tariff.worst_cost(1, 0 if self.request.max_tokens == 0 else 1))
+        await services.fetch(caller.tenant.id, model.text.tokenizer)
         self._is_checked = True
 
     def count_outputs(self, reserve: Callable[[int], None], are_kept: bool) -> None:
@@ -104,7 +108,7 @@ class Call(ABC):
         if self._holding:
             self._cancelled |= not isinstance(error, SubletError)
             await asyncio.shield(self._abandon())
-        self._report(error)
+        self._record_end(error)
 
     async def __aiter__(self) -> AsyncIterator[Outputs]:
         """What has arrived, in batches. The charge is on disk before the last one."""
@@ -121,6 +125,8 @@ class Call(ABC):
     def cancel(self) -> None:
         """The client has gone. The call still runs to its end, which now comes at once."""
         self._cancelled = self._holding or not self._is_started
+        if self._cancelled and not self.delivered:
+            self.record.status = CLIENT_LEFT
         self._services.nodes.dispatcher.cancel(self._streams)
 
     @abstractmethod
@@ -165,6 +171,7 @@ class Call(ABC):
             amount_picousd=tariff.worst_cost(input_tokens, sum(most) * n),
             at_least_picousd=least if self.request.max_tokens is None else None,
         )
+        self._note_credit(hold.amount_picousd)
         held = await self._ledger.hold(hold)
         self._holding = True
         if held == hold.amount_picousd:
@@ -232,9 +239,11 @@ class Call(ABC):
     def _usage(self, finishes: list[Finish]) -> Usage:
         return Usage(
             key_id=self._caller.key_id,
+            user=self.record.user,
+            metadata=self.record.metadata,
             model=self.model.name,
             version=self.model.version,
-            worker=next((s.served_by for s in reversed(self._streams) if s.served_by), ""),
+            worker=self._worker() or "",
             tier=self.tier,
             total_ms=self._elapsed_ms(),
             **self._beginning,
@@ -256,15 +265,27 @@ class Call(ABC):
             await self._void()
         self.usage = usage
 
-    def _report(self, error: BaseException | None) -> None:
+    def _note_credit(self, worst_picousd: int) -> None:
+        if self._funds.is_low(worst_picousd, self._services.low_credit_picousd):
+            self.record.low_credit_picousd = self._funds.left_picousd
+
+    def _record_end(self, error: BaseException | None) -> None:
+        record, streams = self.record, self._streams
         if self._cancelled:
-            outcome = "cancelled"
-        elif error is None:
-            outcome = "completed"
-        else:
-            outcome = "refused" if getattr(error, "status", 500) < 500 else "failed"
-        usage = getattr(self, "usage", None)
-        self._services.metrics.ended(self.model.backbone or "", outcome, usage)
+            record.outcome = "cancelled"
+        if isinstance(error, SubletError):
+            record.fail(error)
+        reasons = {stream.finish.reason for stream in streams if stream.finish}
+        worst = (reason for reason in ("error", "cancelled", "length") if reason in reasons)
+        record.finish_reason = next(worst, record.finish_reason or next(iter(reasons), None))
+        record.worker, record.failovers = self._worker(), sum(s.failovers for s in streams)
+        for name, value in self._beginning.items():
+            setattr(record, name, value)
+        if usage := getattr(self, "usage", None):
+            record.usage, record.slo_met = usage, usage.slo_met
+
+    def _worker(self) -> str | None:
+        return next((s.served_by for s in reversed(self._streams) if s.served_by), None)
 
     def _elapsed_ms(self) -> float:
         return 1000 * (time.monotonic() - self._received_at)

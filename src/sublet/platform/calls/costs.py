@@ -1,23 +1,21 @@
 """A call's prices, and the fields of its usage record that come from its worker."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
+from sublet.billing.money import Prices
 from sublet.billing.prices import Scope
 from sublet.billing.tiers import Tariff
-from sublet.functions.routing import Model
 from sublet.platform.services import Services
-from sublet.platform.tenants.keys import Caller
 from sublet.protocol.events import Finish, Start
 from sublet.protocol.slo import Tier
 
 
-def tariff(services: Services, caller: Caller, model: Model, tier: Tier) -> Tariff:
-    """What a call that begins now pays, however long it runs."""
-    listed = Tariff(model.prices, services.multipliers_percent[tier])
-    scope = Scope(caller.tenant.id, model.backbone, tier)
+def tariff(services: Services, scope: Scope, prices: Prices) -> Tariff:
+    """What a call that begins now pays, however long it runs. `prices` hold where no rule does."""
+    listed = Tariff(prices, services.multipliers_percent[cast(Tier, scope.tier)])
     return services.ledger.prices.tariff(scope, listed, time.time())
 
 

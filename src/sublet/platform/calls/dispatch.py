@@ -69,6 +69,7 @@ class Dispatcher:
         self.failovers += len(orphans)
         for stream in orphans:
             stream.crashes, stream.search = stream.crashes + has_crashed, None
+            stream.failovers += 1
             self._place(stream)
 
     def review(self) -> None:

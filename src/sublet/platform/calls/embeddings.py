@@ -9,6 +9,7 @@ from sublet.loader.graphs import normalized
 from sublet.loader.matrix import Floats
 from sublet.platform.calls.call import Call, Outputs
 from sublet.platform.calls.prompts import Inputs
+from sublet.platform.calls.records import CallRecord
 from sublet.platform.calls.requests import Request, slo_of
 from sublet.platform.calls.stream import Events
 from sublet.platform.services import Services
@@ -27,10 +28,11 @@ class EmbeddingCall(Call):
         services: Services,
         caller: Caller,
         request: Request,
+        record: CallRecord,
         inputs: Inputs,
         dimensions: int | None,
     ) -> None:
-        super().__init__(services, caller, request)
+        super().__init__(services, caller, request, record)
         self._texts, self._dimensions = inputs, dimensions
         self._awaited: dict[int, list[int]] = {}  # the inputs' indices, by stream
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from sublet.errors import InvalidInput, NotFound, Unavailable
@@ -17,12 +18,14 @@ from sublet.worker.rpc.registry import Listed, open_registry
 LOOK_EVERY_S = 0.5
 LOOK_S = 5.0  # Redis has timeouts of its own, but the look-up of its name has none
 RECONNECT_S = 0.1
+DRAIN_LOOK_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Nodes:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_drained: Callable[[str], Awaitable[bool]]) -> None:
+        self._is_drained = is_drained
         self.dispatcher = Dispatcher(self._send, settings.worker_wait_seconds)
         self.clients: dict[str, WorkerClient] = {}
         self._settings = settings
@@ -97,13 +100,27 @@ class Nodes:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
+    async def _keep_drain(self, name: str) -> bool:
+        """A restarted worker has forgotten its drain. False if it must be told, and is not up."""
+        try:
+            is_drained = await asyncio.wait_for(self._is_drained(name), DRAIN_LOOK_S)
+        except (TimeoutError, Unavailable):  # running calls need a worker more than that
+            return True
+        try:
+            if is_drained:
+                await self.clients[name].drain(True)
+        except Unavailable:
+            return False
+        return True
+
     async def _stay_connected(self, name: str) -> None:
         """A worker that answers is kept even with no lease, as Redis may have lost that."""
         client = self.clients[name]
         try:
             while self._leased.get(name) == client.address:
-                is_clean = await client.run_session(partial(self.dispatcher.receive, name))
-                self.dispatcher.lost(name, has_crashed=not is_clean)
+                if await self._keep_drain(name):
+                    is_clean = await client.run_session(partial(self.dispatcher.receive, name))
+                    self.dispatcher.lost(name, has_crashed=not is_clean)
                 await asyncio.sleep(RECONNECT_S)
         finally:
             del self.clients[name]

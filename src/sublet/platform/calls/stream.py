@@ -117,7 +117,7 @@ class Stream:
         self.worker: str | None = None
         self.search: Search | None = None
         self.pending_s = 0.0  # since when it has waited for any worker
-        self.crashes = 0
+        self.crashes = self.failovers = 0
         self.trial_end = 0  # it is on trial until it has this many tokens
         self.is_cancelled = False
 

@@ -16,7 +16,7 @@ from sublet.errors import Unavailable
 from sublet.functions import collection
 from sublet.platform import clock
 from sublet.platform.batch import batches, files, old_results, parts
-from sublet.platform.calls import responses
+from sublet.platform.calls import history, responses
 from sublet.platform.jobs import jobs, staging
 from sublet.platform.tenants import storage
 from sublet.settings import Settings
@@ -57,6 +57,7 @@ def of_the_database(settings: Settings) -> list[Chore]:
         Chore("disk", 2, lambda database, now: _tend_disk(settings, now), is_local=True),
         Chore("invoices", 300, invoices.close_months),
         Chore("responses", 600, responses.sweep),
+        Chore("calls", history.SWEEP_EVERY_S, history.sweep),
         Chore("batches", 3600, batches.forget_old),
         Chore("jobs", 3600, jobs.forget_old),
     ]

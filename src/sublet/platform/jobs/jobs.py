@@ -8,6 +8,7 @@ Each start counts an attempt, and only the latest attempt may write, so a job en
 import contextlib
 import os
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -25,6 +26,7 @@ MAX_KILLS = 3  # of a build. A batch is tried until it ends, ever more slowly
 MAX_DELAY_S = 60.0
 RETENTION_S = 7 * 24 * 3600  # of a finished job, and so of its idempotency key
 UNFINISHED = jobs.c.finished_at.is_(None)
+_BUILDS = select(jobs).where(jobs.c.lane != "batch")
 
 # Each lane has its own processes, so that a slow job never holds up a quick one.
 # A tenant's hub id starts in "download", and moves on if it turns out to be a whole model.
@@ -123,10 +125,22 @@ def by_key(connection: Connection, owner: str, idempotency_key: str | None) -> J
 
 
 def get(connection: Connection, owner: str, subject: str, id: str) -> Job:
-    row = connection.execute(select(jobs).filter_by(id=id, owner=owner, subject=subject)).first()
+    row = connection.execute(_BUILDS.filter_by(id=id, owner=owner, subject=subject)).first()
     if row is None:
         raise NotFound(f"{subject!r} has no build {id!r}.")
     return _job(row)
+
+
+def builds(
+    connection: Connection, owner: str, after: str, limit: int, among: Collection[str] | None = None
+) -> list[Job]:
+    """Newest first."""
+    query = _BUILDS.filter_by(owner=owner).order_by(jobs.c.id.desc()).limit(limit)
+    if after:
+        query = query.where(jobs.c.id < after)
+    if among is not None:
+        query = query.where(jobs.c.subject.in_(among))
+    return [_job(row) for row in connection.execute(query)]
 
 
 def find(connection: Connection, id: str) -> Job | None:
@@ -219,6 +233,11 @@ def cancel(connection: Connection, owner: str, subject: str) -> int:
     error = Conflict(f"{subject!r} was deleted before this build finished.", code="cancelled")
     change = jobs.update().filter_by(owner=owner, subject=subject).where(UNFINISHED)
     return connection.execute(change.values(_failure(error))).rowcount
+
+
+def cancel_one(connection: Connection, id: str) -> None:
+    error = Conflict("The build was cancelled.", code="cancelled")
+    connection.execute(jobs.update().filter_by(id=id).where(UNFINISHED).values(_failure(error)))
 
 
 def delete_owner(connection: Connection, owner: str) -> None:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+import time
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -27,19 +28,29 @@ def start(role: str) -> None:
     """Send warnings and uncaught exceptions through the log too, so that they are filtered."""
     global _role
     _role = role
-    logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s")
+    logging.basicConfig()
     handler = logging.root.handlers[0]
     handler.addFilter(RedactingFilter())
-    if _is_json():
-        handler.setFormatter(Json())
+    handler.setFormatter(Json() if _is_json() else _text_format())
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: logging.critical("The process failed", exc_info=error)
     threading.excepthook = lambda died: logging.critical("A thread failed", exc_info=died.exc_value)
 
 
 def line(message: str, level: str = "info") -> str:
-    """For what is printed, not logged. As text it stays as it is."""
-    return _encode(message, level, {}) if _is_json() else message
+    """For what is printed, not logged."""
+    if _is_json():
+        return _encode(message, level, {})
+    return _text_format().format(
+        logging.makeLogRecord({"msg": message, "levelname": level.upper()})
+    )
+
+
+def _text_format() -> logging.Formatter:
+    formatter = logging.Formatter(f"%(asctime)s {_role} %(levelname)s %(message)s")
+    formatter.converter = time.gmtime
+    formatter.default_time_format, formatter.default_msec_format = "%Y-%m-%dT%H:%M:%S", "%s.%03dZ"
+    return formatter
 
 
 def _is_json() -> bool:

@@ -4,6 +4,7 @@ gateway, and asks the database and each worker, so it is to be scraped from only
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,8 @@ from prometheus_client import Counter as Total
 from sqlalchemy import Connection, select
 
 from sublet.allocator.placement.router import ANY_POOL, POOLS
-from sublet.billing.money import Prices
+from sublet.billing import low_credit
+from sublet.billing.money import USD_DECIMALS
 from sublet.billing.verify import open_holds
 from sublet.errors import NotFound, Unavailable
 from sublet.functions import routing
@@ -28,6 +30,7 @@ from sublet.worker.rpc.client import WorkerClient, if_up
 
 DATABASE_WAIT_S = 3.0
 WORKERS_AT_ONCE = 64  # so that their replies do not hold up the streams
+LOW_TENANTS = 1000  # the lowest, which get a series
 WORKER_GAUGES = {
     "memory_bytes": "The worker's memory budget",
     "resident_bytes": "Weights, tokenizers and isolated processes in memory",
@@ -74,7 +77,7 @@ async def of_cluster(services: Services) -> bytes:
     page, names = Page(), None
     up = page.gauge("database_up", "Whether the database answers")
     with contextlib.suppress(Unavailable, TimeoutError):
-        reading = services.database.read(_describe_tables, services.whole_prices)
+        reading = services.database.read(_describe_tables, services)
         tables, names = await asyncio.wait_for(reading, DATABASE_WAIT_S)
         page.register(tables)
         up.set(1)
@@ -89,7 +92,7 @@ async def of_cluster(services: Services) -> bytes:
     return await asyncio.to_thread(generate_latest, page)
 
 
-def _describe_tables(connection: Connection, prices: Prices) -> tuple[Page, Mapping[str, str]]:
+def _describe_tables(connection: Connection, services: Services) -> tuple[Page, Mapping[str, str]]:
     """With the tenants' names."""
     page = Page()
     page.gauge("open_holds", "Calls not settled yet").set(open_holds(connection))
@@ -97,6 +100,11 @@ def _describe_tables(connection: Connection, prices: Prices) -> tuple[Page, Mapp
     counts = Counter(jobs.unfinished(connection).values())
     for state in ("queued", "building"):
         builds.labels(state).set(counts[state])
+    lows = low_credit.find(connection, services.low_credit_picousd, time.time())
+    page.gauge("tenants_low_on_credit", "Tenants under their threshold").set(len(lows))
+    left = page.gauge("low_credit_usd", "What such a tenant may yet spend", "tenant")
+    for low in lows[:LOW_TENANTS]:
+        left.labels(low.tenant).set(low.left_picousd / 10**USD_DECIMALS)
     # Job workers make a batch's calls, so no gateway's demand has them.
     running = page.gauge("batches", "Batches that have lines to answer", "pool")
     for pool in demand.LABELS:
@@ -106,7 +114,9 @@ def _describe_tables(connection: Connection, prices: Prices) -> tuple[Page, Mapp
     )
     for (tenant_id, name), count in Counter(map(tuple, connection.execute(unfinished))).items():
         with contextlib.suppress(NotFound):
-            target = routing.resolve(connection, tenant_id, name or "", 0, prices).target
+            target = routing.resolve(
+                connection, tenant_id, name or "", 0, services.whole_prices
+            ).target
             running.labels(demand.label(pools_for(target))).inc(count)
     return page, tenants.names(connection)
 

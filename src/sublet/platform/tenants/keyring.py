@@ -36,7 +36,8 @@ class Keyring:
         self._watched: dict[str, dict[asyncio.Timeout, SubletError | None]] = defaultdict(dict)
         self._changed_at: dict[str, float] = {}  # by tenant name
 
-    async def find(self, digest: str) -> Caller:
+    async def find(self, digest: str) -> Caller | None:
+        """With the expired and the suspended, which `keys.check` refuses."""
         now, entry = time.monotonic(), self._entries.get(digest)
         if entry is None or self._is_stale(entry, now):
             entry = CachedKey(
@@ -44,7 +45,7 @@ class Keyring:
             )
         if entry.caller:  # or wrong keys would fill the memory
             self._entries[digest], self._used_at[digest] = entry, now
-        return keys.check(entry.caller)
+        return entry.caller
 
     def forget(self, tenant_name: str) -> None:
         """After a change through this gateway, which then holds here at once."""

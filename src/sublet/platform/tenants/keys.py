@@ -27,7 +27,7 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)
 _LIVE = keys.c.revoked_at.is_(None)
 _CALLERS = (
     select(tenants, keys.c.id.label("key_id"), *keys.c["scopes", "expires_at", "digest"])
-    .add_columns(*keys.c["previous_digest", "previous_expires_at"])
+    .add_columns(*keys.c["previous_digest", "previous_expires_at", "functions"])
     .join_from(keys, tenants)
     .where(_LIVE, tenants.c.status != "deleted")
 )
@@ -38,7 +38,20 @@ class Caller(msgspec.Struct, frozen=True):
     key_id: str
     scopes: tuple[Scope, ...] = SCOPES
     expires_at: float = math.inf  # of the secret that was sent, which may be a rotated one
+    functions: tuple[str, ...] | None = None  # the only names that it may use
     meter: Meter = Meter()
+
+    def may_use(self, model: str) -> bool:
+        return self.functions is None or model.partition("@")[0] in self.functions
+
+    def check_use(self, model: str) -> None:
+        """The same refusal whether or not the model exists."""
+        if not self.may_use(model):
+            raise self.limited()
+
+    def limited(self) -> Forbidden:
+        names = ", ".join(self.functions or ())
+        return Forbidden(f"This key is limited to: {names}.", code="function_not_allowed")
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -49,6 +62,7 @@ class Key(msgspec.Struct, frozen=True):
     created_at: float
     expires_at: float | None
     previous_expires_at: float | None = None  # of the secret that the last rotation replaced
+    functions: tuple[str, ...] | None = None
 
 
 def digest_of(secret: str) -> str:
@@ -90,7 +104,12 @@ def withdrawal(caller: Caller | None) -> SubletError | None:
     return None
 
 
-def check_within(caller: Caller, scopes: Collection[Scope], expires_at: float | None) -> None:
+def check_within(
+    caller: Caller,
+    scopes: Collection[Scope],
+    expires_at: float | None,
+    functions: Collection[str] | None,
+) -> None:
     """A key may make, rotate or revoke only keys with no more rights or life than its own."""
     if lacking := [scope for scope in scopes if scope not in caller.scopes]:
         raise Forbidden(
@@ -99,6 +118,8 @@ def check_within(caller: Caller, scopes: Collection[Scope], expires_at: float | 
         )
     if (expires_at or math.inf) > caller.expires_at:
         raise Forbidden("Your key cannot manage a key that outlives it.", param="expires_at")
+    if caller.functions and not (functions and all(map(caller.may_use, functions))):
+        raise Forbidden("Your key cannot manage a key for other functions.", param="functions")
 
 
 def create(
@@ -107,8 +128,12 @@ def create(
     name: str,
     scopes: Collection[Scope] = SCOPES,
     expires_at: float | None = None,
+    functions: tuple[str, ...] | None = None,
 ) -> tuple[Key, str]:
     """The key and its secret, which is never seen again."""
+    if functions and "billing" in scopes:
+        message = "The scope 'billing' is for the whole tenant, so its key cannot be limited."
+        raise InvalidInput(message, param="scopes")
     if len(name) > limits.MAX_NAME_CHARS or not name.isprintable():
         raise InvalidInput(
             f"name can have {limits.MAX_NAME_CHARS} characters, all printable.", param="name"
@@ -122,7 +147,7 @@ def create(
     if connection.execute(count).scalar_one() >= limits.MAX_KEYS:
         raise Conflict(f"A tenant can have {limits.MAX_KEYS} keys. Revoke one first.")
     secret, ordered = _new_secret(), tuple(scope for scope in SCOPES if scope in scopes)
-    key = Key(new_id("key"), name, secret[-4:], ordered, time.time(), expires_at)
+    key = Key(new_id("key"), name, secret[-4:], ordered, time.time(), expires_at, None, functions)
     row = msgspec.structs.asdict(key) | {"tenant_id": tenant_id, "digest": digest_of(secret)}
     connection.execute(keys.insert(), row)
     return key, secret
@@ -167,7 +192,8 @@ def check_one_works(connection: Connection, tenant_id: str) -> None:
 
 def _caller(row: Row[*tuple[Any, ...]], until: float = math.inf) -> Caller:
     expires_at = min(row.expires_at or math.inf, until)
-    return Caller(from_row(row), row.key_id, tuple(row.scopes), expires_at)
+    functions = tuple(row.functions) if row.functions else None
+    return Caller(from_row(row), row.key_id, tuple(row.scopes), expires_at, functions)
 
 
 def _new_secret() -> str:

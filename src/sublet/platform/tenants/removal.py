@@ -14,7 +14,7 @@ from sublet import limits
 from sublet.errors import Unavailable
 from sublet.functions import releases
 from sublet.platform.batch import batches
-from sublet.platform.calls import responses
+from sublet.platform.calls import history, responses
 from sublet.platform.calls.nodes import Nodes
 from sublet.platform.jobs import jobs
 from sublet.platform.tenants import tenants
@@ -44,7 +44,7 @@ async def delete(database: Database, nodes: Nodes, name: str) -> Tenant:
 
     tenant, version_ids = await database.write(change)
     await nodes.release(version_ids, tenant.id)
-    await _delete_responses(database, tenant.id)
+    await _delete_rows(database, tenant.id)
     return tenant
 
 
@@ -57,7 +57,7 @@ async def finish_due(database: Database, nodes: Nodes, now: float) -> None:
         return _purge(connection, id)
 
     for id in await database.read(due):
-        await _delete_responses(database, id)
+        await _delete_rows(database, id)
         await nodes.release(await database.write(finish, id), id)
 
 
@@ -68,16 +68,17 @@ async def run(database: Database, nodes: Nodes) -> None:
             await finish_due(database, nodes, time.time())
 
 
-async def _delete_responses(database: Database, tenant_id: str) -> None:
-    while await database.write(responses.delete_some, tenant_id):
-        pass
+async def _delete_rows(database: Database, tenant_id: str) -> None:
+    for delete_some in (responses.delete_some, history.delete_some):
+        while await database.write(delete_some, tenant_id):
+            pass
 
 
 def _purge(connection: Connection, tenant_id: str) -> list[str]:
     """Gives the ids of the versions that went. The collector then removes their artifacts."""
     jobs.delete_owner(connection, tenant_id)
     batches.delete_all(connection, tenant_id)
-    living = select(functions.c.name).where(functions.c.live_version.is_not(None))
+    living = select(functions.c.name).where(releases.IS_PRESENT)
     names = connection.scalars(living.filter_by(tenant_id=tenant_id)).all()
     ids = [id for name in names for id in releases.delete(connection, tenant_id, name)]
     connection.execute(functions.delete().filter_by(tenant_id=tenant_id))

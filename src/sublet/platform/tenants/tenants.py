@@ -8,8 +8,9 @@ from msgspec import Meta
 from sqlalchemy import Connection, select, union
 
 from sublet import limits
-from sublet.billing import accounts
+from sublet.billing import accounts, transfers
 from sublet.errors import Conflict, NotFound
+from sublet.functions import releases
 from sublet.functions.names import check_name
 from sublet.protocol import requests
 from sublet.protocol.slo import TIERS, Tier
@@ -74,7 +75,7 @@ def create(connection: Connection, name: str, allowance: Allowance, credit_picou
         raise Conflict(f"The tenant {name!r} already exists.", param="name")
     accounts.open_account(connection, tenant.id)
     if credit_picousd:
-        accounts.credit(connection, tenant.id, new_id("credit"), credit_picousd)
+        transfers.credit(connection, tenant.id, new_id("credit"), credit_picousd)
     return tenant
 
 
@@ -114,8 +115,7 @@ def update(connection: Connection, name: str, changes: dict[str, Any]) -> Tenant
 
 def check_function_room(connection: Connection, tenant_id: str, name: str) -> None:
     """A name counts from its first deploy, so builds at once cannot pass the limit together."""
-    is_live = functions.c.live_version.is_not(None)
-    live = select(functions.c.name).filter_by(tenant_id=tenant_id).where(is_live)
+    live = select(functions.c.name).filter_by(tenant_id=tenant_id).where(releases.IS_PRESENT)
     if connection.scalar(live.filter_by(name=name)):
         return
     is_build = jobs.c.finished_at.is_(None) & (jobs.c.lane != "batch")

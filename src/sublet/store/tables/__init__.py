@@ -3,11 +3,21 @@
 The migrations create the same, and add the ledger's triggers.
 """
 
-from sublet.store.tables import batches, functions, jobs, ledger, responses, row_sizes, tenancy
+from sublet.store.tables import (
+    batches,
+    calls,
+    functions,
+    jobs,
+    ledger,
+    responses,
+    row_sizes,
+    tenancy,
+)
 from sublet.store.tables.base import metadata
 
 __all__ = [
     "batches",
+    "calls",
     "functions",
     "jobs",
     "ledger",

@@ -33,6 +33,7 @@ backbones = Table(
     Column("cached_picousd", BigInteger, nullable=False),
     Column("output_picousd", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("report", JSON),  # what quantising it lost
 )
 
 functions = Table(
@@ -41,9 +42,11 @@ functions = Table(
     Column("id", String, primary_key=True),
     Column("tenant_id", ForeignKey("tenants.id"), nullable=False),
     Column("name", String, nullable=False),
-    Column("live_version", Integer),  # null once deleted: the row stays, so no number is reused
+    Column("live_version", Integer),  # null until one is promoted, and once all are deleted
     Column("last_version", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("split", JSON),  # percent of its calls, by version. It overrules the live one
+    Column("keep_versions", Integer),
     UniqueConstraint("tenant_id", "name"),
 )
 
@@ -72,6 +75,9 @@ versions = Table(
     Column("options", JSON),  # what the tenant chose; null in older versions
     Column("declared", JSON),  # what its files said instead
     Column("hint", String),
+    Column("labels", JSON),
+    Column("deployed_by", String),  # a key's id, or "operator"
+    Column("files_digest", String),
     Column("created_at", Double, nullable=False),
     UniqueConstraint("function_id", "number"),
 )

@@ -1,6 +1,7 @@
 """Money and usage."""
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Boolean,
     CheckConstraint,
@@ -24,6 +25,7 @@ gateways = Table(
     Column("id", String, primary_key=True),  # new at each start
     Column("seat", String),  # the same after a restart; null where nothing ensures that
     Column("beats", BigInteger, nullable=False),
+    Column("held_choices", Integer),  # that wait there for a worker
 )
 
 accounts = Table(
@@ -37,6 +39,7 @@ accounts = Table(
     Column("overdraft_picousd", BigInteger, nullable=False),
     Column("open_day", Date, nullable=False),  # every day before it is invoiced
     Column("records", BigInteger, nullable=False),  # how many usage records it has
+    Column("low_credit_picousd", BigInteger),  # null for the server's setting
     CheckConstraint(
         "0 <= held_picousd AND (monthly_limit_picousd IS NOT NULL OR "
         "held_picousd - overdraft_picousd <= balance_picousd)",
@@ -76,6 +79,7 @@ entries = Table(
     Column("credit_account", String, nullable=False),
     Column("amount_picousd", BigInteger, nullable=False),
     Column("request_id", String),  # the charge that a refund returns
+    Column("credit_id", String),  # the credit that a reversal takes back
     Column("day", Date, nullable=False),  # decides the invoice
     Column("created_at", Double, nullable=False),
     UniqueConstraint("id", "kind", "tenant_id"),
@@ -124,6 +128,19 @@ usage_records = Table(
         "usage_tokens",
     ),
     UniqueConstraint("tenant_id", "tenant_position"),
+    Index(None, "tenant_id", "day"),
+)
+
+# Apart from the records, which are kept for ever: these may name people.
+usage_tags = Table(
+    "usage_tags",
+    metadata,
+    Column("request_id", String, primary_key=True),
+    Column("tenant_id", String, nullable=False),
+    Column("day", Date, nullable=False),
+    Column("user", String),
+    Column("metadata", JSON),
+    Index(None, "tenant_id", "day"),
 )
 
 # One row. A writer keeps it locked until its commit, which a database sequence would not do.
@@ -191,4 +208,15 @@ invoices = Table(
     Column("tenant_id", ForeignKey("accounts.tenant_id"), primary_key=True),
     Column("month", Date, primary_key=True),  # its first day
     Column("document", String, nullable=False),  # JSON, which states its format
+)
+
+# A row for as long as a tenant's credit is low, so that the webhook hears of that once.
+credit_alerts = Table(
+    "credit_alerts",
+    metadata,
+    Column("tenant_id", ForeignKey("accounts.tenant_id"), primary_key=True),
+    Column("id", String, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("due_at", Double),  # null once it is delivered
+    Column("created_at", Double, nullable=False),
 )

@@ -49,6 +49,7 @@ keys = Table(
     Column("previous_digest", String, index=True),  # of the secret that a rotation replaced
     Column("previous_expires_at", Double),
     Column("revoked_at", Double),
+    Column("functions", JSON),  # the only names that it may use; null for all
 )
 
 audit_log = Table(
