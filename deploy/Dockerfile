@@ -7,15 +7,19 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/sublet
-RUN /opt/sublet/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
+RUN PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
+    /opt/sublet/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 RUN /opt/sublet/bin/pip install --no-cache-dir --constraint constraints.txt /wheels/*.whl
 
 # The wheels of torch and vLLM bring CUDA's libraries, and the node brings the driver.
 FROM build AS build-gpu
-RUN /opt/sublet/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[gpu]"
+RUN /opt/sublet/bin/pip install --no-cache-dir --constraint constraints.txt \
+    "$(echo /wheels/*.whl)[gpu]"
 
+# vLLM needs other versions of some packages, so it has an environment and a lock of its own.
 FROM build AS build-vllm
-RUN /opt/sublet/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[vllm]"
+RUN python -m venv /opt/vllm \
+    && /opt/vllm/bin/pip install --no-cache-dir --requirement deploy/vllm-requirements.txt
 
 FROM ${PYTHON} AS base
 RUN apt-get update && apt-get install -y --no-install-recommends tini \
@@ -33,7 +37,9 @@ CMD ["serve"]
 FROM base AS base-gpu
 RUN apt-get update && apt-get install -y --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver under /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 
 FROM base-gpu AS gpu
 COPY --from=build-gpu /opt/sublet /opt/sublet
@@ -41,6 +47,8 @@ USER 10001:10001
 
 FROM base-gpu AS vllm
 COPY --from=build-vllm /opt/sublet /opt/sublet
+COPY --from=build-vllm /opt/vllm /opt/vllm
+ENV SUBLET_VLLM_COMMAND=/opt/vllm/bin/vllm
 USER 10001:10001
 
 FROM base AS cpu

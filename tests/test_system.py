@@ -1,5 +1,6 @@
 import os
 import resource
+import subprocess
 
 import pytest
 
@@ -59,3 +60,24 @@ def test_a_bad_setting_is_named(monkeypatch):
     monkeypatch.setenv("SUBLET_THREADS", "many")
     with pytest.raises(InvalidInput, match="SUBLET_THREADS"):
         Settings.from_environment()
+
+
+def test_gpus_are_found_through_the_drivers_library(tmp_path, monkeypatch):
+    source = """
+        int cuInit(unsigned flags) { return 0; }
+        int cuDeviceGetCount(int* count) { *count = 2; return 0; }
+        int cuDeviceGet(int* device, int index) { *device = index + 1; return 0; }
+        int cuDeviceGetUuid(char* id, int device) { id[15] = device; return 0; }
+        int cuDeviceTotalMem_v2(long* size, int n) { *size = 40l * n << 30; return 0; }
+    """
+    library = tmp_path / "libcuda.so.1"
+    monkeypatch.setattr(system, "CUDA_DRIVER", str(library))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert system.gpus() == []
+
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", library], input=source, text=True, check=True
+    )
+    names = [f"GPU-00000000-0000-0000-0000-00000000000{number}" for number in (1, 2)]
+    assert system.gpus() == names
+    assert system.driver_gpus() == [(names[0], 40 << 30), (names[1], 80 << 30)]

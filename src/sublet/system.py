@@ -1,19 +1,20 @@
 """What the operating system tells us or does for us."""
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
-import subprocess
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 NUMA_ROOT = Path("/sys/devices/system/node")
-GPU_QUERY_S = 20.0
+CUDA_DRIVER = "libcuda.so.1"
 PARENT_POLL_S = 0.2
 OPEN_FILES = 1 << 20
 
@@ -38,11 +39,25 @@ def gpus() -> list[str]:
     """The NVIDIA GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in visible.replace(" ", "").split(",") if name and name != "-1"]
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    return [name for name, _ in driver_gpus()]
+
+
+def driver_gpus() -> list[tuple[str, int]]:
+    """The name and the memory's bytes of each visible GPU. A container may lack nvidia-smi."""
     try:
-        return subprocess.check_output(command, text=True, timeout=GPU_QUERY_S).split()
-    except (OSError, subprocess.SubprocessError):
+        driver = ctypes.CDLL(CUDA_DRIVER)
+    except OSError:
         return []
+    count, device, size_bytes = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    found, name = [], ctypes.create_string_buffer(16)
+    for index in range(count.value):
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceGetUuid(name, device)
+        driver.cuDeviceTotalMem_v2(ctypes.byref(size_bytes), device)
+        found.append((f"GPU-{uuid.UUID(bytes=name.raw)}", size_bytes.value))
+    return found
 
 
 def parse_numbers(text: str) -> list[int]:

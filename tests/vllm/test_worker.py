@@ -328,6 +328,7 @@ def test_answers_outlive_a_crash_but_not_two(start):
 def test_servers_take_turns(start, monkeypatch, gpus):
     """The stand-in needs no GPU, so this shows only what vLLM is asked to do on them."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    monkeypatch.setattr("sublet.system.driver_gpus", lambda: [("", 24 << 30)] * 2 * bool(gpus))
     monkeypatch.setattr(hosts, "TURN_S", 0.1)
     worker = start(memory="64GiB" if gpus else str(setup.PROCESS_BYTES))
     busy = worker.held(max_tokens=20)

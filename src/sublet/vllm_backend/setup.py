@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +15,6 @@ MODEL_NAME = "model"
 # What a server takes of the machine's memory, besides its weights and, on a CPU, its KV.
 PROCESS_BYTES = 2 * limits.GIB
 CPU_KV_GIB = "2"
-GPU_QUERY = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
 FLAGS = (
     *("--served-model-name", MODEL_NAME, "--load-format", "safetensors"),
     *("--max-model-len", "auto", "--generation-config", "vllm", "--scheduling-policy", "priority"),
@@ -101,14 +99,12 @@ def _split(text: str, variable: str) -> list[str]:
 
 def _gpus_bytes() -> list[int]:
     """The memory of each of this worker's GPUs. With none, vLLM runs on the CPU."""
-    sizes_bytes = []
-    for gpu in system.gpus():
-        try:
-            query = [*GPU_QUERY, f"--id={gpu}"]
-            mib = int(subprocess.check_output(query, timeout=system.GPU_QUERY_S))
-        except (OSError, ValueError, subprocess.SubprocessError):
-            mib = 0  # as for a MIG slice, or memory that it shares with the processor
-        sizes_bytes.append(mib * limits.MIB or system.usable_memory_bytes())
+    sizes_bytes = [size_bytes for _, size_bytes in system.driver_gpus()]
+    if named := system.gpus()[len(sizes_bytes) :]:
+        raise Unavailable(
+            f"CUDA_VISIBLE_DEVICES names the GPU {named[0]}, which NVIDIA's driver does not show. "
+            f"Check the name, and that {system.CUDA_DRIVER} is on LD_LIBRARY_PATH."
+        )
     return sizes_bytes
 
 

@@ -16,10 +16,12 @@ from sublet.errors import InvalidInput, SubletError, Unavailable
 from sublet.platform.observability import log_format
 from sublet.settings import Settings, parse_size
 
-# A worker runs tenants' weights, so it inherits only these variables, and none is a credential.
+# A worker runs tenants' weights, so it inherits only these variables, and no credential of ours.
 WORKER_VARIABLES = (
     *("PATH", "HOME", "TMPDIR", "LANG", "LC_", "TZ", "PYTHON", "LD_", "MALLOC_"),
-    *("CUDA_", "TRITON_", "NCCL_", "GLOO_", "VLLM_", "OTEL_"),
+    *("CUDA_", "TRITON_", "NCCL_", "GLOO_", "VLLM_", "OTEL_", "PYTORCH_"),
+    *("CC", "CXX", "CPATH", "LIBRARY_PATH"),  # for Triton's launcher
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
 # Nothing in the gateway or the worker gains from the threads that numpy would start.
 NO_BLAS_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
