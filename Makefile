@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 # As variables, they reach a build's own environment too. Newer pips take only the second there.
 LOCKED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 
-.PHONY: run cluster quick test test-asan test-install test-vllm lint bench locust dist lock tools
+.PHONY: run cluster quick test test-asan test-install test-vllm lint bench gpu-check locust dist lock tools
 
 run: $(VENV)/.installed
 	exec $(BIN)/sublet serve --demo $(ARGS)
@@ -57,6 +57,11 @@ lint: $(VENV)/.installed-dev
 # Takes 2 to 4 hours of an idle machine. ARGS=--help says how to run a part of it.
 bench: $(VENV)/.installed-dev $(VENV)/.installed-load
 	$(BIN)/python -m load.bench $(ARGS)
+
+# A folder for a GPU host with no network. For another Python there: ARGS='--python 3.11'.
+gpu-check: $(VENV)/.installed-dev
+	rm -rf build/gpu-check
+	$(BIN)/python -m load.gpu.bundle build/gpu-check $(ARGS)
 
 locust: $(VENV)/.installed-load
 	$(BIN)/python -m load.swarm $(ARGS)

@@ -2,8 +2,8 @@
 docs/benchmarks.md, its pages and the README from all that is saved there.
 
 A NAME is that of a part, such as yardstick-1b-int8, or its beginning, such as yardstick. Parts run
-in the order given, and without a NAME all do. A result replaces the part's earlier one. A part that
-fails keeps that, and the rest go on.
+in the order given, and without a NAME all do that need no GPU. A result replaces the part's earlier
+one. A part that fails keeps that, and the rest go on.
 """
 
 import argparse
@@ -65,7 +65,7 @@ def measure(part: Part, options: argparse.Namespace) -> Result:
         command=f"python -m load.{part.command}",
         date=results.today(),
         commit=commit,
-        machine=results.this_machine(),
+        machine=results.this_machine(part.needs_gpu),
         took_s=round(time.monotonic() - started_s),
         gflops=speeds[0],
         gb_per_s=speeds[1],
@@ -107,7 +107,7 @@ def main() -> None:
     add("--trace", type=Path, metavar="PATH", help="for goodput: a CSV in Azure's form")
     add("--limit-minutes", type=float, default=60, help="for one part (default: %(default)s)")
     options = parser.parse_args()
-    parts = suite.chosen(options.names) or list(suite.PARTS)
+    parts = suite.chosen(options.names) or [one for one in suite.PARTS if not one.needs_gpu]
     if options.list:
         print_list(parts)
     elif options.page:

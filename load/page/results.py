@@ -11,6 +11,7 @@ import msgspec
 from load.rig.rows import Row
 from sublet import system
 from sublet.cpu_backend import machine
+from sublet.gpu_backend.probe import find_gpu
 
 ROOT = Path(__file__).parents[2]
 FOLDER = Path("load/results")
@@ -23,15 +24,17 @@ FEATURES = {
 }
 
 
-class Machine(msgspec.Struct, frozen=True):
+class Machine(msgspec.Struct, frozen=True, omit_defaults=True):
     cpu: str
     cores: int
     features: tuple[str, ...]
     memory_gib: int
     is_virtual: bool
+    gpu: str = ""
 
     def __str__(self) -> str:
-        return f"{self.processor} and {self.memory_gib} GiB"
+        host = f"{self.processor} and {self.memory_gib} GiB"
+        return f"one {self.gpu}, with {host}" if self.gpu else host
 
     @property
     def processor(self) -> str:
@@ -54,7 +57,7 @@ class Result(msgspec.Struct, kw_only=True):
 Saved = dict[str, Result]  # by part
 
 
-def this_machine() -> Machine:
+def this_machine(with_gpu: bool = False) -> Machine:
     flags = machine.cpu_fact("flags").split()
     return Machine(
         cpu=machine.cpu_fact("model name") or platform.machine(),
@@ -62,6 +65,7 @@ def this_machine() -> Machine:
         features=tuple(name for flag, name in FEATURES.items() if flag in flags),
         memory_gib=round(system.usable_memory_bytes() / 2**30),
         is_virtual="hypervisor" in flags,
+        gpu=find_gpu().model.replace("-", " ") if with_gpu else "",
     )
 
 
@@ -79,7 +83,8 @@ def commit() -> str:
     try:
         return git("rev-parse", "--short", "HEAD") + "+" * bool(git("status", "--short", "src"))
     except (OSError, subprocess.CalledProcessError):
-        return "unknown"
+        note = ROOT / "COMMIT"  # in the folder that `make gpu-check` prepares
+        return note.read_text() if note.exists() else "unknown"
 
 
 def load(root: Path) -> Saved:

@@ -9,6 +9,7 @@ class Part(NamedTuple):
     command: str  # after `python -m load.`
     minutes: float  # on two idle cores with AVX-512, once its inputs are made
     needs_idle: bool = True
+    needs_gpu: bool = False  # then it runs only when it is named
 
 
 def _yardstick(model: str, precision: str, minutes: float) -> Part:
@@ -80,6 +81,9 @@ PARTS = (
     _case("mesh", "long", "Three backbones, with long answers", 3),
     _case("mesh", "simulated", "Simulated: 128 models, 4 AMX nodes, 4 A100s", 5, needs_idle=False),
     _case("mesh", "placement", "Simulated: 100,000 functions", 0.3),
+    Part("gpu-host", "The host's share of a GPU's step", "gpu.host", 0.3),
+    Part("gpu-engine", "Seeded 8B shapes, with no server", "gpu.engine", 3, needs_gpu=True),
+    Part("gpu-serving", "Seeded 8B shapes, over HTTP", "gpu.serving", 5, needs_gpu=True),
     Part("openvino", "OpenVINO", "openvino", 1.1),
     _case("ledger", "overhead", "One call", 0.4),
     _case("ledger", "rate", "The ledger alone", 0.3),

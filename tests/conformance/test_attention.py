@@ -50,8 +50,6 @@ def reference(qkv, architecture):
 )
 @pytest.mark.parametrize("kv_bits", [16, 8])
 def test_attention_matches_numpy_however_the_prompt_is_cut(backend, sizes, window, kv_bits):
-    if kv_bits == 8 and backend.device.name == "cuda":
-        pytest.skip("its kernels read only 16 bits")
     shape = replace(attention_shape(*sizes, window=window), kv_bits=kv_bits)
     ops, random = backend.ops, np.random.default_rng(1)
     count = 36 if backend.is_slow else 100

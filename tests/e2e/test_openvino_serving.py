@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from sublet.cpu_backend import _native
+from sublet.cpu_backend.device import CpuDevice
+from sublet.worker import check
 from testbed import models
 from testbed.server import Server
 
@@ -43,6 +45,18 @@ def test_doctor_says_what_would_run_and_why(tmp_path):
     (worker,) = found["workers"]
     assert (worker["backend"], worker["isa"], worker["problem"]) == ("cpu", "portable", None)
     assert "SUBLET_ISA" in worker["why"]
+
+
+def test_doctor_proves_a_back_end_and_names_what_a_faulty_one_gets_wrong(tmp_path, monkeypatch):
+    done = Server(tmp_path).cli("doctor", "--device", "cpu", "--check")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("nats from the portable path") == len(check.CASES)
+    assert done.stdout.count("% of the limit") == 2
+
+    faulty = CpuDevice(None, 1)
+    monkeypatch.setattr(faulty.ops, "load_patches", lambda *_: None, raising=False)
+    monkeypatch.setattr(check, "_speed", lambda *_: [])
+    assert [one.passed for one in check.check(faulty, tmp_path)] == [False] * len(check.CASES)
 
 
 def test_doctor_fails_on_a_worker_that_could_not_start(tmp_path):

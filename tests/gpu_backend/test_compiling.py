@@ -11,10 +11,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from sublet.cpu_backend.ops import NativeOps
 from sublet.engine.cache import cache_layout
 from sublet.engine.step import Slice, finish
-from sublet.models.spec import DeltaRule, Layer, ShortConv
+from sublet.models.spec import DeltaRule, Experts, Layer, ShortConv
 from sublet.store.artifacts import FolderArtifacts
 from testbed import seeded
 from testbed.backends import Backend
@@ -34,19 +33,16 @@ def test_loading_compiles_every_kernel_that_any_batch_needs(tmp_path):
 
     for capability, (loading, running) in zip(CAPABILITIES, json.loads(output), strict=True):
         assert {one["name"] for one in loading} == {
-            "multiply",
-            "look_up",
-            "store",
-            "attend",
-            "copy_states",
-            "delta_rule",
+            *("multiply", "patch", "patch_vector", "look_up", "patch_rows", "rms_norm", "gate"),
+            *("store", "attend", "merge", "convolve", "delta_rule"),
         }
         assert not running
         for one in loading:
             assert f".target sm_{capability}" in one["ptx"]
             assert one["shared_bytes"] <= SHARED_BYTES
-            if one["name"] in ("multiply", "attend"):
+            if one["name"] in ("multiply", "patch", "attend"):
                 assert ("mma" in one["ptx"]) != one["is_exact"], "exact means no tensor cores"
+            if one["name"] in ("multiply", "attend"):
                 assert "cp.async.cg" in one["ptx"], "its loads are no longer vectors"
 
 
@@ -65,7 +61,9 @@ def compile_for(capability, artifacts):
             "name": kernel.name,
             "ptx": kernel.asm["ptx"],
             "shared_bytes": kernel.metadata.shared,
-            "is_exact": not {"ieee", "fp32"}.isdisjoint(map(str, arguments[-4:])),
+            "is_exact": not {"ieee", "fp32"}.isdisjoint(
+                map(str, (one for one in arguments if not hasattr(one, "shape")))
+            ),
         }
 
     triton.JITFunction.__getitem__ = lambda function, grid: partial(compile_only, function, grid)
@@ -76,9 +74,10 @@ def compile_for(capability, artifacts):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    backend = Backend(CudaDevice(None, NativeOps(), 1), artifacts)
-    shape = seeded.llama(99, 72, 100, 2, 4, 1, 128)
-    kinds = [("f32", 1), ("f16", 16), ("dense3",), ("sparse4",)]
+    backend = Backend(CudaDevice(None, 1), artifacts)
+    backend.device.runtime.programs = 1000
+    shape = seeded.llama(99, 72, 512, 2, 4, 1, 128)
+    kinds = [("f32", 1), ("sparse4",)]
     variants = [seeded.variant(artifacts, shape, *kind) for kind in kinds]
     engines = [
         backend.engine(seeded.model(artifacts, shape, *kind), variants)
@@ -91,11 +90,16 @@ def compile_for(capability, artifacts):
     layers = (
         convolution,
         Layer(rule, convolution.mlp),
-        Layer(sinks, convolution.mlp),
+        Layer(sinks, Experts(count=2, per_token=1, size=16, normalised=True, bias=True)),
         *wide.layers,
     )
-    hybrid = backend.engine(seeded.model(artifacts, replace(wide, layers=layers), "auto"))
-    loaded, state_blocks = len(kernels), cache_layout(replace(wide, layers=layers)).state_blocks
+    hybrid = backend.engine(
+        seeded.model(artifacts, replace(wide, layers=layers, kv_bits=8), "auto")
+    )
+    loaded, state_blocks = (
+        len(kernels),
+        cache_layout(replace(wide, layers=layers, kv_bits=8)).state_blocks,
+    )
     for rows in (1, 80):
         states = {3: [6] * state_blocks, 3 + rows: [7] * state_blocks}
         finish(hybrid.logits([Slice([1] * rows, 3, [*range(6)] * 2, states=states)]))

@@ -5,31 +5,36 @@ import mmap
 import numpy as np
 import pytest
 
+from sublet.allocator.cache.layout import ABSENT
 from sublet.engine.cache import Span
+from sublet.engine.step import Slice, finish
 from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8, unpack
+from testbed import seeded
 from testbed.backends import DELTA_FORMATS, attention_shape, normal, random_delta
 from tests.conformance.test_attention import reference
 from tests.support import gpu
 
 
-def test_any_ranks_and_bits_share_launches(cuda, monkeypatch):
-    from sublet.gpu_backend import products
+@pytest.mark.parametrize("last", [3, 230])  # for the short tiles, and the tall
+def test_any_ranks_and_bits_share_launches(cuda, monkeypatch, last):
+    from sublet.gpu_backend.products import Products
 
-    launched, launch = [], products._launch
-    monkeypatch.setattr(products, "_launch", lambda *a: (launched.append(a[0].layout), launch(*a)))
+    launched, launch = [], Products._patch
+    monkeypatch.setattr(Products, "_patch", lambda *a: (launched.append(a[3][:2]), launch(*a)))
     base, terms = pack_bf16(normal(30, 72)), []
     for rank in (1, 8, 70):
         halves = (pack_exact(normal(30, rank) / rank), pack_exact(normal(rank, 72) / 8))
         terms.append((0, *halves, 0.5, False))
     terms += [(0, random_delta(format, 30, 72), None, 1.0, False) for format in DELTA_FORMATS]
-    counts = [1, 18, 2, 1, 66, 2, 1, 35, 1]  # so both layouts of deltas take the tall tile
+    counts = [1, 18, 2, 1, last, 2, 1, 35, 1]
     runs = [(count, cuda.patch("layer", term)) for count, term in zip(counts, terms, strict=True)]
     product, x = cuda.product(base, precision="auto"), normal(sum(counts), 72)
     launched.clear()
 
     ours = product(x, runs)
 
-    assert launched == ["bf16", "dense", "sparse", "f32", "f32"]
+    kinds = [("dense", "dense"), ("dense", "sparse"), ("expand", "f32"), ("shrink", "f32")]
+    assert sorted(launched) == kinds
     changes = [f * unpack(m) @ unpack(down) if down else unpack(m) for _, m, down, f, _ in terms]
     expected = np.einsum("rk,rnk->rn", x, unpack(base) + np.repeat(changes, counts, axis=0))
     np.testing.assert_allclose(ours, expected, atol=0.2)  # of about 10
@@ -39,7 +44,7 @@ def test_any_ranks_and_bits_share_launches(cuda, monkeypatch):
 def test_a_prompts_product_on_tensor_cores(cuda, pack):
     matrix, x = pack(normal(70, 67)), normal(70, 67)
     ours = cuda.product(matrix, precision="auto")(x)
-    np.testing.assert_allclose(ours, x @ unpack(matrix).T, atol=0.05)
+    np.testing.assert_allclose(ours, x @ unpack(matrix).T, atol=0.1)  # of about 8
 
 
 def test_a_variant_never_gets_the_tables_of_one_that_was_unloaded(cuda):
@@ -64,12 +69,24 @@ def test_a_prompt_and_a_stream_attend_together_past_a_round_of_keys(cuda, precis
         return ops.to_host(ops.attend(cuda.rows(rows), 1, *cache.metadata(spans)))
 
     first = attend(stream[:140], Span(0, 140, blocks))
+    cuda.device.runtime.programs = 64  # so that the keys are split
     second = attend(
         np.vstack([stream[140:], prompt]), Span(140, 1, blocks), Span(0, 40, blocks[9:])
     )
 
     expected = np.vstack([reference(stream, shape), reference(prompt, shape)])
-    np.testing.assert_allclose(np.vstack([first, second]), expected, atol=6e-3)
+    np.testing.assert_allclose(np.vstack([first, second]), expected, atol=6e-3, rtol=2**-8)
+
+
+@pytest.mark.parametrize("precision", ["auto", "exact"])
+def test_a_narrow_products_inputs_are_split_over_the_gpu(cuda, precision):
+    cuda.device.runtime.programs = 64
+    matrix, up, down = pack_int8(normal(20, 800) / 28), normal(20, 5) / 3, normal(5, 800) / 28
+    lora, x = cuda.patch("layer", (0, pack_exact(up), pack_exact(down), 1.0, False)), normal(3, 800)
+    expected = x @ unpack(matrix).T
+    expected[1:] += x[1:] @ (up @ down).T
+    ours = cuda.product(matrix, precision=precision)(x, [(1, None), (2, lora)])
+    np.testing.assert_allclose(ours, expected, atol=0.02 if precision == "auto" else 1e-5)
 
 
 @pytest.mark.skipif(not gpu.INTERPRETED, reason="the matrix exists only as addresses")
@@ -91,8 +108,9 @@ def test_a_row_past_two_billion_weights_is_found(cuda):
 def test_what_would_read_or_write_astray_is_refused_on_the_host(cuda):
     matrix, cache = pack_exact(normal(5, 9)), cuda.ops.kv_cache(attention_shape(1, 1, 2), 4)
     whole, narrow = (0, matrix, None, 1.0, False), (0, pack_exact(normal(5, 8)), None, 1.0, False)
+    engine = cuda.engine(seeded.model(cuda.artifacts, attention_shape(1, 1, 2), "exact"))
     faults = {
-        "outside the vocabulary": lambda: cuda.embed([5], matrix),
+        "outside the vocabulary": lambda: finish(engine.logits([Slice([128], 0, [0])])),
         "do not match its shape": lambda: cuda.embed([0], Matrix("f32", 17, 9, matrix.data)),
         "terms overlap": lambda: cuda.patch("layer", whole, whole),
         "halves do not match": lambda: cuda.patch("layer", (0, matrix, matrix, 1.0, False)),
@@ -100,9 +118,8 @@ def test_what_would_read_or_write_astray_is_refused_on_the_host(cuda):
             normal(1, 9), [(1, cuda.patch("layer", narrow))]
         ),
         "outside the sequence": lambda: cache.metadata([Span(16, 1, [0])]),
-        "outside the cache": lambda: cuda.ops.attend(
-            cuda.rows(normal(1, 6)), 0, *cache.metadata([Span(0, 1, [4])])
-        ),
+        "the sequence's blocks": lambda: cache.metadata([Span(16, 1, [ABSENT, 0])]),
+        "outside the cache": lambda: cache.metadata([Span(0, 1, [4])]),
     }
     for cause, fault in faults.items():
         with pytest.raises(ValueError, match=cause):

@@ -50,7 +50,8 @@ def test_scattered_blocks_take_only_their_own_memory_and_keep_their_bytes(cuda):
     assert cache.blocks.size_bytes == 0
 
 
-def test_a_parked_pass_finds_its_blocks_where_they_have_moved(cuda):
+def test_a_parked_pass_finds_its_blocks_where_they_have_moved(cuda, monkeypatch):
+    monkeypatch.setattr("sublet.gpu_backend.passes.GRAPH_ROWS", [0])
     engine, tokens = load(cuda), list(range(18))
     finish(engine.logits([Slice([1], 0, [0]), Slice([2], 0, [1]), Slice(tokens[:17], 0, [64, 65])]))
     step = Slice(tokens[17:], 17, [64, 65], scored=[0])

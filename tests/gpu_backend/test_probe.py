@@ -46,6 +46,6 @@ def test_a_fault_of_the_gpu_ends_the_worker(cuda, monkeypatch):
     def fail(_):
         raise torch.AcceleratorError("an illegal memory access")
 
-    monkeypatch.setattr(cuda.device._runtime, "mark", fail)
+    monkeypatch.setattr(cuda.device.runtime, "mark", fail)
     with pytest.raises(SystemExit, match="illegal memory access"):
-        cuda.ops.segments([(1, None)])
+        next(cuda.ops.forward(None, None, None))

@@ -1,10 +1,15 @@
 """What this machine has, and what `sublet serve` would do with it. It needs no server."""
 
+import multiprocessing
+import os
 import platform
 import tempfile
-from typing import TYPE_CHECKING
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
+import typer
 
 from sublet import system
 from sublet.cli import options, output
@@ -18,11 +23,24 @@ if TYPE_CHECKING:
     from sublet.engine.device import Device
 
 
-def doctor(device: options.Device = None, config: Config = None, as_json: Json = False) -> None:
+Check = Annotated[bool, typer.Option("--check", help="Also prove each device on seeded models.")]
+
+
+def doctor(
+    device: options.Device = None,
+    config: Config = None,
+    check: Check = False,
+    as_json: Json = False,
+) -> None:
     """Show this machine's devices and their back ends (operator)."""
     settings = options.read_settings(config, device=device)
     slots = topology.plan(settings)
-    machine, workers = _machine(), [_worker(slot, settings) for slot in slots]
+    machine = _machine()
+    # A process has one GPU for life, so each device gets its own.
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        workers = [pool.submit(_worker, slot, settings, check).result() for slot in slots]
     warning = topology.idle_gpus(slots, settings)
     if as_json:
         output.result(machine | {"workers": workers, "warning": warning}, as_json)
@@ -35,6 +53,9 @@ def doctor(device: options.Device = None, config: Config = None, as_json: Json =
         output.result(machine | lists | speeds, as_json)
         print()
         output.table(workers, ("name", "backend", "isa", "threads", "why"), as_json)
+        if checks := [{"name": one["name"]} | row for one in workers for row in one["checks"]]:
+            print()
+            output.table(checks, ("name", "check", "result", "passed"), as_json)
         if warning:
             print(f"\n{warning}")
     if problems := [f"{one['name']}: {one['problem']}" for one in workers if one["problem"]]:
@@ -58,12 +79,17 @@ def _machine() -> Record:
     }
 
 
-def _worker(slot: topology.Slot, settings: Settings) -> Record:
+def _worker(slot: topology.Slot, settings: Settings, checks: bool) -> Record:
     """Opens the device as its worker would, so that what is missing shows now."""
     from sublet.vllm_backend.setup import Setup
+    from sublet.worker.check import check
     from sublet.worker.devices import open_device
 
-    view: Record = {"name": slot.name, "backend": slot.device, "cores": slot.cores}
+    if slot.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus)
+    if slot.cores:
+        system.pin(list(slot.cores))
+    view: Record = {"name": slot.name, "backend": slot.device, "cores": slot.cores, "checks": []}
     view |= {"gpus": slot.gpus, "isa": None, "threads": None, "why": slot.why, "problem": None}
     threads = settings.threads or len(slot.cores) or None
     with tempfile.TemporaryDirectory() as data:
@@ -75,6 +101,10 @@ def _worker(slot: topology.Slot, settings: Settings) -> Record:
             device = open_device(own)
         except SubletError as error:
             return view | {"problem": error.message}
+        findings = check(device, Path(data) / "artifacts") if checks else []
+    view["checks"] = [finding._asdict() for finding in findings]
+    if failed := [finding.check for finding in findings if finding.passed is False]:
+        view["problem"] = f"It gives wrong answers ({'; '.join(failed)}). Do not serve on it."
     why = f"{slot.why}; {_cpu_choice(device, own)}" if slot.uses_host_memory else slot.why
     return view | {"backend": device.name, "isa": device.isa, "threads": device.threads, "why": why}
 

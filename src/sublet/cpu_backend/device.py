@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from sublet.cpu_backend import machine
 from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps, rounds_activations
 from sublet.loader.packed import PackedFile
@@ -24,6 +25,9 @@ class CpuDevice:
 
     def block_bytes(self, architecture: Architecture) -> int:
         return block_bytes(architecture)
+
+    def measure(self) -> tuple[float, float]:
+        return machine.measure()
 
     def kernels(self) -> list[str]:
         return [f"native {self.isa}"]

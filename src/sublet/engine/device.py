@@ -25,5 +25,8 @@ class Device(Protocol):
 
     def block_bytes(self, architecture: Architecture) -> int: ...
 
+    def measure(self) -> tuple[float, float]:
+        """The most operations a second, and bytes read a second, that it can do."""
+
     def kernels(self) -> list[str]:
         """The names of the kernels that the loaded models' products really run on."""

@@ -6,14 +6,17 @@ leaves. So a cache holds its blocks' bytes and less than one slab more.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sublet.engine.cache import used_bytes
+from sublet.allocator.cache.layout import ABSENT, blocks_for
+from sublet.engine.cache import Span, used_bytes
+from sublet.gpu_backend.indices import Send
 from sublet.gpu_backend.runtime import Runtime
 from sublet.gpu_backend.weights import require
 from sublet.models.spec import Architecture
@@ -42,7 +45,7 @@ class Blocks:
         self._slabs: list[Tensor] = []
         self._slots: dict[int, int] = {}  # by block
         self._occupants: list[int] = []  # the block in each slot
-        self._addresses = np.zeros(count, np.int64)  # 0 for a block without memory
+        self._addresses = np.zeros(count + 1, np.int64)  # 0 without memory. The last is ABSENT's
 
     @property
     def size_bytes(self) -> int:
@@ -50,10 +53,10 @@ class Blocks:
 
     def addresses(self, blocks: NDArray[np.int64]) -> NDArray[np.int64]:
         """Blocks that have no memory get some."""
-        inside = (blocks >= 0) & (blocks < len(self._addresses))
+        inside = (blocks >= ABSENT) & (blocks < len(self._addresses) - 1)
         require(inside.all(), "a block lies outside the cache")
         with self.lock:
-            for block in blocks[self._addresses[blocks] == 0].tolist():
+            for block in blocks[(self._addresses[blocks] == 0) & (blocks != ABSENT)].tolist():
                 self.memory(block)
             return self._addresses[blocks]
 
@@ -93,16 +96,33 @@ class Blocks:
         return self._slabs[slot // self._slab_blocks][slot % self._slab_blocks]
 
 
-class Table:
-    """The addresses of a pass's blocks. These may move while the pass is parked."""
+class BlockTable:
+    """The addresses of a pass's blocks: each sequence's interleaved tables, then its states."""
 
-    def __init__(self, blocks: Blocks, numbers: list[int]) -> None:
-        self._blocks = blocks
-        self._numbers = np.array(numbers, np.int64)
-        self._moves = -1
+    def __init__(self, blocks: Blocks, spans: Sequence[Span], tables: int) -> None:
+        self.firsts: list[int] = []  # of each sequence
+        self.states: list[dict[int, int]] = []  # where each of its states starts, by position
+        numbers: list[int] = []
+        for span in spans:
+            self.firsts.append(len(numbers))
+            numbers += span.blocks[: blocks_for(span.start + span.rows) * tables]
+            self.states.append({})
+            for position, state in span.states.items():
+                self.states[-1][position] = len(numbers)
+                numbers += state
+        self._blocks, self._numbers = blocks, np.array(numbers, np.int64)
 
-    def addresses(self) -> Tensor:
+    @classmethod
+    def empty(cls, runtime: Runtime) -> Self:
+        table = cls(Blocks(runtime, 1, 0), [], 0)
+        table.send(runtime.send)
+        return table
+
+    def send(self, send: Send) -> None:
+        self._moves = self._blocks.moves
+        self.addresses = send(self._blocks.addresses(self._numbers))
+
+    def follow_moves(self) -> None:
+        """Blocks may move while a pass is parked."""
         if self._moves != self._blocks.moves:
-            self._moves = self._blocks.moves
-            self._addresses = self._blocks.runtime.send(self._blocks.addresses(self._numbers))
-        return self._addresses
+            self.send(self._blocks.runtime.send)

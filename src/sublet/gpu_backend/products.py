@@ -1,213 +1,182 @@
-"""A linear layer's product for a whole batch: the model's matrix once, then every segment's patch.
+"""A linear layer's product for a whole batch: the model's matrix once, then every tile's patch.
 
-One kernel does them all from tables of jobs. So the LoRAs of a batch take one launch to shrink and
-one to expand, whatever their ranks, and its deltas one, whatever their bits.
+The LoRAs of a batch take one launch to shrink and one to expand, whatever their ranks, and its
+deltas one, whatever their bits.
 """
 
-import struct
-from collections import defaultdict
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional
+from triton import cdiv  # type: ignore[import-untyped]
 
 from sublet.gpu_backend.kernels import products as kernels
 from sublet.gpu_backend.runtime import Runtime
-from sublet.gpu_backend.segments import Segments
-from sublet.gpu_backend.weights import Linear, Packed, require
-from sublet.models.spec import ROUTER, TABLES
-
-ALIGNMENT = 16  # of the columns that a job reads, so that they are loaded as vectors
-ALL_ROWS = 1 << 30
-LOOK_UP_TILE = (16, 128)  # rows and columns
-# How each layout is multiplied where activations may be rounded. TF32 holds a float16 exactly.
-ROUNDED_DOTS = {"f32": "ieee", "bf16": "bf16"} | dict.fromkeys(
-    ["f16", "int8", "dense", "sparse"], "tf32"
-)
+from sublet.gpu_backend.segments import SHORT, TALL, Segments, height_for
+from sublet.gpu_backend.tables import ALIGNMENT, Need, Sort
+from sublet.gpu_backend.weights import ROW_MAJOR, Linear, Packed, require
 
 
 class Tile(NamedTuple):
     height: int  # in the batch's rows
     width: int  # in outputs
     depth: int  # in inputs
+    warps: int = 4
+    stages: int = 3
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-SHORT, TALL = Tile(16, 32, 64), Tile(64, 64, 32)
+# Only tensor cores are fast enough to need a tile that reuses more of what it reads.
+EXACT_TILE = Tile(SHORT, 32, 64)
+MODEL_TILES = {SHORT: Tile(SHORT, 64, 128), TALL: Tile(TALL, 128, 64)}
+PATCH_TILES = {
+    ("dense", SHORT): Tile(SHORT, 32, 64),
+    ("dense", TALL): Tile(TALL, 64, 32),
+    ("shrink", SHORT): Tile(SHORT, 16, 128),
+    ("shrink", TALL): Tile(TALL, 16, 64),
+    ("expand", SHORT): Tile(SHORT, 256, 16),
+    ("expand", TALL): Tile(TALL, 64, 16),
+}
+VECTOR_TILE = (SHORT, 256)
+# A narrow product's inputs are split, so that it fills the GPU.
+MOST_PARTS = {SHORT: 16, TALL: 4}
+LEAST_PART_COLUMNS = 256
 
 
-class Job(NamedTuple):
-    """A matrix's product with some rows. The kernel reads these fields by their place."""
-
-    address: int
-    rows: int
-    columns: int
-    bits: int
-    first: int
-    end: int
-    x_column: int
-    out_column: int
-    factor_bits: int
-    adds: bool
-
-
-class Launch(NamedTuple):
-    jobs: Tensor
-    layout: str
-    tile: Tile
-    outputs: int  # of the widest job
-
-
-class Plan(NamedTuple):
-    """A batch's patches at one layer, in rounds within which no two jobs write the same output."""
-
-    outputs: int
-    ranks: int  # the columns between shrinking and expanding
-    dense: list[Launch]
-    shrinks: list[Launch]
-    expands: list[Launch]
-
-
-def _job(
-    matrix: Packed,
-    rows: tuple[int, int],
-    columns: tuple[int, int] = (0, 0),
-    factor: float = 1.0,
-    adds: bool = False,
-) -> Job:
-    (factor_bits,) = struct.unpack("i", np.float32(factor).tobytes())
-    return Job(*matrix[:4], *rows, *columns, factor_bits, adds)
+def dot(layout: str, rounds: bool) -> str:
+    """TF32 holds a float16 exactly."""
+    return "ieee" if not rounds else "tf32" if layout in ("f32", "f16") else "bf16"
 
 
 class Products:
     def __init__(self, runtime: Runtime, rounds: bool) -> None:
-        self._runtime = runtime
-        self._rounds = rounds
-
-    def load(self, name: str, matrix: Packed, bias: Tensor | None) -> Linear:
-        self.compile(matrix.layout, self._rounds_at(name), looks_up=name.endswith(TABLES))
-        return Linear(name, matrix, bias, self._runtime.send([_job(matrix, (0, ALL_ROWS))]))
-
-    def compile(self, layout: str, rounds: bool, looks_up: bool) -> None:
-        def multiply() -> None:
-            x, jobs = runtime.empty(0, ALIGNMENT), runtime.empty(0, dtype=torch.int64)
-            for tile in {_tile(layout, rounds, rows) for rows in (1, ALL_ROWS)}:
-                _launch(Launch(jobs, layout, tile, 0), x, x, rounds)
-
-        runtime = self._runtime
-        runtime.compile((layout, rounds), multiply)
-        if looks_up:
-            nothing = Packed(0, 0, 0, 0, layout, runtime.empty(0))
-            runtime.compile(layout, lambda: self._look_up(nothing, []))
+        """`rounds` lets tensor cores multiply, which take fewer bits than float32 has."""
+        self._runtime, self._rounds = runtime, rounds
+        self.operand = torch.bfloat16 if rounds else torch.float32
 
     def linear(self, x: Tensor, layer: Linear, segments: Segments) -> Tensor:
-        matrix, count, rounds = layer.matrix, segments.rows, self._rounds_at(layer.name)
-        require(
-            x.shape == (count, matrix.columns), "the rows do not fit the layer and the segments"
+        matrix, needs = layer.matrix, segments.plan.get(layer.name, [])
+        fits = x.shape == (segments.size.rows, matrix.columns)
+        require(fits, "the rows do not fit the layer and the segments")
+        inputs = self.inputs(x)
+        out = self._multiply(
+            inputs if layer.order is None else self.inputs(x[:, layer.order]), matrix
         )
-        if layer.name not in segments.plans:
-            segments.plans[layer.name] = self._plan(layer, segments, rounds)
-        plan: Plan = segments.plans[layer.name]
-        out = self._runtime.empty(count, max(matrix.rows, plan.outputs))
-        if plan.outputs > matrix.rows:
-            out[:, matrix.rows :] = 0
-        if spare := -matrix.columns % ALIGNMENT:
-            x = torch.nn.functional.pad(x, (0, spare))
-        x, tile = x.contiguous(), _tile(matrix.layout, rounds, count)
-        tiles = -(-count // tile.height)
-        _launch(Launch(layer.job, matrix.layout, tile, matrix.rows), x, out, rounds, tiles)
-        for launch in plan.dense:
-            _launch(launch, x, out, rounds)
-        if plan.ranks:
-            shrunk = x.new_zeros(count, plan.ranks)
-            for launch in plan.shrinks:
-                _launch(launch, x, shrunk, rounds)
-            for launch in plan.expands:
-                _launch(launch, shrunk, out, rounds)
-        for first, end, patch in segments.patched(layer.name):
-            if patch.scale is not None:
-                out[first:end, : len(patch.scale)].mul_(patch.scale)
-            if patch.bias is not None:
-                out[first:end, : len(patch.bias)].add_(patch.bias)
+        outputs = max((need.outputs for need in needs if need.sort != "shrink"), default=0)
+        if outputs > matrix.rows:  # a larger vocabulary
+            out = functional.pad(out, (0, outputs - matrix.rows))
+        number = self._runtime.numbers[layer.name]
+        self.patch(inputs, out, matrix.columns, needs, segments.tiles, segments.height, number)
         if layer.bias is not None:
             out[:, : len(layer.bias)].add_(layer.bias)
         return out
 
-    def embed(self, tokens: list[int], layer: Linear, segments: Segments) -> Tensor:
-        require(len(tokens) == segments.rows, "the segments do not cover the tokens")
-        ids, limits = np.array(tokens, np.int64), np.full(len(tokens), layer.matrix.rows)
-        patched = list(segments.patched(layer.name))
-        for first, end, patch in patched:
-            patch.check(layer)
-            limits[first:end] = max([layer.matrix.rows, *(term.end for term in patch.terms)])
-        require(((ids >= 0) & (ids < limits)).all(), "a token lies outside the vocabulary")
-        out, send = self._look_up(layer.matrix, tokens), self._runtime.send
-        for first, end, patch in patched:
-            own, rows = ids[first:end], out[first:end]
-            for term in patch.terms:
-                (inside,) = np.nonzero((own >= term.start) & (own < term.end))
-                if not len(inside):
-                    continue
-                change = self._look_up(term.matrix, own[inside] - term.start) * term.factor
-                if term.down:
-                    change = change @ self._look_up(term.down, range(term.down.rows))
-                (rows.index_copy_ if term.replaces else rows.index_add_)(0, send(inside), change)
-            if patch.scale is not None:
-                (inside,) = np.nonzero(own < len(patch.scale))
-                rows[send(inside)] *= patch.scale[send(own[inside])][:, None]
-        return out
+    def inputs(self, x: Tensor) -> Tensor:
+        """As the kernels read them."""
+        spare = -x.shape[1] % ALIGNMENT
+        return (functional.pad(x, (0, spare)) if spare else x).to(self.operand).contiguous()
 
-    def _look_up(self, matrix: Packed, rows: ArrayLike) -> Tensor:
-        indices = self._runtime.send(rows)
-        out = self._runtime.empty(len(indices), matrix.columns)
-        grid = tuple(-(-size // tile) for size, tile in zip(out.shape, LOOK_UP_TILE, strict=True))
-        kernels.look_up[grid](indices, out, len(out), *matrix[:4], matrix.layout, *LOOK_UP_TILE)
-        return out
+    def patch(
+        self,
+        inputs: Tensor,
+        out: Tensor,
+        columns: int,
+        needs: list[Need],
+        tiles: Tensor,
+        height: int,
+        number: int,
+    ) -> None:
+        """Do the tiles' jobs at a param of this number, whose matrix has these columns."""
+        shrunk = None
+        for need in needs:
+            fits = need.inputs in (0, columns) and (
+                need.sort == "shrink" or need.outputs <= out.shape[1]
+            )
+            require(fits, "a patch does not fit its layer")
+            if need.sort in ("scale", "bias"):
+                self.patch_vector(out, tiles, number, need.sort, combines=True)
+            elif need.sort == "dense":
+                self._patch(inputs[None], out[None], need, tiles, height, number)
+            else:
+                if shrunk is None:
+                    ranks = max(one.outputs for one in needs if one.sort == "shrink")
+                    parts = self._parts(len(tiles) * cdiv(ranks, ALIGNMENT), columns, height)
+                    shrunk = self._runtime.empty(parts, len(out), ranks + -ranks % ALIGNMENT)
+                ends = (inputs[None], shrunk) if need.sort == "shrink" else (shrunk, out[None])
+                self._patch(*ends, need, tiles, height, number)
 
-    def _plan(self, layer: Linear, segments: Segments, rounds: bool) -> Plan:
-        dense, shrinks, expands = (defaultdict[str, list[Job]](list) for _ in range(3))
-        outputs = ranks = 0
-        for first, end, patch in segments.patched(layer.name):
-            patch.check(layer)
-            rows, column = (first, end), 0
-            for start, matrix, down, factor, replaces in patch.terms:
-                job = _job(matrix, rows, (column, start), factor, not replaces)
-                (expands if down else dense)[matrix.layout].append(job)
-                if down:
-                    shrinks[down.layout].append(_job(down, rows, (0, column)))
-                    column += down.rows + -down.rows % ALIGNMENT
-                outputs, ranks = max(outputs, start + matrix.rows), max(ranks, column)
+    def patch_vector(
+        self, out: Tensor, tiles: Tensor, number: int, sort: Sort, combines: bool
+    ) -> None:
+        """Unless it `combines` with a row, a vector takes its place."""
+        kind, width = self._runtime.kinds[sort, "f32"], out.shape[1]
+        how = int(combines and sort == "scale"), int(combines and sort == "bias")
+        grid = len(tiles), cdiv(width, VECTOR_TILE[1])
+        kernels.patch_vector[grid](tiles, number, kind, out, width, *how, *VECTOR_TILE)
 
-        def launch(layout: str, jobs: list[Job]) -> Launch:
-            tile = _tile(layout, rounds, max(job.end - job.first for job in jobs))
-            table = [
-                job._replace(first=first)
-                for job in jobs
-                for first in range(job.first, job.end, tile.height)
-            ]
-            return Launch(self._runtime.send(table), layout, tile, max(job.rows for job in jobs))
+    def by_row(self, weight: Tensor, param: str, segments: Segments) -> Tensor:
+        """Each row has its variant's weight, or else the model's. One row may stand for all."""
+        if param not in segments.plan:
+            return weight[None]
+        rows = weight.repeat(segments.size.rows, 1)
+        self.patch_vector(rows, segments.tiles, self._runtime.numbers[param], "scale", False)
+        return rows
 
-        launches = ([launch(*item) for item in one.items()] for one in (dense, shrinks, expands))
-        return Plan(outputs, ranks, *launches)
+    def compile_matrix(self, layout: str) -> None:
+        def launch_nothing() -> None:
+            x, out = self._runtime.empty(0, 0, dtype=self.operand), self._runtime.empty(1, 0, 0)
+            for height in (SHORT, TALL):
+                self._launch(x, out, Packed(0, 0, 0, layout, x), self._model_tile(height))
 
-    def _rounds_at(self, param: str) -> bool:
-        # A router's rounding would send tokens to other experts.
-        return self._rounds and not param.endswith(ROUTER)
+        if layout != ROW_MAJOR:
+            self._runtime.compile((layout, self._rounds), launch_nothing)
 
+    def compile_patch(self, sort: Sort, layout: str) -> None:
+        def launch_nothing() -> None:
+            out, tiles = self._runtime.empty(1, 0, 0), self._runtime.empty(0, dtype=torch.int64)
+            if sort in ("scale", "bias"):
+                return self.patch_vector(out[0], tiles, 0, sort, combines=True)
+            x = out if sort == "expand" else out.to(self.operand)
+            for height in (SHORT, TALL):
+                self._patch(x, out, Need(sort, layout, 0, 1, 0, 0), tiles, height, 0)
+            return None
 
-def dot(layout: str, rounds: bool) -> str:
-    return ROUNDED_DOTS[layout] if rounds else "ieee"
+        self._runtime.compile((sort, layout, self._rounds), launch_nothing)
 
+    def _multiply(self, inputs: Tensor, matrix: Packed) -> Tensor:
+        if matrix.layout == ROW_MAJOR:
+            return self._runtime.multiply(inputs, matrix.tensor.T)
+        tile = self._model_tile(height_for(len(inputs), 1))
+        programs = cdiv(len(inputs), tile.height) * cdiv(matrix.rows, tile.width)
+        parts = self._parts(programs, matrix.columns, SHORT)
+        out = self._runtime.empty(parts, len(inputs), matrix.rows)
+        self._launch(inputs, out, matrix, tile)
+        return out[0] if parts == 1 else out.sum(0)
 
-def _tile(layout: str, rounds: bool, rows: int) -> Tile:
-    """Only tensor cores are fast enough to need a tile that reuses more of what it reads."""
-    return TALL if dot(layout, rounds) != "ieee" and rows > 2 * SHORT.height else SHORT
+    def _launch(self, x: Tensor, out: Tensor, matrix: Packed, tile: Tile) -> None:
+        grid = cdiv(len(x), tile.height), cdiv(matrix.rows, tile.width), len(out)
+        how = dot(matrix.layout, self._rounds)
+        kernels.multiply[grid](x, out, len(x), *matrix[:4], how, *tile[:3], **tile.options)
 
+    def _patch(
+        self, x: Tensor, out: Tensor, need: Need, tiles: Tensor, height: int, number: int
+    ) -> None:
+        """`x` and `out` are [part, row, column]."""
+        sort, layout = need[:2]
+        tile, kind = PATCH_TILES[sort, height], self._runtime.kinds[sort, layout]
+        sizes = x.shape[1], len(x), x.shape[2], out.shape[2]
+        how = sort, layout, dot(layout, self._rounds), *tile[:3]
+        grid = len(tiles), cdiv(need.rows, tile.width) + need.jobs - 1, len(out)
+        parts = MOST_PARTS[height] if sort == "expand" else 1
+        kernels.patch[grid](tiles, number, kind, x, out, *sizes, *how, parts, **tile.options)
 
-def _launch(launch: Launch, x: Tensor, out: Tensor, rounds: bool, tiles: int = 1) -> None:
-    jobs, layout, tile, outputs = launch
-    grid = (len(jobs) * tiles, -(-outputs // tile.width))
-    kernels.multiply[grid](
-        jobs, x, out, len(x), tiles, x.shape[1], out.shape[1], layout, dot(layout, rounds), *tile
-    )
+    def _model_tile(self, height: int) -> Tile:
+        return MODEL_TILES[height] if self._rounds else EXACT_TILE
+
+    def _parts(self, programs: int, columns: int, height: int) -> int:
+        wanted = self._runtime.programs // max(1, programs)
+        return max(1, min(wanted, columns // LEAST_PART_COLUMNS, MOST_PARTS[height]))

@@ -6,9 +6,11 @@ hands out memory that kernels in that queue may still use.
 """
 
 import contextlib
+import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,11 @@ import triton  # type: ignore[import-untyped]
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from sublet.loader.matrix import Floats
+from sublet.engine.step import Pass
 
 UPLOAD_CHUNK_BYTES = 16 << 20
 MOST_UNUSED_BYTES = 1 << 30  # that torch may keep from the driver, once KV has shrunk
+PROGRAMS_PER_PROCESSOR = 8  # that a launch should have, to hide the memory's latency
 BLOCKS_AHEAD = 2  # of the decoder, that the host may have queued
 
 
@@ -30,8 +33,14 @@ class Runtime:
         self.device = torch.device("cuda", 0) if self.is_real else torch.device("cpu")
         self._api: Any = torch.cuda if self.is_real else torch.cpu
         self.compute = self._api.current_stream()
-        self.loads, self.swaps = self._api.Stream(), self._api.Stream()
-        self._queued: deque[Any] = deque()
+        self.loads, self.swaps, self._captures = (self._api.Stream() for _ in range(3))
+        processors = torch.cuda.get_device_properties(0).multi_processor_count if is_real else 0
+        self.programs = PROGRAMS_PER_PROCESSOR * processors
+        # The numbers by which the tables of all variants name params, and kinds of jobs.
+        self.numbers = defaultdict[str, int](itertools.count().__next__)
+        self.kinds = defaultdict[Hashable, int](itertools.count(1).__next__)
+        self.capturing = threading.Lock()  # nothing may wait for the whole GPU meanwhile
+        self._first_graph: Any = None
         self._compiled: set[Hashable] = set()
         self._compiling = threading.Lock()
 
@@ -58,8 +67,8 @@ class Runtime:
                 data[at : at + len(chunk)].copy_(staging[: len(chunk)])
         return data
 
-    def fetch(self, x: Tensor) -> Floats:
-        """Waits for all that is queued even if `x` is empty, so that a pass's time is its own."""
+    def fetch(self, x: Tensor) -> NDArray[Any]:
+        """Waits for all that is queued, even if `x` is empty."""
         host = self.pinned(*x.shape, dtype=x.dtype).copy_(x, non_blocking=True)
         self.mark(self.compute).synchronize()
         return host.numpy()
@@ -75,11 +84,49 @@ class Runtime:
         event.record(stream)
         return event
 
-    def keep_pace(self) -> None:
-        """Once a block. A host far ahead would park a pass that the GPU goes on computing."""
-        self._queued.append(self.mark(self.compute))
-        if len(self._queued) >= BLOCKS_AHEAD:
-            self._queued.popleft().synchronize()
+    def multiply(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Of bfloat16, in float32. Torch has that only for CUDA."""
+        if self.is_real:
+            return torch.mm(x, weights, out_dtype=torch.float32)
+        return x.float() @ weights.float()
+
+    def paced(self, blocks: Pass[Tensor], resume: Callable[[], None]) -> Pass[Tensor]:
+        """A host far ahead would park a pass that the GPU goes on computing."""
+        queued = deque[Any]()
+        while True:
+            try:
+                next(blocks)
+            except StopIteration as end:
+                logits: Tensor = end.value
+                return logits
+            queued.append(self.mark(self.compute))
+            if len(queued) >= BLOCKS_AHEAD:
+                queued.popleft().synchronize()
+            yield
+            resume()
+
+    def capture(self, launch: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Gives what replays these launches at the same addresses. All graphs share memory."""
+        if not self.is_real:
+            return launch
+        graph, pool = torch.cuda.CUDAGraph(), self._first_graph and self._first_graph.pool()
+        with self.capturing, torch.cuda.stream(self._captures):
+            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            graph.capture_begin(pool, "relaxed")  # loaders and the copier go on
+            try:
+                out = launch()
+            finally:
+                graph.capture_end()
+        self._first_graph = self._first_graph or graph  # the memory goes with its last graph
+        # If it kept `out`, each graph would hold logits of its own.
+        unowned = SimpleNamespace(__cuda_array_interface__=out.__cuda_array_interface__)
+        view = torch.as_tensor(unowned, device=self.device)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return view.clone()
+
+        return replay
 
     def check(self) -> None:
         """CUDA fails every call after a fault, and only a new process cures that."""

@@ -1,54 +1,45 @@
 """Which rows of a batch use which variant."""
 
-import functools
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from sublet.gpu_backend.runtime import Runtime
-from sublet.gpu_backend.weights import Patch, Patches
+from sublet.gpu_backend.indices import Send, Size, padded
+from sublet.gpu_backend.tables import Plan, Table
+
+SHORT, TALL = 16, 64  # the rows of a tile
 
 
-class Segment(NamedTuple):
-    first: int
-    end: int
-    variant: Patches | None
-
-    def patch(self, param: str) -> Patch | None:
-        return self.variant.by_param.get(param) if self.variant else None
+def height_for(rows: int, groups: int) -> int:
+    return TALL if rows > 2 * SHORT * groups else SHORT
 
 
-class Segments:
-    def __init__(self, runtime: Runtime, runs: Iterable[tuple[int, Patches | None]]) -> None:
-        self.all: list[Segment] = []
-        self.rows = 0
-        self.plans: dict[str, Any] = {}  # by param
-        self._runtime = runtime
+class Segments(NamedTuple):
+    size: Size
+    plan: Plan  # of at least its variants
+    tiles: Tensor  # as in kernels/jobs.py. Rows without a variant have none
+    height: int
+    variants: list[Table]  # kept, as the tiles point to them
+
+    @classmethod
+    def of(
+        cls, runs: Iterable[tuple[int, Table | None]], size: Size, plan: Plan, send: Send
+    ) -> Self:
+        bounds: list[list[int]] = []
+        variants, row = list[Table](), 0
         for rows, variant in runs:
-            continues = self.all and self.all[-1].variant is variant
-            first = self.all.pop().first if continues else self.rows
-            self.rows += rows
-            self.all.append(Segment(first, self.rows, variant))
-
-    @property
-    def key(self) -> tuple[tuple[int, int], ...]:
-        """Equal for batches that can share their plans. It keeps no variant in memory."""
-        return tuple((one.end, one.variant.serial if one.variant else -1) for one in self.all)
-
-    @functools.cached_property
-    def owners(self) -> Tensor:
-        """The number of each row's segment."""
-        counts = [one.end - one.first for one in self.all]
-        return self._runtime.send(np.repeat(np.arange(len(counts)), counts))
-
-    def patched(self, param: str) -> Iterator[tuple[int, int, Patch]]:
-        return ((one.first, one.end, patch) for one in self.all if (patch := one.patch(param)))
-
-    def of(self, rows: NDArray[np.intp]) -> "Segments":
-        """The segments of some of the rows, which come in rising order."""
-        counts = np.diff(rows.searchsorted([0, *(one.end for one in self.all)])).tolist()
-        runs = ((count, one.variant) for count, one in zip(counts, self.all, strict=True) if count)
-        return Segments(self._runtime, runs)
+            if variant and variants and variants[-1] is variant and bounds[-1][1] == row:
+                bounds[-1][1] += rows
+            elif variant and rows:
+                variants.append(variant)
+                bounds.append([row, row + rows])
+            row += rows
+        height = height_for(*size)
+        tiles = [
+            (first, min(first + height, end), variant.address, 0)
+            for (start, end), variant in zip(bounds, variants, strict=True)
+            for first in range(start, end, height)
+        ]
+        table = padded(tiles, size.tiles(height) if plan else 0, (0, 0, 0, 0))
+        return cls(size, plan, send(table), height, variants)

@@ -1,6 +1,8 @@
 """Swapped KV, in pinned host memory. It is copied on a side stream, from the copier's thread."""
 
-from collections.abc import Iterator, Sequence
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from sublet.allocator.cache.swap import Run
 from sublet.gpu_backend.kv import PagedKvCache
 from sublet.gpu_backend.runtime import Runtime
 
-CHUNK_BYTES = 16 << 20  # a power of two, to which torch rounds pinned memory up
+CHUNK_BYTES = 16 << 20
+
+_cudart: Callable[[], Any] = torch.cuda.cudart
 
 
 class PinnedSwap:
@@ -41,16 +45,25 @@ class PinnedSwap:
             copied.synchronize()
 
     def discard(self) -> None:
-        if self._chunks:
-            self._chunks.clear()
+        while self._chunks:
+            _, chunk = self._chunks.popitem()
             if self._runtime.is_real:
-                torch.accelerator.memory.empty_host_cache()
+                with self._runtime.capturing:
+                    torch.cuda.check_error(_cudart().cudaHostUnregister(chunk.data_ptr()))
+
+    def _pinned_chunk(self) -> Tensor:
+        """Torch would keep its own pinned memory for good."""
+        chunk = torch.frombuffer(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE), dtype=torch.uint8)
+        if self._runtime.is_real:
+            with self._runtime.capturing:
+                torch.cuda.check_error(_cudart().cudaHostRegister(chunk.data_ptr(), CHUNK_BYTES, 0))
+        return chunk
 
     def _pieces(self, offset_bytes: int, size_bytes: int) -> Iterator[Tensor]:
         while size_bytes:
             index, at = divmod(offset_bytes, CHUNK_BYTES)
             if index not in self._chunks:
-                self._chunks[index] = self._runtime.pinned(CHUNK_BYTES)
+                self._chunks[index] = self._pinned_chunk()
             piece = self._chunks[index][at : at + size_bytes]
             yield piece
             offset_bytes, size_bytes = offset_bytes + len(piece), size_bytes - len(piece)
