@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from sublet.cpu_backend import _native
+from sublet.cpu_backend.ops import NativeOps
 from sublet.engine.sampler import Draw, SamplingMetadata, Scoring
 from sublet.protocol.sampling import Sampling
 from testbed.models import log_softmax
@@ -76,3 +78,24 @@ def test_scores_are_the_log_softmax(backend):
     (score,) = backend.ops.score(rows, [Scoring(0, 1003, 1002, 5)])
     assert score.logprob == pytest.approx(expected[1002], abs=1e-5)
     assert score.top == [(t, pytest.approx(expected[t], abs=1e-5)) for t in (-LOGITS).argsort()[:5]]
+
+
+def test_a_mixed_batch_draws_what_the_portable_path_draws(backend):
+    random, vocab_size = np.random.default_rng(0), len(LOGITS)
+    settings = [
+        {"temperature": 0, "logit_bias": {5: 50}},
+        {"frequency_penalty": 1.5, "presence_penalty": 1, "repetition_penalty": 1.3},
+        {"top_k": 3, "logit_bias": {7: 9, 8: -100}},
+        {"top_p": 0.5},
+    ]
+    likeliest, draws = (-LOGITS[:600]).argsort()[:3].tolist(), []
+    for at in range(80):
+        sampling = Sampling(**settings[at % 4])
+        history = (likeliest[:1], likeliest * 2) if sampling.penalises else ([], [])
+        mask = random.bytes(100) if at % 3 == 0 else None  # which ends before the vocabulary
+        metadata = SamplingMetadata(sampling, random.random(), *history, mask)
+        draws.append(Draw(at % 2, vocab_size - at % 5 * 100, metadata, True))
+    logits, portable = np.stack([LOGITS, LOGITS[::-1]]), NativeOps("portable", 1)
+    expected = portable.sample(_native.Rows(logits), draws)
+    assert backend.ops.sample(backend.rows(logits), draws) == expected
+    assert len(set(expected)) > 10

@@ -8,11 +8,13 @@ import pytest
 from sublet.allocator.cache.layout import ABSENT
 from sublet.engine.cache import Span
 from sublet.engine.step import Slice, finish
-from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8, unpack
+from sublet.loader.matrix import GROUPS, UNORDERED, Matrix, pack_bf16, pack_exact, pack_int8, unpack
+from sublet.models.spec import Experts
 from testbed import seeded
 from testbed.backends import DELTA_FORMATS, attention_shape, normal, random_delta
 from tests.conformance.test_attention import reference
 from tests.support import gpu
+from tests.support.grouped import random_matrix
 
 
 @pytest.mark.parametrize("last", [3, 230])  # for the short tiles, and the tall
@@ -45,6 +47,29 @@ def test_a_prompts_product_on_tensor_cores(cuda, pack):
     matrix, x = pack(normal(70, 67)), normal(70, 67)
     ours = cuda.product(matrix, precision="auto")(x)
     np.testing.assert_allclose(ours, x @ unpack(matrix).T, atol=0.1)  # of about 8
+
+
+@pytest.mark.parametrize("format", [*GROUPS, *UNORDERED])
+def test_grouped_codes_are_read_as_they_are_by_a_layer_and_by_experts(cuda, format):
+    (gate_up, first), (down, second) = random_matrix(format, 140, 70), random_matrix(format, 70, 70)
+    x, ops = normal(3, 70), cuda.ops
+    np.testing.assert_allclose(cuda.product(gate_up)(x), x @ first.T, atol=1e-4)
+    np.testing.assert_allclose(cuda.product(gate_up, precision="auto")(x), x @ first.T, atol=0.2)
+
+    layers = ops.load_linear("0.0.gate_up", gate_up, None), ops.load_linear("0.0.down", down, None)
+    experts = ops.load_experts(Experts(count=1, per_token=1, size=70, normalised=True), [layers])
+    hidden, inputs, scores = map(cuda.rows, (0 * x, x / 8, x[:, :1]))
+    finish(ops.add_experts(hidden, inputs, scores, experts, 1.0, ops.segments([(3, None)])))
+    gate, up = np.split(x / 8 @ first.T, 2, axis=1)
+    expected = (gate / (1 + np.exp(-gate)) * up) @ second.T
+    np.testing.assert_allclose(ops.to_host(hidden), expected, atol=1e-3)
+
+
+def test_kv_past_float16s_range_is_clamped(cuda):
+    cache, qkv = cuda.ops.kv_cache(attention_shape(1, 1, 2), 1), [[1, 1, 1e6, 0, -1e6, 3]]
+    rows = cuda.rows(np.array(qkv, np.float32))
+    out = cuda.ops.attend(rows, 0, *cache.metadata([Span(0, 1, [0])]))
+    assert cuda.ops.to_host(out).tolist() == [[-65504, 3]]
 
 
 def test_a_variant_never_gets_the_tables_of_one_that_was_unloaded(cuda):
