@@ -174,7 +174,9 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             "SUBLET_REDIS_URL": redis.url,
             "HF_ENDPOINT": hub.url,
         }
-        server = Server(folder, SUBLET_THREADS="1", **services, **minio.environment)
+        server = Server(
+            folder, SUBLET_THREADS="1", SUBLET_SPECULATION="on", **services, **minio.environment
+        )
         faults = [
             Fault("gateway kills", 1.5, partial(injection.kill, server, "gateway")),
             Fault("worker kills", 1.5, partial(injection.kill, server, "worker")),

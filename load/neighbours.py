@@ -56,7 +56,7 @@ class Run(NamedTuple):
 @contextlib.contextmanager
 def capped_server(work: Path, backbone: Path) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(prefix="server-", dir=work) as folder:
-        server = Server(folder, "--memory", f"{MEMORY_MIB}MiB")
+        server = Server(folder, "--memory", f"{MEMORY_MIB}MiB", SUBLET_SPECULATION="on")
         with injection.small_disk(server.data, DISK_BYTES), server:
             server.add_backbone(BACKBONE_NAME, backbone)
             wait_until(lambda: any(server.data.glob("profiles/*.json")), PROFILE_TIMEOUT_S)

@@ -3,7 +3,8 @@
 Each client streams a chat that asks for a list of people. One side adds a schema with strings,
 numbers, enums and nested arrays, which needs more tokens than the answer may have. The other
 ignores the end token, so both write the same number of tokens, sampled at temperature 1. A token's
-time is from a stream's first text to its end, averaged over the clients.
+time is from a stream's first text to its end, averaged over the clients. Speculation is
+off, as it would draft the schema's keys.
 
 The first call with a schema also starts the tenant's mask process, and is shown apart.
 """
@@ -22,7 +23,7 @@ from load.rig.inputs import Inputs
 from load.rig.rows import Row, compare
 
 CLIENTS = {"1-client": 1, "16-clients": 16}
-MOST_RATIO = 1.1
+MOST_RATIO = 1.05
 PERSON = {
     "type": "object",
     "properties": {

@@ -89,6 +89,8 @@ class Server:
             "SUBLET_DATA": str(self.data.absolute()),
             "XDG_CONFIG_HOME": str(self.folder.absolute() / "config"),
             "SUBLET_OVERHEAD": "0",  # so that a budget can be as tiny as the models
+            # Answers to random prompts loop, which would flatter timings and cut streams short.
+            "SUBLET_SPECULATION": "off",
             **environment,
         }
         self._tenant_numbers = itertools.count(1)

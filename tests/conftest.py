@@ -27,8 +27,9 @@ def server(tmp_path_factory, tiny_llama):
     """Shared by all tests, with the backbone `tiny`. Make a tenant of your own, and kill nothing.
 
     Remove any backbone that you add: a second one that fits makes others' deploys ambiguous.
+    It speculates, as a server does by default.
     """
-    with Server(tmp_path_factory.mktemp("server")) as running:
+    with Server(tmp_path_factory.mktemp("server"), SUBLET_SPECULATION="") as running:
         running.add_backbone("tiny", tiny_llama)
         yield running
     assert "Traceback" not in running.log, running.log

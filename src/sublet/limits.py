@@ -169,5 +169,7 @@ MAX_QUEUED = 4096  # choices
 MAX_QUEUED_PER_TENANT = 1024
 MAX_QUEUED_BYTES = 1 * GIB  # of prompts and grammars
 MAX_QUEUED_BYTES_PER_TENANT = 256 * MIB
+MAX_DRAFT_TOKENS = 12  # of one request in one step
+MAX_HISTORY_TOKENS = 32_768  # of an instance's answers, to draft from
 MAX_WAIT_S = 300.0  # before any work on a request
 MAX_FLEX_WAIT_S = 3600.0

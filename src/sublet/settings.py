@@ -37,6 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1)] | None = None
     isa: str | None = None
     preload: bool = True
+    speculation: Literal["on", "off"] = "on"
     swap: str = "4GiB"  # for KV that memory has no room for: on disk, or on the host for a GPU
     # Without progress for this long, a worker is restarted.
     stall_seconds: Annotated[float, Meta(gt=0)] = 30

@@ -10,14 +10,18 @@ import time
 from collections import defaultdict
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from sublet.allocator.cache.swap import Swap
 from sublet.allocator.residency.memory import Memory
+from sublet.allocator.speculation import Proposal
 from sublet.cpu_backend.device import CpuDevice
+from sublet.cpu_backend.ops import NativeOps
 from sublet.deltas.lora import pack_adapter
 from sublet.engine import request_table
+from sublet.engine.drafter import Drafter
 from sublet.engine.request_state import Session
 from sublet.engine.runner import ModelRunner
 from sublet.engine.step import Sampled
@@ -39,6 +43,8 @@ TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
 TIMEOUT_S = 60
 CACHE_KINDS = ["llama", "gemma3_text", "lfm2", "qwen3_5_text"]  # paged, windowed and recurrent
 LONGROPE = "phi3"  # the longest calls outgrow its short context
+# Among few tokens, an answer often repeats itself, and as often does not.
+FEW_TOKENS = dict.fromkeys(range(70, 73), 30.0)
 SLOS = [Slo(), Slo(), Slo(ttft_ms=1, tbt_ms=1), Slo(deadline_ms=50), Slo(ttft_ms=20, strict=True)]
 
 
@@ -92,7 +98,11 @@ def random_calls(rng, targets):
             target=rng.choices(targets, weights=(6, 6, 3, 4, 1))[0],
             prompt=rng.choice(stems)[: rng.choice((1, 2, 16, 17, 33, 100, 200, 300))],
             max_tokens=rng.choice((0, 1, 20, 60) if scores else (1, 20, 60)),
-            sampling=Sampling(seed=number, repetition_penalty=rng.choice((1, 1.2))),
+            sampling=Sampling(
+                seed=number,
+                repetition_penalty=rng.choice((1, 1.2)),
+                logit_bias=FEW_TOKENS if number % 2 else {},
+            ),
             top_logprobs=1,
             score_prompt=scores,
             tier=rng.choice(TIERS),
@@ -177,7 +187,7 @@ def test_disturbed_requests_end_once_with_the_same_tokens_and_counts(
     rng = random.Random(seed)
     calls = list(random_calls(rng, targets))
     plain = [replace(c, slo=Slo(), target=replace(c.target, isolated=False)) for c in calls]
-    alone = Gateway(artifacts, plain, 1, data=str(tmp_path), memory="64MB").run()
+    alone = Gateway(artifacts, plain, 1, data=str(tmp_path), memory="64MB", speculation="off").run()
     settings = {"data": str(tmp_path), "memory": str(TIGHT_BYTES), "swap": "1MB"}
     gateway = Gateway(artifacts, calls, MOST_IN_FLIGHT, **settings)
     disturbed = gateway.run(lambda: disturb(gateway, rng, targets))
@@ -203,6 +213,45 @@ def test_disturbed_requests_end_once_with_the_same_tokens_and_counts(
             assert outputs[0].prompt_scores == wanted[0].prompt_scores
     assert completed > CALLS // 4
     assert gateway.counters["preemptions"] and gateway.counters["swapped_out_bytes"]
+
+
+@pytest.mark.parametrize("family", CACHE_KINDS, indirect=True)
+def test_speculation_changes_no_token_text_or_log_probability(artifacts, targets, tmp_path):
+    rng, calls = random.Random(0), []
+    for number in range(24):
+        sampling = Sampling(
+            seed=number % 6,  # so that some find their answer in the history
+            temperature=rng.choice((0, 1, 1)),
+            frequency_penalty=rng.choice((0, 0, 0.2)),
+            logit_bias=FEW_TOKENS,
+        )
+        [call] = calls_to(rng.choice(targets[1:4:2]), 1, sampling=sampling, top_logprobs=2)
+        stop = rng.choice(([], [letter * 4 for letter in "defgh"]))
+        calls.append(replace(call, id=str(number), stop=stop, max_tokens=rng.randrange(1, 90)))
+    gateway = Gateway(artifacts, calls, 2, data=str(tmp_path))
+    drafted = gateway.run()
+    plain = Gateway(artifacts, calls, 8, data=str(tmp_path), speculation="off")
+    for id, outputs in plain.run().items():
+        assert answer_of(drafted[id]) == answer_of(outputs)
+        assert drafted[id][-1].finish.output_tokens == len(outputs)
+    assert 100 < gateway.counters["accepted_tokens"] < gateway.counters["drafted_tokens"] - 100
+    assert "drafted_tokens" not in plain.counters
+    assert {outputs[-1].finish.reason for outputs in drafted.values()} == {"stop", "length"}
+
+
+def test_a_drafted_token_that_overflows_fails_nothing(artifacts, targets, tmp_path, monkeypatch):
+    def poisoned(self, tokens, layer, segments):
+        rows = embed(self, tokens, layer, segments)
+        rows.numpy()[np.equal(tokens, 9)] = np.nan
+        return rows
+
+    calls, embed = calls_to(targets[0], 1, sampling=Sampling(logit_bias={9: -100})), NativeOps.embed
+    expected = Gateway(artifacts, calls, 1, data=str(tmp_path), speculation="off").run()["0"]
+    monkeypatch.setattr(NativeOps, "embed", poisoned)
+    monkeypatch.setattr(Drafter, "propose", lambda *_: Proposal([9], [0.99]))
+    gateway = Gateway(artifacts, calls, 1, data=str(tmp_path))
+    assert answer_of(gateway.run()["0"]) == answer_of(expected)
+    assert gateway.counters["drafted_tokens"]
 
 
 def calls_to(target, count, **fields):

@@ -1,10 +1,13 @@
 """Constrained requests in a real step loop: resumed, stalled, crashed and failing."""
 
+import contextlib
+import itertools
 import json
 import os
 import random
 import signal
 import threading
+import time
 
 import jsonschema
 import pytest
@@ -32,12 +35,12 @@ CITIES = {"type": "array", "items": CITY, "minItems": 3, "maxItems": 3, "$defs":
 
 
 class Worker:
-    def __init__(self, folder, checkpoint):
+    def __init__(self, folder, checkpoint, **settings):
         artifacts = FolderArtifacts(folder)
         model = pack_model(checkpoint, "exact", artifacts, lambda _: None)[0].digest
         tokenizer = pack_text(checkpoint, artifacts, models.VOCAB_SIZE, None).tokenizer
         self.loop = native_loop(
-            CpuDevice(None, 1), artifacts, Settings(data=str(folder), memory="64MB")
+            CpuDevice(None, 1), artifacts, Settings(data=str(folder), memory="64MB", **settings)
         )
         self.call = OneChoice(
             id="a",
@@ -71,9 +74,8 @@ class Worker:
         os.kill(matchers._process._process.pid, number)
 
 
-@pytest.fixture(scope="module")
-def worker(tiny_llama, tmp_path_factory):
-    worker = Worker(tmp_path_factory.mktemp("worker"), tiny_llama)
+@contextlib.contextmanager
+def running(worker):
     thread = threading.Thread(target=worker.loop.run, daemon=True)
     thread.start()
     yield worker
@@ -82,8 +84,20 @@ def worker(tiny_llama, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected(worker):
-    outputs = list(worker.start())
+def worker(tiny_llama, tmp_path_factory):
+    with running(Worker(tmp_path_factory.mktemp("worker"), tiny_llama)) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_llama, tmp_path_factory):
+    with running(Worker(tmp_path_factory.mktemp("plain"), tiny_llama, speculation="off")) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def expected(plain):
+    outputs = list(plain.start())
     jsonschema.validate(json.loads("".join(output.text for output in outputs)), CITIES)
     assert outputs[-1].finish.reason == "stop"
     return tokens_of(outputs)
@@ -96,6 +110,29 @@ def tokens_of(outputs):
 def test_a_request_that_arrives_with_tokens_goes_on_from_them(worker, expected):
     for count in (1, 30, len(expected) - 1):
         assert tokens_of(worker.start(generated=expected[:count])) == expected[count:]
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_drafts_under_a_grammar_change_nothing(worker, plain, isolated):
+    counters, target = worker.loop.engine.scheduler.counters, worker.call.target
+    before = counters.copy()
+    for seed in (2, 3, 4, 2):
+        fields = {"sampling": Sampling(seed=seed), "top_logprobs": 1, "max_tokens": 150}
+        ours = worker.start(target=replace(target, id=str(isolated), isolated=isolated), **fields)
+        assert [(o.token, o.score) for o in ours] == [
+            (o.token, o.score) for o in plain.start(**fields)
+        ]
+    assert 0 < (counters - before)["accepted_tokens"] < (counters - before)["drafted_tokens"]
+
+
+def test_a_mask_that_misses_its_pass_costs_only_that_pass(worker, expected, monkeypatch):
+    def sometimes_late(*arguments):
+        time.sleep(0.02 * (next(rounds) % 5 == 4))
+        return ask(*arguments)
+
+    ask, rounds = Matchers._ask, itertools.count()
+    monkeypatch.setattr(Matchers, "_ask", sometimes_late)
+    assert tokens_of(worker.start(tenant=Tenant(id="late"))) == expected
 
 
 def test_a_tenant_s_stalled_grammar_holds_up_nobody_else(worker, expected):

@@ -23,6 +23,7 @@ class StepPlan:
     tier: Tier = "default"  # of the requests that it was made for; lower ones may join it
     runner: Item | None = None
     work: dict[Request, int] = field(default_factory=dict)  # the tokens to compute
+    drafts: dict[Request, list[int]] = field(default_factory=dict)  # to verify after those
     seconds: float = 0.0  # predicted
     budget_s: float = math.inf
     is_lone: bool = False  # the device has no stream, and no other runner
@@ -80,8 +81,8 @@ class StepPlan:
         parts = (
             RequestWork(
                 r.computed,
-                rows,
-                int(rows == r.pending) if r.unscored_from is None else rows,
+                rows + (drafted := len(self.drafts.get(r, ()))),
+                int(rows == r.pending) + drafted if r.unscored_from is None else rows,
                 r.instance.variant_multiplies,
             )
             for r, rows in self.work.items()

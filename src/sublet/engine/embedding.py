@@ -20,7 +20,7 @@ class EmbeddingState(RequestState[Texts, Pooled]):
         super().__init__(arrival, request, is_cold)
         self._vectors = b""
 
-    def work(self, rows: int, variant: str | None) -> Texts:
+    def work(self, rows: int, variant: str | None, draft: list[int]) -> Texts:
         bounds = pairwise(accumulate(self.input.lengths, initial=0))
         return [self.request.span(start, end) for start, end in bounds]
 

@@ -1,11 +1,14 @@
 """A request that generates: its sampling, its text, and what ends it."""
 
+from array import array
 from collections.abc import Callable
 
 import msgspec
 
 from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instance
+from sublet.allocator.speculation import Proposal
+from sublet.engine.drafter import Drafter
 from sublet.engine.request_state import Arrival, RequestState
 from sublet.engine.sampler import sampling_metadata
 from sublet.engine.step import Sampled, Slice
@@ -47,7 +50,9 @@ class GenerationState(RequestState[Slice, Sampled]):
         )
         super().__init__(arrival, request, is_cold)
         self._vocabularies = vocabularies
-        self._mask: bytes | None = None
+        self.masks: list[bytes] = []  # its grammar's: for its next token, and on along a draft
+        self._drafter: Drafter | None = None
+        self._was_void = False
         self._prompt_logprobs: list[Logprobs] = []
         self._text: Detokenizer | None = None
         self._text_bytes = 0
@@ -55,22 +60,33 @@ class GenerationState(RequestState[Slice, Sampled]):
         self._reason: Reason | None = None
         self._has_started = False
 
-    def allow(self, mask: bytes) -> None:
+    def allow(self, masks: list[bytes]) -> None:
         """Its grammar has said which tokens may come next."""
-        self._mask, self.request.is_masking = mask, False
+        self.masks, self.request.is_masking = masks, False
 
-    def work(self, rows: int, variant: str | None) -> Slice:
+    def propose(self, history: "array[int] | None") -> Proposal:
+        request = self.request
+        if self.masks or self._was_void:  # masks that are already there know nothing of a draft
+            return Proposal([], [])
+        self._drafter = self._drafter or Drafter(request.prompt.tokens)
+        self._drafter.extend(request.span(len(self._drafter), request.total_tokens))
+        return self._drafter.propose(history)
+
+    def work(self, rows: int, variant: str | None, draft: list[int]) -> Slice:
         input, request = self.input, self.request
         start, end = request.computed, request.computed + rows
-        part = Slice(request.span(start, end), start, request.blocks, variant)
-        part.top_logprobs, part.states = input.top_logprobs, request.step_states(rows)
+        part = Slice(request.span(start, end) + draft, start, request.blocks, variant)
+        part.top_logprobs, part.states = input.top_logprobs, request.step_states(len(part.tokens))
         part.is_long = request.is_long
         if request.unscored_from is not None:
             part.scored = list(request.prompt.tokens[start + 1 : end + 1])
         if end == request.total_tokens and request.output_tokens < request.max_tokens:
-            part.draw = sampling_metadata(
-                input.sampling, self.offer.choice, request.prompt.tokens, request.output, self._mask
+            known = input.sampling, self.offer.choice, request.prompt.tokens, request.output
+            part.draw, *part.draft_draws = (
+                sampling_metadata(*known, draft[:count]) for count in range(len(draft) + 1)
             )
+        if request.is_constrained:
+            part.masks = self.masks
         return part
 
     def accept(self, output: Sampled) -> list[int]:
@@ -78,6 +94,9 @@ class GenerationState(RequestState[Slice, Sampled]):
         input, request = self.input, self.request
         if scored := output.prompt_logprobs:  # after a preemption, some positions come again
             self._prompt_logprobs[request.computed : request.computed + len(scored)] = scored
+        self._was_void = output.is_void
+        if output.tokens:
+            self.masks = []
         kept = self._unsent = []
         for at, id in enumerate(output.tokens[: request.max_tokens - request.output_tokens]):
             text = self._text = self._text or self._rebuild_text()

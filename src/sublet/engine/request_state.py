@@ -42,7 +42,7 @@ class RequestState(ABC, Generic[Work, StepOutput]):
         self._is_cold = is_cold
 
     @abstractmethod
-    def work(self, rows: int, variant: str | None) -> Work:
+    def work(self, rows: int, variant: str | None, draft: list[int]) -> Work:
         """What a runner needs to compute its next tokens. This changes nothing."""
 
     @abstractmethod

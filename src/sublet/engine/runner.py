@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import NamedTuple, Self
+
+from msgspec.structs import replace
 
 from sublet.engine.cache import Span
 from sublet.engine.decoder import Decoder
 from sublet.engine.ops import ForwardInputs, Ops, Patches, Rows
 from sublet.engine.sampler import Draw, Scoring
-from sublet.engine.step import Pass, Sampled, Slice
+from sublet.engine.step import Pass, RunnerPass, Sampled, Slice
 from sublet.loader.matrix import Floats
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Variant
@@ -26,7 +29,7 @@ class LoadedVariant(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A slice's logits: a row for each token that it scores, then one for its draw."""
+    """A slice's logits: a row for each token that it scores, then one for each draw."""
 
     rows: range
     vocab_size: int
@@ -45,22 +48,23 @@ class ModelRunner:
         self.vocab_size = self._decoder.architecture.vocab_size
         self._bare = LoadedVariant(None, self.vocab_size)
 
-    def run(self, slices: list[Slice]) -> Pass[list[Sampled]]:
+    def run(self, slices: list[Slice]) -> RunnerPass[list[Sampled]]:
         logits, places = yield from self._forward(slices)
-        draws = [
-            Draw(rows[-1], size, one.draw, one.top_logprobs is not None)
-            for one, (rows, size) in zip(slices, places, strict=True)
-            if one.draw
+        if any(one.masks is not None for one in slices):
+            yield "masks"
+        draws = list(map(_draws, slices, places))
+        drawn = iter(self._ops.sample(logits, [draw for own in draws for draw in own]))
+        tokens = [
+            _verified(one, [next(drawn) for _ in own])
+            for one, own in zip(slices, draws, strict=True)
         ]
-        drawn = iter(self._ops.sample(logits, draws))
-        tokens = [next(drawn) if one.draw else None for one in slices]
         scorings = [
             Scoring(row, size, known, one.top_logprobs or 0)
-            for one, (rows, size), token in zip(slices, places, tokens, strict=True)
-            for row, known in zip(rows, one.scored + _scored(one, token), strict=False)
+            for one, (rows, size), own in zip(slices, places, tokens, strict=True)
+            for row, known in zip(rows, one.scored + _scored(one, own), strict=False)
         ]
         scores = iter(self._ops.score(logits, scorings))
-        return [_result(one, token, scores) for one, token in zip(slices, tokens, strict=True)]
+        return [_result(one, own, scores) for one, own in zip(slices, tokens, strict=True)]
 
     def logits(self, slices: list[Slice]) -> Pass[list[Floats]]:
         """Those of each slice, on the host."""
@@ -77,7 +81,7 @@ class ModelRunner:
             variant = self._variants[one.variant] if one.variant else self._bare
             first = len(inputs.tokens)
             inputs.tokens.extend(one.tokens)
-            last = [len(inputs.tokens) - 1] if one.draw else []
+            last = range(len(inputs.tokens) - len(one.draws), len(inputs.tokens))
             wanted = [*range(first, first + len(one.scored)), *last]
             inputs.spans.append(
                 Span(one.start, len(one.tokens), one.blocks, one.states, one.is_long)
@@ -88,13 +92,38 @@ class ModelRunner:
         return (yield from self._ops.forward(self._decoder.forward, self.cache, inputs)), places
 
 
-def _scored(one: Slice, token: int | None) -> list[int]:
-    return [] if token is None or one.top_logprobs is None else [token]
+def _draws(one: Slice, place: Place) -> list[Draw]:
+    draws = one.draws
+    if one.masks is not None:
+        draws = [replace(draw, mask=mask) for draw, mask in zip(draws, one.masks, strict=False)]
+    return [
+        Draw(row, place.vocab_size, draw, one.top_logprobs is not None)
+        for row, draw in zip(place.rows[len(one.scored) :], draws, strict=False)
+    ]
 
 
-def _result(one: Slice, token: int | None, scores: Iterator[Logprobs]) -> Sampled:
+def _verified(one: Slice, drawn: list[int | None]) -> list[int] | None:
+    """The drawn tokens, up to the first that was not drafted. None if one has overflowed."""
+    draft, tokens = one.tokens[len(one.tokens) - len(one.draft_draws) :], []
+    for token, drafted in zip_longest(drawn, draft[: len(drawn)]):
+        if token is None:
+            return None
+        tokens.append(token)
+        if token != drafted:
+            break
+    return tokens
+
+
+def _scored(one: Slice, tokens: list[int] | None) -> list[int]:
+    return [] if tokens is None or one.top_logprobs is None else tokens
+
+
+def _result(one: Slice, tokens: list[int] | None, scores: Iterator[Logprobs]) -> Sampled:
     of_prompt = [next(scores) for _ in one.scored]
-    logprobs = [next(scores) for _ in _scored(one, token)]
-    if (one.draw and token is None) or any(math.isnan(score.logprob) for score in of_prompt):
+    logprobs = [next(scores) for _ in _scored(one, tokens)]
+    # A drafted row that overflows can spoil the rows before it.
+    if not tokens and (one.draft_draws or (one.draw and one.masks == [])):
+        return Sampled(is_void=True)
+    if tokens is None or any(math.isnan(score.logprob) for score in of_prompt):
         return Sampled(finite=False)
-    return Sampled([] if token is None else [token], logprobs, of_prompt)
+    return Sampled(tokens, logprobs, of_prompt)

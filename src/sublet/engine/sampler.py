@@ -50,13 +50,13 @@ def sampling_metadata(
     choice: int,
     prompt: Sequence[int],
     answer: list[int],
-    mask: bytes | None = None,
+    drafted: Sequence[int] = (),
 ) -> SamplingMetadata:
     # Noise comes from a hash, not a generator, so that a resumed request has no state to restore.
-    position = len(prompt) + len(answer)
+    position = len(prompt) + len(answer) + len(drafted)
     bits = xxhash.xxh3_64_intdigest(struct.pack("<qqq", sampling.seed, choice, position))
-    history = (list(prompt), list(answer)) if sampling.penalises else ([], [])
-    return SamplingMetadata(sampling, (bits >> 11) / 2**53, *history, mask)
+    history = (list(prompt), [*answer, *drafted]) if sampling.penalises else ([], [])
+    return SamplingMetadata(sampling, (bits >> 11) / 2**53, *history)
 
 
 def adjusted(logits: Floats, draw: SamplingMetadata) -> Floats:

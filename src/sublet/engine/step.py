@@ -1,7 +1,7 @@
 """A step as plain data: what a runner is given for each request, and what it gives back."""
 
 from collections.abc import Generator
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -12,6 +12,8 @@ Value = TypeVar("Value")
 Work = TypeVar("Work")
 StepOutput = TypeVar("StepOutput")
 Pass = Generator[None, None, Value]
+# A pass and its draws. When it yields "masks", its slices must be given theirs.
+RunnerPass = Generator[Literal["masks"] | None, None, Value]
 
 
 class Slice(msgspec.Struct, array_like=True):
@@ -26,6 +28,12 @@ class Slice(msgspec.Struct, array_like=True):
     scored: list[int] = []  # known tokens to score: the first follows `tokens[0]`, and so on
     states: dict[int, list[int]] = {}  # as in `Span`, like the next
     is_long: bool = False
+    draft_draws: list[SamplingMetadata] = []  # so many of its last tokens are drafted: after each
+    masks: list[bytes] | None = None  # a grammar's, for as many of its draws as may be made
+
+    @property
+    def draws(self) -> list[SamplingMetadata]:
+        return [self.draw, *self.draft_draws] if self.draw else []
 
 
 class Sampled(msgspec.Struct, array_like=True):
@@ -35,6 +43,7 @@ class Sampled(msgspec.Struct, array_like=True):
     logprobs: list[Logprobs] = []  # for each of those, if asked for
     prompt_logprobs: list[Logprobs] = []  # for the slice's `scored`
     finite: bool = True  # False if the weights overflowed for this request
+    is_void: bool = False  # its mask was late, or its draft overflowed: it is to be computed again
 
 
 Texts = list[list[int]]  # to embed, each as its tokens
@@ -48,14 +57,14 @@ class Pooled(msgspec.Struct, array_like=True):
 
 
 class Runner(Protocol[Work, StepOutput]):
-    def run(self, work: list[Work], /) -> Pass[list[StepOutput]]:
+    def run(self, work: list[Work], /) -> RunnerPass[list[StepOutput]]:
         """One pass. Neighbouring slices of one variant share its products."""
 
     def release(self, blocks: list[int]) -> None:
         """Give the memory of these KV blocks back."""
 
 
-def finish(running: Pass[Value]) -> Value:
+def finish(running: RunnerPass[Value]) -> Value:
     """Run a pass to its end."""
     try:
         while True:

@@ -5,10 +5,12 @@ llguidance counts fuel, but not for all that a schema can make it do. And indexi
 keeps Python's lock for a tenth of a second or more.
 """
 
+import copy
 import functools
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -77,6 +79,20 @@ class Matcher:
             mask[token // 8] |= 1 << token % 8
         any_allowed = mask != bytes(len(mask))
         return (mask, None) if any_allowed else (None, "no token of the model can follow")
+
+    def along(self, draft: list[int], mask: bytearray | None) -> Iterator[bytearray]:
+        """The present mask, then the one after each drafted token, as far as they are allowed."""
+        # On a copy, since llguidance rolls back neither an error nor a token named by its number.
+        ahead = copy.copy(self)
+        if draft:
+            ahead._matcher = self._matcher.deep_copy()
+        tokens = iter(draft)
+        while mask:
+            yield mask
+            token = next(tokens, None)
+            if token is None or token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+                return
+            mask, _ = ahead.advance([token])
 
 
 def check(grammar: str) -> tuple[str | None, str]:

@@ -11,10 +11,11 @@ from sublet.allocator.residency.memory import Item
 from sublet.allocator.scheduler import Scheduler
 from sublet.allocator.step_plan import StepPlan
 from sublet.engine.request_table import RequestTable
-from sublet.engine.step import Pass, Pooled, Sampled, finish
+from sublet.engine.step import Pooled, RunnerPass, Sampled, finish
 from sublet.engine.timeline import Timeline
 from sublet.errors import InvalidInput, SubletError
 from sublet.worker.embedding.graph_process import GraphFailed
+from sublet.worker.grammar.masks import Masks
 from sublet.worker.isolation.runner import RunnerLost
 from sublet.worker.model_registry import ModelRegistry, variant_name
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 class Running:
     plan: StepPlan
     work: dict[Request, Any]  # what the runner was given for each
-    steps: Pass[list[Any]]
+    steps: RunnerPass[list[Any]]
     began_s: float = field(default_factory=time.monotonic)
     seconds: float = 0.0  # so far, without the time that it was parked
 
@@ -39,11 +40,13 @@ class ModelExecutor:
         registry: ModelRegistry,
         requests: RequestTable,
         timeline: Timeline,
+        masks: Masks,
     ) -> None:
         self._scheduler = scheduler
         self._registry = registry
         self._requests = requests
         self._timeline = timeline
+        self._masks = masks
         self._parked: Running | None = None
 
     def run(self, plan: StepPlan, listen: Callable[[], None]) -> None:
@@ -54,7 +57,8 @@ class ModelExecutor:
         running, resumed_s = running or self._begin(plan), time.monotonic()
         while True:
             try:
-                next(running.steps)
+                if next(running.steps) == "masks":
+                    self._masks.fill(running.work)
             except StopIteration as end:
                 if not self._drop_if_changed(plan):
                     self._scheduler.finished(plan, running.seconds + time.monotonic() - resumed_s)
@@ -74,6 +78,9 @@ class ModelExecutor:
                 self._scheduler.park(plan)
                 return
 
+    def has_begun(self, plan: StepPlan) -> bool:
+        return self._parked is not None and self._parked.plan is plan
+
     def drop_abandoned(self, planned: StepPlan | None) -> None:
         """The scheduler gives up a parked pass whose memory it needs."""
         if self._parked and self._parked.plan not in (planned, self._scheduler.parked):
@@ -81,18 +88,20 @@ class ModelExecutor:
             self._parked = None
 
     def _resume(self, plan: StepPlan) -> Running | None:
-        if self._parked is None or self._parked.plan is not plan:
+        if not self.has_begun(plan):
             return None
         running, self._parked = self._parked, None
         return running
 
     def _begin(self, plan: StepPlan) -> Running:
         assert plan.runner
+        self._masks.begin(plan.work, plan.drafts)
         work = {}
         # Rows of one variant must be neighbours.
         for request in sorted(plan.work, key=lambda request: request.instance.scope):
             variant = variant_name(item) if (item := request.instance.variant) else None
-            work[request] = self._requests[request].work(plan.work[request], variant)
+            rows, draft = plan.work[request], plan.drafts.get(request, [])
+            work[request] = self._requests[request].work(rows, variant, draft)
         return Running(plan, work, self._registry.runner(plan.runner).run([*work.values()]))
 
     def _commit(
@@ -105,11 +114,17 @@ class ModelExecutor:
         )
         self._timeline.add("pass", since_s, now_s, tokens)
         for request, output in outputs.items():
-            if output.finite:
-                self._requests.commit(request, rows[request], output, running.began_s, now_s)
-            else:
+            if not output.finite:
                 message = "The model's weights overflowed on this input."
                 self._requests.fail(request, InvalidInput(message, code="not_finite"))
+                continue
+            is_void, before = isinstance(output, Sampled) and output.is_void, request.output_tokens
+            own_rows = 0 if is_void else rows[request]
+            self._requests.commit(request, own_rows, output, running.began_s, now_s)
+            if draft := running.plan.drafts.get(request):
+                counters = self._scheduler.counters
+                counters["drafted_tokens"] += len(draft)
+                counters["accepted_tokens"] += max(0, request.output_tokens - before - 1)
 
     def _recover(self, running: Running, error: Exception, since_s: float) -> None:
         plan, now_s = running.plan, time.monotonic()
@@ -126,6 +141,7 @@ class ModelExecutor:
 
     def _run_singly(self, running: Running, runner: Item) -> None:
         """So that the request at fault fails alone."""
+        self._masks.fill(running.work)
         for request, work in running.work.items():
             since_s = time.monotonic()
             try:

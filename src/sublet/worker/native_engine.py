@@ -9,9 +9,11 @@ from statistics import fmean
 from typing import Any
 
 from sublet.allocator.cache.swap import Swap, Transfer
+from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instances
 from sublet.allocator.residency.memory import Memory
 from sublet.allocator.scheduler import Scheduler
+from sublet.allocator.speculation import Proposal, add_drafts
 from sublet.engine.core import EngineCore
 from sublet.engine.device import Device
 from sublet.engine.embedding import EmbeddingState
@@ -56,7 +58,10 @@ class NativeEngine(EngineCore):
         self._profiler = Profiler(profiles, instances, self.scheduler.kv)
         self._copier = Copier(data, later(self._copied), settings.swapping == "blocks")
         self._masks = Masks(artifacts, self.requests, self.inbox.post)
-        self._executor = ModelExecutor(self.scheduler, self._registry, self.requests, self.timeline)
+        self._executor = ModelExecutor(
+            self.scheduler, self._registry, self.requests, self.timeline, self._masks
+        )
+        self._speculates = settings.speculation == "on"
         instances.standby.append(self._registry.template)
         self._review_s = 0.0
 
@@ -71,6 +76,8 @@ class NativeEngine(EngineCore):
         plan = scheduler.plan(now_s)
         if scheduler.preempted:
             self.timeline.mark("preemption", now_s, now_s, scheduler.preempted)
+        if plan and self._speculates and not self._executor.has_begun(plan):
+            add_drafts(plan, self._propose, scheduler.kv, now_s)
         self._executor.drop_abandoned(plan)
         self._follow_decisions()
         if self.requests:
@@ -160,6 +167,16 @@ class NativeEngine(EngineCore):
             self.scheduler.trials.suspects[request] = None
         if not request.instance.latency.is_profiled:
             self._profiler.want(request.instance.model)
+
+    def _propose(self, request: Request) -> Proposal:
+        state = self.requests[request]
+        assert isinstance(state, GenerationState)
+        return state.propose(self._memory.histories.of(request.instance.scope))
+
+    def _remove(self, request: Request, is_complete: bool, now_s: float) -> None:
+        if is_complete and request.output and self._speculates:
+            self._memory.remember(request.instance.scope, request.output)
+        super()._remove(request, is_complete, now_s)
 
     def _review(self, now_s: float) -> None:
         self._review_s = now_s + REVIEW_EVERY_S

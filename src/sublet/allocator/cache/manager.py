@@ -65,13 +65,22 @@ class KVCacheManager:
     def grow(self, request: Request, now_s: float) -> bool:
         """Make sure that the request has the blocks that its next step writes."""
         cache = self.running[request]
-        if blocks := cache.lack_blocks:
+        if blocks := cache.lack_blocks():
             pool = request.instance.runner.kv
             self.lack_bytes = self._memory.lack_bytes(blocks * pool.block_bytes)
             if self.lack_bytes:
                 return False
             cache.fill(self._taker(request, now_s))
             self._expect(request, request.expected_blocks)
+        return True
+
+    def grow_for_draft(self, request: Request, drafted: int, now_s: float) -> bool:
+        """The same for so many further tokens, which are not worth evicting anything for."""
+        cache = self.running[request]
+        if blocks := cache.lack_blocks(drafted):
+            if blocks * request.instance.runner.kv.block_bytes > self._memory.free_bytes:
+                return False
+            cache.fill(self._taker(request, now_s), drafted)
         return True
 
     def commit(self, request: Request) -> None:

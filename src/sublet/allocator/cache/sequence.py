@@ -3,6 +3,8 @@
 A step writes only past what is committed: KV at later positions, and states in other blocks than
 the one that it starts from. So a step may be dropped or run again, and only `commit` moves on.
 
+A step that verifies a draft writes a state after each of its tokens, as it may end at any of them.
+
 A paged table can be resumed at any block. A window or a state can only where the prefix cache has
 kept it: near the prompt's end, where the prompt left an earlier one, and where the request stopped.
 A state also has snapshots in between.
@@ -74,13 +76,13 @@ class SequenceCache:
             b for state in (*self._request.states.values(), self._request.next_state) for b in state
         ]
 
-    @property
-    def lack_blocks(self) -> int:
+    def lack_blocks(self, drafted: int = 0) -> int:
         """That it must take before its next step."""
-        end = self._step_end()
-        if end <= self._covered and len(self._request.next_state) == self._layout.state_blocks:
+        end = self._step_end() + drafted
+        states = len(self._new_states(end, drafted))
+        states += bool(self._layout.state_blocks and not self._request.next_state)
+        if end <= self._covered and not states:
             return 0
-        states = len(self._new_snapshots(end)) + (not self._request.next_state)
         return len(self._empty_places(end)) + states * self._layout.state_blocks
 
     def adopt(self, prefix: Prefix, take: Take) -> dict[int, bytes]:
@@ -99,15 +101,15 @@ class SequenceCache:
             last = block
         return swapped
 
-    def fill(self, take: Take) -> None:
+    def fill(self, take: Take, drafted: int = 0) -> None:
         """Take `lack_blocks`."""
-        blocks, end = self._request.blocks, self._step_end()
-        places = self._empty_places(end)
-        blocks += [ABSENT] * (self._layout.blocks_for(self._request.total_tokens) - len(blocks))
+        blocks, end = self._request.blocks, self._step_end() + drafted
+        places, tokens = self._empty_places(end), max(self._request.total_tokens, end)
+        blocks += [ABSENT] * (self._layout.blocks_for(tokens) - len(blocks))
         for at in places:
             before = blocks[at - self._tables] if at >= self._tables else ABSENT
             blocks[at] = take(None if before == ABSENT else before)
-        for position in self._new_snapshots(end):
+        for position in self._new_states(end, drafted):
             self._request.states[position] = self._take_state(take)
         self._request.next_state = self._request.next_state or self._take_state(take)
         self._covered = max(self._covered, blocks_for(end) * BLOCK_TOKENS)
@@ -168,7 +170,7 @@ class SequenceCache:
 
     def _empty_places(self, end: int) -> list[int]:
         """A paged table takes blocks for all known tokens, and a window for one step."""
-        tables, known = self._tables, blocks_for(self._request.total_tokens)
+        tables, known = self._tables, blocks_for(max(self._request.total_tokens, end))
         paged = range(len(self._request.blocks) // tables, known)
         windowed = range(self._covered // BLOCK_TOKENS, blocks_for(end))
         return [
@@ -177,11 +179,12 @@ class SequenceCache:
             for index in (windowed if window else paged)
         ]
 
-    def _new_snapshots(self, end: int) -> list[int]:
+    def _new_states(self, end: int, drafted: int) -> list[int]:
         if not self._layout.state_blocks:
             return []
         ends = range(self._covered + BLOCK_TOKENS, end + BLOCK_TOKENS, BLOCK_TOKENS)
-        return list(filter(self._has_snapshot, ends))
+        positions = {*filter(self._has_snapshot, ends), *range(end - drafted, end)}
+        return sorted(positions - self._request.states.keys())
 
     def _has_snapshot(self, position: int) -> bool:
         return position in self._resume_points or position % self._layout.snapshot_tokens == 0

@@ -126,6 +126,7 @@ class Instances:
         instance.is_kept = False
         instance.runner.kv.forget(instance.scope)
         self._forget_kv(instance.scope)
+        self._memory.histories.forget(instance.scope)
         for item in instance.items:
             item.keepers -= 1
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sublet.allocator.cache.blocks import BlockPool
+from sublet.allocator.cache.history import Histories
 from sublet.allocator.prediction.latency import Latency
 
 RATE_WINDOW_S = 300.0
-# The most of the budget that KV may keep for the prefix cache alone.
+# The most of the budget that the prefix cache and the histories may keep.
 CACHE_SHARE = 0.25
 # A KV pool is planned this much larger than its likely use, so that it is rarely resized.
 WATERMARK = 1.25
@@ -100,6 +101,7 @@ class Memory:
         self.resident: dict[Item, None] = {}
         self.resident_bytes = 0
         self.pools: dict[Item, BlockPool] = {}
+        self.histories = Histories()
         self.loads: list[Item] = []
         self.unloads: list[tuple[Item, int]] = []  # with the bytes to report to `released`
         self._parked: dict[Item, None] = {}
@@ -115,7 +117,8 @@ class Memory:
 
     @property
     def free_bytes(self) -> int:
-        return self.unreserved_bytes - self.resident_bytes - self.kv_bytes
+        used_bytes = self.resident_bytes + self.kv_bytes + self.histories.size_bytes
+        return self.unreserved_bytes - used_bytes
 
     @property
     def planned_kv_bytes(self) -> int:
@@ -142,7 +145,7 @@ class Memory:
 
     @property
     def cached_bytes(self) -> int:
-        return sum(pool.idle_bytes for pool in self.pools.values())
+        return sum(pool.idle_bytes for pool in self.pools.values()) + self.histories.size_bytes
 
     @property
     def is_tight(self) -> bool:
@@ -222,7 +225,12 @@ class Memory:
 
     def drop_blocks(self, pool: BlockPool, blocks: list[int]) -> None:
         pool.drop(blocks)
-        self._trim_cache(self.cached_bytes - int(self.capacity_bytes * CACHE_SHARE))
+        self._cap_cache()
+
+    def remember(self, scope: bytes, answer: list[int]) -> None:
+        """Add to a history, as far as free memory allows."""
+        self.histories.add(scope, answer, max(0, self.free_bytes))
+        self._cap_cache()
 
     def load(self, item: Item) -> None:
         item.state = "loading"
@@ -262,10 +270,15 @@ class Memory:
             for required in item.requires:
                 required.pins -= 1
 
+    def _cap_cache(self) -> None:
+        self._trim_cache(self.cached_bytes - int(self.capacity_bytes * CACHE_SHARE))
+
     def _trim_cache(self, size_bytes: int) -> bool:
         trimmed = False
         while size_bytes > 0 and any(pool.idle_bytes for pool in self.pools.values()):
             pool = max(self.pools.values(), key=lambda pool: pool.idle_bytes)
             pool.trim_one()
             size_bytes, trimmed = size_bytes - pool.block_bytes, True
+        while size_bytes > 0 and self.histories.size_bytes:
+            size_bytes, trimmed = size_bytes - self.histories.trim_one(), True
         return trimmed

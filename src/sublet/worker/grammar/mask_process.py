@@ -12,7 +12,8 @@ from sublet.text.grammar_process import Matcher
 
 KEPT_MASKS = 256
 
-Reply = tuple[int, bytes | None] | str  # a key and its mask if that is new, or why there is none
+Keyed = tuple[int, bytes | None]  # a key, and its mask if that is new
+Reply = list[Keyed] | str  # for the next token and on along a draft, or why there is no mask
 
 
 class Grammars:
@@ -24,26 +25,28 @@ class Grammars:
         self._sent: dict[bytes, int] = {}
 
     def masks(self, setups: list[Any], steps: list[Any], ended: list[int]) -> list[Reply]:
-        """A step has an answer's number, its grammar's, and its new tokens."""
+        """A step has an answer's number, its grammar's, its new tokens, and those drafted."""
         for number in ended:
             self._setups.pop(number, None)
             self._matchers.pop(number, None)
         self._setups.update(setups)
         firsts: dict[int, tuple[bytearray | None, str | None]] = {}
         replies: list[Reply] = []
-        for answer, grammar, tokens in steps:
+        for answer, grammar, tokens, draft in steps:
             if tokens:
                 if answer not in self._matchers:
                     self._matchers[answer] = Matcher(*self._setups[grammar])
                 mask, why = self._matchers[answer].advance(tokens)
+                masks = list(self._matchers[answer].along(draft, mask))
             else:
                 if grammar not in firsts:
                     firsts[grammar] = Matcher(*self._setups[grammar]).advance([])
                 mask, why = firsts[grammar]
-            replies.append(self._keyed(bytes(mask)) if mask else str(why))
+                masks = [mask] if mask else []
+            replies.append([self._keyed(bytes(one)) for one in masks] or str(why))
         return replies
 
-    def _keyed(self, mask: bytes) -> Reply:
+    def _keyed(self, mask: bytes) -> Keyed:
         if mask in self._sent:
             return self._sent[mask], None
         if len(self._sent) == KEPT_MASKS:

@@ -15,7 +15,7 @@ import msgspec
 from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps, rounds_activations
 from sublet.engine.runner import LoadedVariant, ModelRunner
-from sublet.engine.step import Pass, Sampled, Slice
+from sublet.engine.step import RunnerPass, Sampled, Slice
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
 from sublet.sandbox import forks, privileges
@@ -59,7 +59,7 @@ def _serve_steps(channel: Channel, descriptors: list[int]) -> None:
     variants = defaultdict[str, LoadedVariant](lambda: LoadedVariant.load(ops, variant[0]))
     engine = ModelRunner(ops, model, setup.blocks, variants)
     channel.send("ready")
-    passes: dict[int, Pass[list[Sampled]]] = {}
+    passes: dict[int, RunnerPass[list[Sampled]]] = {}
     while True:
         message = channel.receive(Step | ReleaseBlocks)
         if isinstance(message, ReleaseBlocks):
@@ -72,7 +72,7 @@ def _serve_steps(channel: Channel, descriptors: list[int]) -> None:
         channel.send(_take_turn(passes[message.id]))
 
 
-def _take_turn(running: Pass[list[Sampled]]) -> Reply:
+def _take_turn(running: RunnerPass[list[Sampled]]) -> Reply:
     end_s = time.monotonic() + TURN_S
     try:
         next(running)

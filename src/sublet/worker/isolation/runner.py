@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgspec
 import psutil
 
-from sublet.engine.step import Pass, Sampled, Slice
+from sublet.engine.step import RunnerPass, Sampled, Slice
 from sublet.errors import Unavailable
 from sublet.limits import MIB
 from sublet.sandbox.child import Lost
@@ -48,13 +48,15 @@ class IsolatedRunner:
         self.pid = self._fork.pid
         self._ask(setup, str)
 
-    def run(self, slices: list[Slice]) -> Pass[list[Sampled]]:
+    def run(self, slices: list[Slice]) -> RunnerPass[list[Sampled]]:
+        if any(one.masks is not None for one in slices):
+            yield "masks"
         id = next(self._ids)
         step = process.Step(id, slices, list(self._unfinished))
         self._unfinished.add(id)
         try:
             while (reply := self._ask(step, process.Reply)) == "unfinished":
-                yield
+                yield None
                 step = process.Step(id, None)
         finally:
             self._unfinished.remove(id)
