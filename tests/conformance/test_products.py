@@ -4,9 +4,20 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8, unpack
+from sublet.loader.matrix import (
+    GROUPS,
+    UNORDERED,
+    Groups,
+    grouped,
+    pack_bf16,
+    pack_exact,
+    pack_groups,
+    pack_int8,
+    unpack,
+)
 from sublet.models.spec import EMBED
 from testbed.backends import DELTA_FORMATS, normal, random_delta
+from tests.support.grouped import random_matrix
 
 PACKERS = {
     "f32": pack_exact,
@@ -37,16 +48,54 @@ def test_a_models_product_of_any_shape_matches_numpy_whatever_the_batch(backend,
     int8_error = INT8_ERRORS.get(device.isa, 1e-5) if device.name == "cpu" else 0.04
     for shape in shapes(backend):
         matrix = PACKERS[format](normal(*shape))
-        weights, tolerance = unpack(matrix), int8_error if format == "int8" else 1e-5
-        check(backend, backend.product(matrix), weights, tolerance)
+        precision, tolerance = ("int8", int8_error) if format == "int8" else ("exact", 1e-5)
+        check(
+            backend,
+            backend.product(matrix, precision=precision),
+            weights := unpack(matrix),
+            tolerance,
+        )
         looked_up = backend.ops.to_host(backend.embed([0, matrix.rows - 1], matrix))
         np.testing.assert_array_equal(looked_up, weights[[0, -1]])
 
 
 def test_the_largest_int8_codes_do_not_overflow_their_sums(backend):
     signs = np.array([[1], [-1]], np.float32) * np.ones(128, np.float32)
-    product = backend.product(pack_int8(signs))
+    product = backend.product(pack_int8(signs), precision="int8")
     np.testing.assert_allclose(product(signs), signs @ signs.T, rtol=0.01)
+
+
+@pytest.mark.parametrize("format", [*GROUPS, *UNORDERED])
+@pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), ("int4", 0.04)])
+def test_a_product_of_codes_matches_numpy_whatever_the_batch(backend, format, precision, tolerance):
+    for shape in SHAPES[:1] if backend.is_slow else [(47, 65), (1, 1), (100, 577)]:
+        matrix, weights = random_matrix(format, *shape)
+        check(backend, backend.product(matrix, precision=precision), weights, tolerance)
+        if format in GROUPS:
+            looked_up = backend.ops.to_host(backend.embed([0, matrix.rows - 1], matrix))
+            np.testing.assert_array_equal(looked_up, weights[[0, -1]])
+
+
+@pytest.mark.parametrize("format", ["int4", "int4g32", "fp4"])
+def test_the_largest_4_bit_codes_do_not_overflow_their_sums(backend, format):
+    codes = grouped(np.array([[0], [15], [7]], np.uint8).repeat(128, 1), GROUPS[format][0])
+    zeros = None if format == "fp4" else 15 - codes[..., :1]
+    matrix = pack_groups(format, Groups(codes, np.ones((*codes.shape[:2], 1)), zeros), 128)
+    signs = np.array([[1], [-1]], np.float32) * np.ones(128, np.float32)
+    product = backend.product(matrix, precision="int4")
+    np.testing.assert_allclose(product(signs), signs @ unpack(matrix).T, rtol=0.01, atol=0.01)
+
+
+def test_a_patch_of_an_ordered_matrix_reads_its_inputs_unshuffled(backend):
+    (matrix, weights), up, down, x = (
+        random_matrix("ordered4", 20, 70),
+        normal(20, 3),
+        normal(3, 70),
+        normal(5, 70),
+    )
+    patch = backend.patch("layer", (0, pack_exact(up), pack_exact(down), 1.0, False))
+    ours = backend.product(matrix)(x, [(5, patch)])
+    np.testing.assert_allclose(ours, x @ (weights + up @ down).T, atol=1e-3)
 
 
 @pytest.mark.parametrize("format", DELTA_FORMATS)

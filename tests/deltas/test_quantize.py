@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from sublet.deltas.budget import DENSE, Recipe, choose_formats
 from sublet.deltas.changes import Piece
-from sublet.deltas.quantize import Feedback, quantize
+from sublet.deltas.feedback import Feedback
+from sublet.deltas.quantize import quantize
 from sublet.loader.matrix import CodedFormat, pack_codes, unpack
 
 FORMATS = get_args(CodedFormat)
@@ -15,7 +16,7 @@ SHAPES = st.tuples(st.integers(1, 40), st.integers(1, 70))
 
 
 def rounded(delta, format, moments):
-    return unpack(quantize(delta, format, Feedback.of(moments, format.startswith("sparse"))))
+    return unpack(quantize(delta, format, [Feedback.of(moments, format.startswith("sparse"))]))
 
 
 @settings(deadline=None)

@@ -267,10 +267,7 @@ def test_harmless_keys_pass(tmp_path):
         ({"model_type": "gpt2"}, "gpt2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "auto_map"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ({"model_type": "gpt_oss", "swiglu_limit": 9.0}, "swiglu_limit"),
         (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block needs num_experts"),
@@ -301,9 +298,9 @@ def test_harmless_keys_pass(tmp_path):
         (
             {
                 "model_type": "mistral3",
-                "text_config": {"quantization_config": {"quant_method": "fp8"}},
+                "text_config": {"quantization_config": {"quant_method": "hqq"}},
             },
-            "fp8",
+            "hqq",
         ),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor"),

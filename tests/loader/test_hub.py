@@ -116,7 +116,7 @@ def test_each_failure_has_its_own_message(hub, get, folder, source, token, messa
 
 @pytest.mark.parametrize(
     ("edit", "message"),
-    [({"quantization_config": {"quant_method": "awq"}}, "AWQ"), ({"model_type": "gpt2"}, "gpt2")],
+    [({"quantization_config": {"quant_method": "hqq"}}, "hqq"), ({"model_type": "gpt2"}, "gpt2")],
 )
 def test_an_unsupported_model_is_refused_before_its_weights(hub, get, folder, edit, message):
     edit_json(folder / "config.json", **edit)

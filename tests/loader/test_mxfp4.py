@@ -7,7 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from sublet.errors import InvalidInput
+from sublet.loader.matrix import unpack
 from sublet.loader.models import pack_model
+from sublet.loader.packed import PackedFile
+from sublet.loader.weights import Model
 from sublet.store.artifacts import FolderArtifacts
 from testbed import models
 from testbed.folders import edit_json
@@ -15,15 +18,16 @@ from testbed.folders import edit_json
 SCALES = "model.layers.1.mlp.experts.down_proj_scales"
 
 
-def test_mxfp4_packs_to_the_same_bytes_as_its_widened_weights(tmp_path):
+def test_mxfp4_keeps_its_codes_and_gives_the_weights_of_transformers(tmp_path):
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def pack(folder, tensors):
         save_file(tensors, folder / "model.safetensors")
-        return pack_model(folder, "exact", FolderArtifacts(tmp_path / "packed"), lambda _: None)[
-            0
-        ].digest
+        artifacts = FolderArtifacts(tmp_path / "packed")
+        stored, _ = pack_model(folder, "exact", artifacts, lambda _: None)
+        file = PackedFile.open(artifacts.path(stored.digest))
+        return {param: file.matrix(ref) for param, ref in file.index(Model).matrices.items()}
 
     plain = models.tiny_model(tmp_path / "plain", "gpt_oss", hidden_size=64, intermediate_size=96)
     published = shutil.copytree(plain, tmp_path / "published")
@@ -38,7 +42,10 @@ def test_mxfp4_packs_to_the_same_bytes_as_its_widened_weights(tmp_path):
         theirs = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales))
         widened[name] = theirs.float().numpy().astype(widened[name].dtype)
 
-    assert pack(published, narrow) == pack(plain, widened)
+    ours = pack(published, narrow)
+    for param, theirs in pack(plain, widened).items():
+        np.testing.assert_array_equal(unpack(ours[param]), unpack(theirs))
+        assert (ours[param].format == "fp4") == param.endswith(("gate_up", "down"))
     with pytest.raises(InvalidInput, match="NaN"):
         pack(published, narrow | {SCALES: np.full_like(narrow[SCALES], 255)})
     del narrow[SCALES]

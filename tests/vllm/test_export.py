@@ -149,8 +149,6 @@ def test_a_quantised_matrix_has_its_true_shape(tmp_path, tiny_llama, artifacts, 
     else:
         edit_json(tmp_path / "config.json", quantization_config={"quant_method": method, "bits": 4})
     save_file({f"q_proj.{k}": v for k, v in saved.items()}, tmp_path / "model.safetensors")
-    with pytest.raises(InvalidInput, match="quantised"):
-        read_architecture(tmp_path)
     found = passthrough.read_passthrough(keep(tmp_path, artifacts), artifacts)
     assert found.linears == {"q_proj": (40, 72)}
     assert json.loads(found.config)["quantization_config"] == {"quant_method": method, "bits": 4}

@@ -30,7 +30,7 @@ def add(
     name: str,
     source: Annotated[str, Argument(help="A local folder, a hub id or an s3:// prefix.")],
     precision: Annotated[
-        Literal["auto", "exact", "bf16", "int8"] | None,
+        Literal["auto", "exact", "bf16", "int8", "int4"] | None,
         Option(help="Of its weights and arithmetic.  [default: auto]"),
     ] = None,
     context_tokens: Annotated[int | None, Option(help="The longest prompt plus answer.")] = None,
@@ -53,7 +53,7 @@ def add(
     )
     with builds.progress(name) as on_progress:
         builds.build(server, PATH, source, fields, on_progress)
-    output.result(server.get(item_path(PATH, name)), as_json)
+    _print(server.get(item_path(PATH, name)), as_json)
 
 
 @app.command("list")
@@ -65,7 +65,7 @@ def list_all(as_json: Json = False) -> None:
 @app.command()
 def show(name: str, as_json: Json = False) -> None:
     """Show a backbone."""
-    output.result(as_operator().get(item_path(PATH, name)), as_json)
+    _print(as_operator().get(item_path(PATH, name)), as_json)
 
 
 @app.command()
@@ -80,7 +80,7 @@ def update(
     """Change a backbone's prices, or say which model it is."""
     prices = given(price_input=price_input, price_cached=price_cached, price_output=price_output)
     changes = prices | given(origin=origin)
-    output.result(as_operator().call("PATCH", item_path(PATH, name), json=changes), as_json)
+    _print(as_operator().call("PATCH", item_path(PATH, name), json=changes), as_json)
 
 
 @app.command()
@@ -94,3 +94,12 @@ def folder_origin(source: str) -> str | None:
     """The server sees only a folder's files, and adapters know their backbone by its name."""
     folder = Path(source)
     return model_names.shorten(str(folder.resolve())) or None if folder.is_dir() else None
+
+
+def _print(backbone: output.Record, as_json: bool) -> None:
+    if not as_json and (report := backbone.pop("report")):
+        backbone["quantisation"] = (
+            f"KL {report['kl']:.4f}, top-1 agreement {report['top1_agreement']:.1%} on "
+            f"{report['held_out_tokens']:,} held-out tokens"
+        )
+    output.result(backbone, as_json)

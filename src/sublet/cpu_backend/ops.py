@@ -18,7 +18,7 @@ from sublet.protocol.sampling import Logprobs
 
 
 def rounds_activations(model: PackedFile) -> bool:
-    return model.index(Model).precision == "bf16"
+    return model.index(Model).precision not in ("auto", "exact")
 
 
 class Mixture(NamedTuple):
@@ -33,7 +33,7 @@ class NativeOps(_native.Device):
     def __init__(
         self, isa: str | None = None, threads: int | None = None, rounds: bool = False
     ) -> None:
-        """With `rounds`, activations are rounded to bfloat16 where the CPU multiplies those."""
+        """With `rounds`, activations are narrowed to what the CPU multiplies with each format."""
         self._rounds = rounds
         supported = _native.instruction_sets()
         self.isa = isa or supported[0]

@@ -9,18 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from sublet import limits
-from sublet.cpu_backend.kv import block_bytes
 from sublet.cpu_backend.ops import NativeOps
 from sublet.deltas import samples
 from sublet.deltas.budget import RECIPES, Recipe, choose_formats, measure_harms
 from sublet.deltas.changes import MAX_BAND_ROWS, Pair
 from sublet.deltas.conversations import read_conversations
 from sublet.deltas.divergence import Divergence, answer_logprobs, divergence
+from sublet.deltas.feedback import MAX_BAND_COLUMNS
 from sublet.deltas.presets import GENTLER, KL_LIMITS, CompressionReport, Preset
 from sublet.deltas.rows import Rows
 from sublet.deltas.samples import Sample, Sampler
 from sublet.deltas.sweep import Sweep
-from sublet.engine.cache import cache_layout
 from sublet.engine.runner import LoadedVariant
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import Checkpoint
@@ -57,24 +56,18 @@ def misfits(folder: Path, backbone_digest: str, artifacts: Artifacts) -> list[st
 
 
 def needed_memory_bytes(folder: Path) -> int:
-    """The job's own peak. The two models are mapped files, whose pages the system can take back."""
+    """A job's own peak, also for int4. Models are mapped files, which the system can page out."""
     shape = read_architecture(folder)
     hidden, widest = shape.hidden_size, samples.widest_input(shape)
-    mixers = (layer.mixer.modules(hidden, shape.names).values() for layer in shape.layers)
-    mixed = max(module.start + module.shape[0] for modules in mixers for module in modules)
     tokens = samples.calibration_tokens(shape) + samples.SAMPLE_TOKENS
-    piece = hidden * max(widest, min(shape.vocab_size, MAX_BAND_ROWS))
-    layout = cache_layout(shape)
-    sample_blocks = layout.blocks_for(samples.SAMPLE_TOKENS) + 2 * layout.state_blocks
-    sample_kv = sample_blocks * block_bytes(shape)
-    # For each token: copies of an expert's input, and the router's scores with their order.
-    routing = max((2 * hidden + 4 * experts.count for experts in shape.experts), default=0)
+    band, sample_bytes = min(widest, MAX_BAND_COLUMNS), samples.sample_bytes(shape)
+    feedback_bytes = 4 * band * (widest + 8 * band)  # one band's factor is in float64 for a while
     stages = (
-        4 * 3 * hidden * max(shape.vocab_size, 2 * widest),  # copies of the largest tensor
-        samples.BATCH_SAMPLES * sample_kv,
-        4 * 6 * samples.SAMPLE_TOKENS * shape.vocab_size + 2 * sample_kv,  # logits, compared
-        # Activations, the moments with their factor in float64, and copies of a piece.
-        4 * (tokens * (3 * widest + 2 * mixed + 5 * hidden + routing) + 10 * widest**2 + 6 * piece),
+        6 * hidden * max(shape.vocab_size, 4 * widest),  # copies of the largest tensor
+        samples.batch_samples(shape) * sample_bytes,
+        4 * 6 * samples.SAMPLE_TOKENS * shape.vocab_size + 2 * sample_bytes,  # logits, compared
+        4 * hidden * (tokens + 6 * min(shape.vocab_size, MAX_BAND_ROWS)) + feedback_bytes,
+        tokens * samples.token_bytes(shape) + feedback_bytes + 4 * 6 * hidden * widest,
     )
     return FIXED_MEMORY_BYTES + max(stages)
 

@@ -17,9 +17,9 @@ GENTLER: dict[Preset, str] = {"quality": "none", "balanced": "quality", "smalles
 
 
 class CompressionReport(msgspec.Struct, frozen=True, kw_only=True):
-    """The delta on its backbone against the uncompressed fine-tune, on held-out text."""
+    """A delta on its backbone, or an int4 backbone, against what it was, on held-out text."""
 
-    preset: Preset
+    preset: Preset | None  # of a delta
     size_bytes: int  # the whole stored delta, with its scales and index
     original_bytes: int  # the fine-tune's weights in bfloat16
     ratio: float

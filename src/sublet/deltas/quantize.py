@@ -1,45 +1,18 @@
-"""Rounds a delta to a few bits, so that its products with typical inputs change little.
-
-Columns are rounded one at a time, and each error is passed on to the columns that are left, as far
-as their inputs can stand in for its own (GPTQ, in the form that needs no inverse).
-"""
-
-from typing import NamedTuple
+"""Rounds a delta to a few bits, so that its products with typical inputs change little."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sublet.deltas.feedback import BLOCK_COLUMNS, QUAD, Feedback
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_codes
 
-QUAD = 4  # a sparse matrix keeps two of these
-BLOCK_COLUMNS = 32
 CHUNK_WEIGHTS = 1 << 21  # bounds the temporaries
 LEVEL_SAMPLES, LEVEL_ROUNDS = 1 << 14, 20
 # Errors that are passed on widen what must be rounded. Each row keeps the best of these scales.
 SPREADS = (0.95, 1.1, 1.3)
 
 
-class Feedback(NamedTuple):
-    order: NDArray[np.intp]  # of the columns, padded to whole quads
-    shares: Floats  # [j, k]: how much of the error of the kth column the jth makes up for
-    costs: Floats  # of a squared error that is left at each column
-
-    @classmethod
-    def of(cls, moments: Floats, sparse: bool) -> "Feedback":
-        """`moments` is the inputs' damped X'X. The strongest go first, while most can help them."""
-        columns = len(moments)
-        padded = np.pad(moments, (0, -columns % QUAD))
-        padded[columns:, columns:] = np.eye(-columns % QUAD) * moments.diagonal().min()
-        group = QUAD if sparse else 1
-        ranks = np.argsort(-padded.diagonal().reshape(-1, group).sum(axis=1), kind="stable")
-        order = (ranks[:, None] * group + np.arange(group)).reshape(-1)
-        backwards = order[::-1]
-        upper = np.linalg.cholesky(padded[backwards][:, backwards])[::-1, ::-1]
-        pivots = upper.diagonal()
-        return cls(order, np.ascontiguousarray((upper / pivots).T), pivots**2)
-
-
-def quantize(delta: Floats, format: CodedFormat, feedback: Feedback) -> Matrix:
+def quantize(delta: Floats, format: CodedFormat, bands: list[Feedback]) -> Matrix:
     rows, columns = delta.shape
     sparse = format.startswith("sparse")
     sizes = np.sqrt(np.einsum("ij,ij->i", delta, delta) / np.float32(columns))
@@ -48,7 +21,7 @@ def quantize(delta: Floats, format: CodedFormat, feedback: Feedback) -> Matrix:
     levels = _levels(units[np.flatnonzero(sizes)[:: 1 + rows // 256]], int(format[-1]), sparse)
     step = max(CHUNK_WEIGHTS // columns, 1)
     parts = [
-        _best_of_spreads(units[start : start + step], levels, feedback, sparse)
+        _best_of_spreads(units[start : start + step], levels, bands, sparse)
         for start in range(0, rows, step)
     ]
     codes, spreads = (np.concatenate(part) for part in zip(*parts, strict=True))
@@ -74,15 +47,21 @@ def _levels(units: Floats, bits: int, sparse: bool) -> Floats:
 
 
 def _best_of_spreads(
-    units: Floats, levels: Floats, feedback: Feedback, sparse: bool
+    units: Floats, levels: Floats, bands: list[Feedback], sparse: bool
 ) -> tuple[NDArray[np.uint8], Floats]:
     """Each row's codes and spread. The code after the last level marks a pruned weight."""
     spreads = np.array(SPREADS, np.float32)
-    trials = units.T[feedback.order][:, None] / spreads[:, None]  # [column, spread, row]
-    codes, losses = _round(trials.reshape(len(trials), -1), levels, feedback, sparse)
+    codes, losses = (
+        np.empty((units.shape[1], len(spreads) * len(units)), np.uint8),
+        np.zeros(len(spreads) * len(units)),
+    )
+    for band in bands:
+        trials = units.T[band.order][:, None] / spreads[:, None]  # [column, spread, row]
+        codes[band.order], loss = _round(trials.reshape(len(trials), -1), levels, band, sparse)
+        losses += loss
     best = (losses.reshape(len(spreads), -1) * spreads[:, None] ** 2).argmin(axis=0)
     chosen = codes.take(best * len(units) + np.arange(len(units)), axis=1)
-    return chosen[np.argsort(feedback.order)].T, spreads[best]
+    return chosen.T, spreads[best]
 
 
 def _round(

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from sublet.loader.matrix import PANEL_ROWS, Floats, Matrix, pack_int8, unpack
+from sublet.loader.matrix import Floats, Matrix, pack_int8, unpack, unpack_rows
 from sublet.models.spec import Module
 
 CHUNK_ROWS = 1024  # bounds the float32 temporaries
@@ -55,17 +55,13 @@ class Rows:
             return (saved != original.astype(saved.dtype)).any(axis=1)
 
     def _original(self, span: slice) -> Floats:
-        """The backbone's rows, unpacking no more panels than hold them; zeros past its end."""
+        """The backbone's rows, and zeros past its end."""
         matrix = self.backbone
         values = np.zeros((span.stop - span.start, matrix.columns), np.float32)
         start = self.module.start + span.start
         stop = min(self.module.start + span.stop, matrix.rows)
         if start < stop:
-            panels = matrix.data.reshape(-(-matrix.rows // PANEL_ROWS), -1)
-            first, skipped = divmod(start, PANEL_ROWS)
-            data = panels[first : -(-stop // PANEL_ROWS)].reshape(-1)
-            part = matrix._replace(rows=skipped + stop - start, data=data)
-            values[: stop - start] = unpack(part)[skipped:]
+            values[: stop - start] = unpack_rows(matrix, start, stop)
         return values
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from sublet import limits
 from sublet.allocator.cache.layout import CacheLayout
+from sublet.cpu_backend.kv import block_bytes
 from sublet.deltas import prompts
 from sublet.deltas.conversations import refusal
+from sublet.deltas.feedback import MAX_BAND_COLUMNS, OVERFLOW
 from sublet.deltas.records import Conversation, Example, Text
 from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
@@ -27,7 +29,8 @@ from sublet.text.encoder import Encoder
 SAMPLE_TOKENS = 512  # a longer conversation is cut, so that many are seen
 ANSWER_TOKENS = 160  # of a generated answer
 BATCH_SAMPLES = 32
-TOKENS_PER_INPUT, MAX_CALIBRATION_TOKENS = 8, 32_768
+TOKENS_PER_INPUT = 8
+STAGE_BYTES = 1536 * limits.MIB  # for a batch's cache, or for all the text's activations
 HELD_OUT_TOKENS = 4096
 HELD_OUT_EVERY, MIN_LINES_TO_SPARE = 8, 32  # of a file's conversations
 # No token is shorter than a byte, so this bound refuses only a runaway tokenizer.
@@ -46,8 +49,29 @@ class Samples(NamedTuple):
 
 
 def calibration_tokens(shape: Architecture) -> int:
-    """Enough to see how the inputs of the widest matrix vary together."""
-    return min(TOKENS_PER_INPUT * widest_input(shape), MAX_CALIBRATION_TOKENS)
+    """Enough to see how the widest band of inputs vary together, as far as memory allows."""
+    wanted = TOKENS_PER_INPUT * min(widest_input(shape), MAX_BAND_COLUMNS)
+    return min(wanted, STAGE_BYTES // token_bytes(shape))
+
+
+def token_bytes(shape: Architecture) -> int:
+    """Of one token's activations, in a pass over all the text."""
+    hidden = shape.hidden_size
+    mixers = (layer.mixer.modules(hidden, shape.names).values() for layer in shape.layers)
+    mixed = max(module.start + module.shape[0] for modules in mixers for module in modules)
+    # Copies of an expert's input, and the router's scores with their order.
+    routing = max((2 * hidden + 4 * experts.count for experts in shape.experts), default=0)
+    return 4 * (3 * widest_input(shape) + 2 * mixed + 5 * hidden + routing)
+
+
+def sample_bytes(shape: Architecture) -> int:
+    """Of one sample's cache, while it is answered."""
+    layout = cache_layout(shape)
+    return (layout.blocks_for(SAMPLE_TOKENS) + 2 * layout.state_blocks) * block_bytes(shape)
+
+
+def batch_samples(shape: Architecture) -> int:
+    return max(min(BATCH_SAMPLES, STAGE_BYTES // sample_bytes(shape)), 1)
 
 
 def widest_input(shape: Architecture) -> int:
@@ -148,6 +172,11 @@ class Sampler:
         return tokens
 
     def _answered(self, samples: list[Sample]) -> list[Sample]:
+        step = batch_samples(self._shape)
+        batches = (samples[at : at + step] for at in range(0, len(samples), step))
+        return [sample for batch in batches for sample in self._answered_together(batch)]
+
+    def _answered_together(self, samples: list[Sample]) -> list[Sample]:
         samples = [Sample(list(tokens), prompt) for tokens, prompt in samples]
         layout = cache_layout(self._shape)
         each = layout.blocks_for(self._room) + 2 * layout.state_blocks
@@ -163,7 +192,7 @@ class Sampler:
             )
             for (sample, _, _), result in zip(running, results, strict=True):
                 if not result.finite:
-                    raise InvalidInput("The fine-tune's weights are so large that they overflow.")
+                    raise InvalidInput(OVERFLOW)
                 sample.tokens.extend(result.tokens)
             running = [one for one in running if not self._has_ended(one[0])]
         return samples

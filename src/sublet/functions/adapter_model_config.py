@@ -11,7 +11,8 @@ from typing import Any
 
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.config import QUANTISATION_KEYS, read_architecture
+from sublet.loader.config import read_architecture
+from sublet.loader.schemes import QUANTISATION_KEYS
 from sublet.models.differences import differences
 from sublet.models.spec import Architecture
 

@@ -5,33 +5,41 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from sqlalchemy import Connection
 
 from sublet import limits
 from sublet.deltas import lora
+from sublet.deltas.presets import CompressionReport
 from sublet.errors import InvalidInput
-from sublet.functions import backbones, fit, pipeline
+from sublet.functions import backbones, compression, fit, pipeline
 from sublet.functions.backbones import Backbone
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.specs import BackboneSpec
 from sublet.loader import passthrough
-from sublet.loader.checkpoint import weight_paths
-from sublet.loader.config import read_architecture
+from sublet.loader.checkpoint import Checkpoint, weight_paths
+from sublet.loader.config import read_architecture, read_config
 from sublet.loader.models import pack_model
+from sublet.loader.packed import PackedFile
+from sublet.loader.weights import Model
 from sublet.models.family import BeyondEngine
 from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
 from sublet.store.artifacts import Stored
+from sublet.text.config import TextConfig
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
     if pipeline.contents_of(build.folder) == "graph":
         raise InvalidInput("An ONNX model cannot be a backbone. Deploy it as a function.")
     capacities = pipeline.capacities(build.settings)
-    stored, architecture = _store(build, spec, capacities)
-    positions = architecture.max_positions
+    if lora.is_adapter(build.folder):
+        raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
+    shape = _shape_to_store(build, spec, capacities)
+    positions = shape.max_positions
     if spec.context_tokens and spec.context_tokens > positions:
         raise InvalidInput(f"This model has {positions:,} positions.", param="context_tokens")
+    stored, architecture, text, report = _store(build, spec, shape)
     backbone = Backbone(
         id=build.id,
         name=spec.name,
@@ -41,10 +49,11 @@ def run(build: Build, spec: BackboneSpec) -> Publish:
         digest=stored.digest,
         size_bytes=stored.size_bytes,
         architecture=architecture,
-        text=pipeline.pack_text(build, architecture.vocab_size, None),
+        text=text,
         vocab_size=architecture.vocab_size,
         context_tokens=spec.context_tokens or min(positions, limits.DEFAULT_CONTEXT_TOKENS),
         prices=spec.prices,
+        report=report,
         created_at=time.time(),
     )
     fit.check_backbone(backbone, capacities)
@@ -53,7 +62,7 @@ def run(build: Build, spec: BackboneSpec) -> Publish:
 
     def publish(connection: Connection) -> dict[str, Any]:
         backbones.add(connection, backbone)
-        return {"size_bytes": stored.size_bytes}
+        return {"size_bytes": stored.size_bytes, "report": msgspec.to_builtins(report)}
 
     return publish
 
@@ -75,26 +84,53 @@ def read_shape(settings: Settings, folder: Path) -> Architecture | Foreign:
         ) from None
 
 
-def _store(
+def _shape_to_store(
     build: Build, spec: BackboneSpec, capacities: fit.Capacities
-) -> tuple[Stored, Architecture | Foreign]:
-    """Packed for our engine, unless that lacks the model or the room for it."""
-    folder, packing = build.folder, partial(build.progress, "packing")
-    if lora.is_adapter(folder):
-        raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
-    shape = read_shape(build.settings, folder)
+) -> Architecture | Foreign:
+    """Ours, unless our engine lacks the model or the room for it. A vLLM worker that is up also
+    takes codes, which it would otherwise be given widened to 16 bits."""
+    shape = read_shape(build.settings, build.folder)
     is_as_saved = spec.precision in ("auto", "exact")
-    if isinstance(shape, Architecture):
-        size_bytes = sum(path.stat().st_size for path in weight_paths(folder) if path.exists())
-        most_bytes = capacities.engine_bytes or build.settings.memory_bytes
-        is_large = most_bytes < max(size_bytes, 2 * shape.parameters())  # MXFP4 is widened
-        is_for_vllm = is_large and size_bytes <= capacities.vllm_bytes
-        if not (is_as_saved and is_for_vllm):
-            return pack_model(folder, spec.precision, build.artifacts, packing)
-        shape = Foreign(shape.family, shape.vocab_size, shape.max_positions, None)
-    if not is_as_saved:
+    if isinstance(shape, Architecture) and is_as_saved:
+        paths, method = weight_paths(build.folder), read_config(build.folder).scheme.method
+        size_bytes = sum(path.stat().st_size for path in paths if path.exists())
+        is_large = size_bytes > (capacities.engine_bytes or build.settings.memory_bytes)
+        if (is_large or method) and 0 < size_bytes <= capacities.vllm_bytes:
+            return Foreign(shape.family, shape.vocab_size, shape.max_positions, method or None)
+    if isinstance(shape, Foreign) and not is_as_saved:
         raise InvalidInput(
             "Only vLLM runs this model, from the weights as they are. Leave out --precision.",
             param="precision",
         )
-    return passthrough.keep_checkpoint(folder, shape, build.artifacts, packing), shape
+    return shape
+
+
+def _store(
+    build: Build, spec: BackboneSpec, shape: Architecture | Foreign
+) -> tuple[Stored, Architecture | Foreign, TextConfig, CompressionReport | None]:
+    folder, artifacts, packing = build.folder, build.artifacts, partial(build.progress, "packing")
+    if isinstance(shape, Foreign):
+        stored = passthrough.keep_checkpoint(folder, shape, artifacts, packing)
+    elif spec.precision != "int4" or _has_4_bit_codes(folder):
+        stored, shape = pack_model(folder, spec.precision, artifacts, packing)
+    else:
+        text = pipeline.pack_text(build, shape.vocab_size, None)
+        task = compression.Int4Task(str(folder), text)
+        stored, report = compression.run_int4(task, build.settings, artifacts, build.progress)
+        model = PackedFile.open(artifacts.path(stored.digest)).index(Model)
+        return stored, model.architecture, text, report
+    return stored, shape, pipeline.pack_text(build, shape.vocab_size, None), None
+
+
+def _has_4_bit_codes(folder: Path) -> bool:
+    """Wider ones are refused, since rounding them again would add a second error."""
+    checkpoint = Checkpoint.of_model(folder)
+    first = next(filter(checkpoint.is_quantised, checkpoint.shapes), None)
+    bits = read_config(folder).scheme.bits
+    if first and (least := min([checkpoint.codes(first).bits, *bits])) > 4:
+        raise InvalidInput(
+            f"This checkpoint is already quantised, to {least} bits. Leave out --precision, or "
+            "give the original checkpoint.",
+            param="precision",
+        )
+    return first is not None

@@ -1,4 +1,4 @@
-"""Has a fine-tune compressed by a process of the lowest priority, inside the worker's memory.
+"""Has a fine-tune or a backbone compressed at the lowest priority, inside the worker's memory.
 
 That process can be starved for minutes, so it must never hold the database's lock, which every
 call needs. It only computes and sends messages; the build records and stores what it says.
@@ -29,7 +29,7 @@ MAX_AT_ONCE = 2
 StageProgress = Callable[[str, float], None]  # a stage, and from 0 to 1 within it
 
 
-class Task(msgspec.Struct, frozen=True, kw_only=True):
+class Task(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     folder: str
     backbone: str  # its digest
     text: TextConfig
@@ -38,10 +38,15 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     calibration: str | None
 
 
+class Int4Task(msgspec.Struct, frozen=True, tag=True):
+    folder: str
+    text: TextConfig
+
+
 class Order(msgspec.Struct, frozen=True):
-    task: Task
+    task: Task | Int4Task
     inputs: dict[str, str]  # the path of each artifact that it reads
-    scratch: str  # where it leaves the delta, named by its digest
+    scratch: str  # where it leaves the result, named by its digest
 
 
 class Advanced(msgspec.Struct, frozen=True, tag=True):
@@ -81,11 +86,33 @@ def run(
 
     needed_bytes = finetune.needed_memory_bytes(Path(task.folder))
     share = fit.compression_share(needed_bytes, backbone, caps, settings.memory_bytes)
-    inputs = {d: str(artifacts.path(d)) for d in (task.backbone, task.text.tokenizer)}
+    return _run(task, needed_bytes, share > 1 / MAX_AT_ONCE, settings, artifacts, progress)
+
+
+def run_int4(
+    task: Int4Task, settings: Settings, artifacts: Artifacts, progress: StageProgress
+) -> tuple[Stored, CompressionReport]:
+    from sublet.deltas import finetune
+
+    needed_bytes = finetune.needed_memory_bytes(Path(task.folder))
+    fit.check_quantising(needed_bytes, settings.memory_bytes)
+    return _run(task, needed_bytes, True, settings, artifacts, progress)
+
+
+def _run(
+    task: Task | Int4Task,
+    needed_bytes: int,
+    alone: bool,
+    settings: Settings,
+    artifacts: Artifacts,
+    progress: StageProgress,
+) -> tuple[Stored, CompressionReport]:
+    digests = [task.text.tokenizer, *([task.backbone] if isinstance(task, Task) else [])]
+    inputs = {digest: str(artifacts.path(digest)) for digest in digests}
     _pinned = [PackedFile.open(Path(path)) for path in inputs.values()]  # in the node's cache
     order = Order(task, inputs, str(artifacts.scratch))
     progress("reserving memory", 0.0)
-    with _turn(settings, alone=share > 1 / MAX_AT_ONCE):
+    with _turn(settings, alone):
         finished = asyncio.run(_run_reserved(order, needed_bytes, settings, progress))
     artifacts.put(artifacts.scratch / finished.stored.digest, finished.stored.digest)
     return finished.stored, finished.report

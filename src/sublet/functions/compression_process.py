@@ -1,4 +1,4 @@
-"""The process that compresses one fine-tune, on processor time that nothing else wants."""
+"""The process that compresses one model, on processor time that nothing else wants."""
 
 import contextlib
 import os
@@ -6,9 +6,17 @@ import sys
 from pathlib import Path
 
 from sublet import errors, system
-from sublet.deltas import finetune
+from sublet.deltas import backbone, finetune
 from sublet.errors import SubletError
-from sublet.functions.compression import Advanced, Finished, News, Order, Refused, SystemFailed
+from sublet.functions.compression import (
+    Advanced,
+    Finished,
+    Int4Task,
+    News,
+    Order,
+    Refused,
+    SystemFailed,
+)
 from sublet.sandbox import child
 from sublet.sandbox.child import Channel
 
@@ -30,17 +38,22 @@ class OrderedArtifacts:
 
 
 def compress(order: Order, channel: Channel) -> News:
-    task = order.task
+    def progress(stage: str, done: float) -> None:
+        channel.send(Advanced(stage, float(done)))
+
+    task, folder, artifacts = order.task, Path(order.task.folder), OrderedArtifacts(order)
     try:
+        if isinstance(task, Int4Task):
+            return Finished(*backbone.quantize(folder, artifacts, task.text, progress))
         stored, _, report = finetune.compress(
-            Path(task.folder),
+            folder,
             task.backbone,
-            OrderedArtifacts(order),
+            artifacts,
             text=task.text,
             preset=task.preset,
             max_kl=task.max_kl,
             calibration=Path(task.calibration) if task.calibration else None,
-            progress=lambda stage, done: channel.send(Advanced(stage, float(done))),
+            progress=progress,
         )
     except SubletError as error:
         kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)

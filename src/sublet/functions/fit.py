@@ -55,8 +55,8 @@ def check_backbone(backbone: Backbone, capacities: Capacities) -> None:
     if needed_bytes > memory_bytes:
         raise _refusal(
             f"This backbone needs at least {needed_bytes:,} bytes of memory, and the server has "
-            f"{memory_bytes:,}. Raise --memory, make it smaller with --precision int8, or spread "
-            "it over several GPUs with a vLLM worker (docs/vllm.md)."
+            f"{memory_bytes:,}. Raise --memory, make it smaller with --precision int8 or int4, or "
+            "spread it over several GPUs with a vLLM worker (docs/vllm.md)."
         )
 
 
@@ -121,6 +121,14 @@ def compression_share(job_bytes: int, backbone: Backbone, caps: Caps, memory_byt
             "the operator to raise --memory, or deploy it with --compression none."
         )
     return (job_bytes + left_bytes) / memory_bytes
+
+
+def check_quantising(job_bytes: int, memory_bytes: int) -> None:
+    if job_bytes > memory_bytes:
+        raise _refusal(
+            f"Quantising this model needs {job_bytes:,} bytes of memory, and the server has "
+            f"{memory_bytes:,}. Raise --memory, or add a checkpoint that has 4 bits already."
+        )
 
 
 def _serving_bytes(backbone: Backbone, tokens: int) -> int:

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import ml_dtypes  # noqa: F401  (gives numpy the bfloat16 that safetensors asks it for)
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader import files, mxfp4
-from sublet.loader.files import examples, quoted
+from sublet.loader import files
+from sublet.loader.codes import Codes
+from sublet.loader.config import read_config
+from sublet.loader.files import quoted
+from sublet.loader.quantised import Quantised, gathered, mxfp4
+from sublet.loader.saved import Saved, saved_tensors
+from sublet.loader.schemes import PLAIN, Scheme
 from sublet.loader.selection import shard_names
 from sublet.models.tensor_names import (
     INTERLEAVED_SIGN,
@@ -25,9 +27,8 @@ from sublet.models.tensor_names import (
     text_prefix,
 )
 
-DTYPES = ("BF16", "F16", "F32")
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
-LENGTH_BYTES = 8  # a file opens with the length of its header
+MAPPED_VALUES = 1 << 23  # a larger tensor stays in its file; a mapping holds a descriptor
 # What a wrapper calls the module inside it, and so adds to the names of that module's tensors.
 WRAPPERS = {
     "_orig_mod",  # torch.compile
@@ -42,78 +43,77 @@ FLAT = re.compile(r"flat_param(_\d+)?$")
 GATHER = "Under DeepSpeed or FSDP, gather the weights before saving them."
 
 
-class HeaderEntry(msgspec.Struct):
-    data_offsets: tuple[int, int] = (0, 0)
-
-
 def unwrapped(tensor: str) -> str:
     """A tensor's name as it would be had the model been trained bare."""
     return PEFT_PREFIX.sub("", ".".join(part for part in tensor.split(".") if part not in WRAPPERS))
 
 
 class Checkpoint:
-    """Tensors go by the names of tensor_names.py, however they were saved."""
+    """Tensors go by the names of tensor_names.py, however they were saved or quantised."""
 
-    def __init__(self, paths: list[Path], rename: Callable[[str], str] = unwrapped) -> None:
+    def __init__(
+        self, paths: list[Path], rename: Callable[[str], str] = unwrapped, scheme: Scheme = PLAIN
+    ) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.prefix = "model."  # what its decoder's modules began with
-        self._sources: dict[str, tuple[Any, str, ExpertTensor]] = {}
-        saved = [(file, name) for file in map(open_weights, paths) for name in file.keys()]  # noqa: SIM118
-        self._files = {name: file for file, name in saved}
-        interleaves = any(name.endswith(INTERLEAVED_SIGN) for name in self._files)
-        norms = (file.get_slice(name) for file, name in saved if name.endswith(LAYER_TABLES_NORM))
-        table_columns = next((math.prod(norm.get_shape()) for norm in norms), 0)
-        for file, tensor in saved:
-            self.prefix = text_prefix(rename(tensor)) or self.prefix
-            shape = tuple(file.get_slice(tensor).get_shape())
-            for part in parts(rename(tensor), shape, interleaves, table_columns):
-                self._add(file, tensor, part)
+        self._sources: dict[str, tuple[Saved | Quantised, ExpertTensor]] = {}
+        saved = [tensor for path in paths for tensor in saved_tensors(path)]
+        self._saved = {tensor.name: tensor for tensor in saved}
+        interleaves = any(name.endswith(INTERLEAVED_SIGN) for name in self._saved)
+        norms = (tensor for tensor in saved if tensor.name.endswith(LAYER_TABLES_NORM))
+        table_columns = next((math.prod(norm.shape) for norm in norms), 0)
+        for tensor in gathered(saved, scheme):
+            self.prefix = text_prefix(rename(tensor.name)) or self.prefix
+            for part in parts(rename(tensor.name), tensor.shape, interleaves, table_columns):
+                self._add(tensor, part)
 
     @classmethod
     def of_model(cls, folder: Path) -> Self:
         """A merge that does not unload PEFT's layers leaves each weight in its `base_layer`."""
-        return cls(weight_paths(folder), lambda name: unwrapped(name).replace(".base_layer.", "."))
+        paths, scheme = weight_paths(folder), read_config(folder).scheme
+        return cls(paths, lambda name: unwrapped(name).replace(".base_layer.", "."), scheme)
+
+    def is_quantised(self, name: str) -> bool:
+        tensor, part = self._sources.get(name, (None, None))
+        return isinstance(tensor, Quantised) or (part is not None and part.form == "mxfp4")
 
     def read(self, name: str) -> NDArray[Any]:
-        """A copy of the tensor, in its own type."""
-        file, name, part = self._sources[name]
-        saved = file.get_slice(name)
-        if part.form != "mxfp4" and (dtype := saved.get_dtype()) not in DTYPES:
-            raise InvalidInput(
-                f"The tensor {quoted([name])} has the type {dtype}. Save it as {', '.join(DTYPES)}."
-            )
-        values: NDArray[Any]
-        if not part.place:
-            values = file.get_tensor(name)
-        elif part.form == "mxfp4":
-            values = self._widened(name, *part.place)
-        elif part.place[1].step:  # which safetensors cannot take
-            whole = saved[part.place[0]]
-            values = (whole.T if part.form == "transposed" else whole)[part.place[1]].copy()
-        else:
-            values = saved[part.place]
-        if not np.isfinite(values).all():
-            raise InvalidInput(
-                f"The tensor {quoted([name])} has NaN or infinite values. If the training "
-                "diverged, use an earlier checkpoint."
-            )
+        """The tensor in its own type, not to be changed. A quantised one's weights are float32."""
+        tensor, part = self._sources[name]
+        if isinstance(tensor, Quantised) or part.form == "mxfp4":
+            return self.codes(name).weights()
+        values = tensor.map()
+        if part.place:
+            values = (values.swapaxes(1, 2) if part.form == "transposed" else values)[part.place]
+        values = np.array(values, order="C", copy=values.size < MAPPED_VALUES or None)
+        flat = values.reshape(-1)
+        if not all(
+            np.isfinite(flat[at:][:MAPPED_VALUES]).all()
+            for at in range(0, flat.size, MAPPED_VALUES)
+        ):
+            raise _diverged(tensor.name)
         return values
 
-    def _widened(self, name: str, expert: int | slice, rows: slice) -> NDArray[Any]:
-        blocks, other = self._files[name].get_slice(name), name.removesuffix("blocks") + "scales"
-        scales = self._files[other].get_slice(other) if other in self._files else None
-        if (
-            scales is None
-            or {blocks.get_dtype(), scales.get_dtype()} != {"U8"}
-            or blocks.get_shape() != [*scales.get_shape(), mxfp4.GROUP_BYTES]
-        ):
+    def codes(self, name: str) -> Codes:
+        """Of a tensor that is quantised."""
+        tensor, part = self._sources[name]
+        if isinstance(tensor, Saved):
+            assert part.place
+            scales = self._saved.get(tensor.name.removesuffix("blocks") + "scales")
+            codes = mxfp4(tensor, scales, part.place)
+        elif part.place:
             raise InvalidInput(
-                f"The tensor {quoted([name])} is not MXFP4: that has {mxfp4.GROUP_BYTES} bytes for "
-                f"each byte of {quoted([other])}."
+                f"The tensor {quoted([tensor.name])} holds several matrices, which are not read "
+                f"once quantised. {files.CONVERT_QUANTISED}"
             )
-        return mxfp4.widened(blocks[expert][rows], scales[expert][rows])
+        else:
+            codes = tensor.codes()
+        if not codes.is_finite():
+            raise _diverged(tensor.name)
+        return codes
 
-    def _add(self, file: Any, tensor: str, part: ExpertTensor) -> None:
+    def _add(self, source: Saved | Quantised, part: ExpertTensor) -> None:
+        tensor = source.name
         if 0 in part.shape or FLAT.search(tensor):
             raise InvalidInput(f"The tensor {quoted([tensor])} is empty or flattened. {GATHER}")
         if part.name in self.shapes:
@@ -122,7 +122,7 @@ class Checkpoint:
             )
         if len(self.shapes) == MAX_TENSORS:
             raise InvalidInput(f"The weights hold more than {MAX_TENSORS:,} tensors.")
-        self._sources[part.name] = (file, tensor, part)
+        self._sources[part.name] = (source, part)
         self.shapes[part.name] = part.shape
 
 
@@ -136,41 +136,8 @@ def weight_paths(folder: Path) -> list[Path]:
     return [folder / shard for shard in shard_names(folder)]
 
 
-def open_weights(path: Path) -> Any:
-    if not path.is_file():
-        raise InvalidInput(f"The folder has no {quoted([path.name])}.")
-    with path.open("rb") as file:
-        start = file.read(LENGTH_BYTES + 1)
-    header_bytes = int.from_bytes(start[:LENGTH_BYTES], "little")
-    if not start.endswith(b"{") or header_bytes > limits.MAX_CONFIG_BYTES:
-        raise InvalidInput(f"{quoted([path.name])} {_what_else(start)}")
-    try:
-        return safe_open(path, "numpy")
-    except SafetensorError as error:
-        if lost := _lost_tensors(path, header_bytes):
-            cause = f"is cut short, and lacks {examples(lost)}"
-        else:
-            cause = f"is damaged ({quoted([str(error)])})"
-        raise InvalidInput(f"{quoted([path.name])} {cause}. Copy or save it again.") from None
-
-
-def _what_else(start: bytes) -> str:
-    if start.startswith((b"PK\3\4", b"\x80")):  # torch.save, new and old
-        return f"holds pickled weights, despite its name. {files.CONVERT_PICKLE}"
-    if start.startswith(b"GGUF"):
-        return f"is a GGUF file, which is not supported. {files.CONVERT_QUANTISED}"
-    if start.startswith(b"version h"):
-        return "is a Git LFS pointer. Run `git lfs pull` to fetch the weights."
-    return "is not a safetensors file." if start else "is empty."
-
-
-def _lost_tensors(path: Path, header_bytes: int) -> list[str]:
-    """The tensors that reach past the end of the file, which the library does not name."""
-    with path.open("rb") as file:
-        file.seek(LENGTH_BYTES)
-        try:
-            header = msgspec.json.decode(file.read(header_bytes), type=dict[str, HeaderEntry])
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return []
-    data_bytes = path.stat().st_size - LENGTH_BYTES - header_bytes
-    return [name for name, entry in header.items() if entry.data_offsets[1] > data_bytes]
+def _diverged(tensor: str) -> InvalidInput:
+    return InvalidInput(
+        f"The tensor {quoted([tensor])} has NaN or infinite values. If the training diverged, "
+        "use an earlier checkpoint."
+    )

@@ -8,20 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sublet.errors import InvalidInput
-from sublet.loader.files import (
-    CONVERT_QUANTISED,
-    MODEL_CONFIG,
-    QUANTISER_FILES,
-    parse,
-    quoted,
-    read_json,
-)
+from sublet.loader.files import MODEL_CONFIG, parse, quoted, read_json
+from sublet.loader.schemes import Scheme, read_scheme
 from sublet.models.families import FAMILIES
 from sublet.models.family import BeyondEngine, Family
 from sublet.models.spec import Architecture
 
-QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
-QUANTISATION_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}
 # By a wrapper's model_type, the families of its text part. The first is its default.
 WRAPPED = {
     wrapper: sorted(
@@ -36,6 +28,7 @@ WRAPPED = {
 class Config(NamedTuple):
     architecture: Architecture
     settings: dict[str, Any]  # the keys that the file gave and its family read
+    scheme: Scheme
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -44,37 +37,14 @@ def read_architecture(folder: Path) -> Architecture:
 
 def read_config(folder: Path) -> Config:
     raw = read_json(folder / MODEL_CONFIG)
-    _refuse_quantised(folder, raw)
     family = _family(raw)
+    scheme = read_scheme(folder, raw, family.quantisations)
     if raw["model_type"] in family.wrappers:
         family, raw = _text_part(raw)
-        _refuse_quantised(folder, raw)
     _refuse_other_mathematics(raw, family)
     parsed = parse(MODEL_CONFIG, raw, family)
     settings = {key: getattr(parsed, key) for key in family.__struct_fields__ if key in raw}
-    return Config(parsed.architecture(), settings)
-
-
-def quantisation_of(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
-    """The quantiser's settings, with their `quant_method`. Empty for plain weights."""
-    for key in QUANTISATION_KEYS:
-        if settings := raw.get(key):
-            settings = settings if isinstance(settings, dict) else {}
-            implied = "bitsandbytes" if "load_in_8bit" in settings else key
-            return settings | {"quant_method": str(settings.get("quant_method") or implied).lower()}
-    for name, method in QUANTISER_FILES.items():
-        if (folder / name).exists():
-            return read_json(folder / name) | {"quant_method": method}
-    return {}
-
-
-def _refuse_quantised(folder: Path, raw: dict[str, Any]) -> None:
-    method = quantisation_of(folder, raw).get("quant_method")
-    if method and method not in FAMILIES.get(str(raw.get("model_type")), Family).quantisations:
-        name = QUANTISATION_NAMES.get(method, quoted([method]))
-        raise BeyondEngine(
-            f"Checkpoints quantised with {name} are not supported. {CONVERT_QUANTISED}"
-        )
+    return Config(parsed.architecture(), settings, scheme)
 
 
 def _refuse_other_mathematics(raw: dict[str, Any], family: type[Family]) -> None:

@@ -65,8 +65,12 @@ CONVERT_PICKLE = (
     "and save it again with save_pretrained(), which writes safetensors."
 )
 CONVERT_QUANTISED = (
-    "Use the original safetensors checkpoint; `--precision int8` quantises a backbone as it "
-    "is added."
+    "Use the original safetensors checkpoint; `--precision int8` or `int4` quantises a backbone "
+    "as it is added."
+)
+CONVERT_GGUF = (
+    f"{CONVERT_QUANTISED} If there is only the GGUF, load it in transformers with "
+    "from_pretrained(..., gguf_file=...), and save that."
 )
 MAX_FILE_NAME_BYTES = 255
 EXAMPLES_SHOWN, LIST_SHOWN, NAME_CHARS_SHOWN = 5, 100, 160
@@ -225,7 +229,7 @@ def _why_no_weights(names: list[str]) -> str:
     if pickled := [name for name in top if PICKLED.fullmatch(name)]:
         return f"The only weights are pickled ({examples(pickled)}). {CONVERT_PICKLE}"
     if gguf := [name for name in names if name.lower().endswith(".gguf")]:
-        return f"GGUF checkpoints are not supported ({examples(gguf)}). {CONVERT_QUANTISED}"
+        return f"GGUF checkpoints are not supported ({examples(gguf)}). {CONVERT_GGUF}"
     if graphs := [name for name in names if name.endswith(".onnx")]:
         return f"An ONNX graph must be {GRAPH} or onnx/{GRAPH}. The folder has {quoted(graphs)}."
     cause = f"The folder has no weights: neither {ADAPTER_WEIGHTS} nor {MODEL_WEIGHTS} or shards."

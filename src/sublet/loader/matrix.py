@@ -188,6 +188,15 @@ def unpack(matrix: Matrix) -> Floats:
     return values[: matrix.rows, : matrix.columns].astype(np.float32)
 
 
+def unpack_rows(matrix: Matrix, start: int, stop: int) -> Floats:
+    """Some of a model's rows, from no more panels than hold them."""
+    matrix, order = split_order(matrix)
+    first, skipped = divmod(start, PANEL_ROWS)
+    data = matrix.data.reshape(-(-matrix.rows // PANEL_ROWS), -1)[first : -(-stop // PANEL_ROWS)]
+    part = matrix._replace(rows=skipped + stop - start, data=data.reshape(-1))
+    return unpack(part if order is None else with_order(part, order))[skipped:]
+
+
 def unpack_bf16(matrix: Matrix) -> NDArray[np.uint16]:
     """The bits of the nearest bfloat16 weights."""
     if matrix.format != "bf16":

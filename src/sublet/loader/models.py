@@ -12,14 +12,23 @@ from numpy.typing import NDArray
 from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.checkpoint import Checkpoint
+from sublet.loader.codes import pack_as_they_are
 from sublet.loader.config import read_config
-from sublet.loader.matrix import pack_bf16, pack_exact, pack_int8
+from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8
 from sublet.loader.packed import FORMAT_VERSION, PackedWriter
+from sublet.loader.schemes import Scheme
 from sublet.loader.weights import Model, Precision
-from sublet.models.spec import EMBED, HEAD, ROUTER, Architecture, has_cache
+from sublet.models.spec import EMBED, HEAD, ROUTER, TABLES, Architecture, Module, has_cache
 from sublet.store.artifacts import Artifacts, Progress, Stored
 
-PACKERS = {"auto": pack_exact, "exact": pack_exact, "bf16": pack_bf16, "int8": pack_int8}
+# Of weights that come as floats. 4 bits need calibration, and deltas/backbone.py starts from 8.
+PACKERS = {
+    "auto": pack_exact,
+    "exact": pack_exact,
+    "bf16": pack_bf16,
+    "int8": pack_int8,
+    "int4": pack_int8,
+}
 EMBED_TENSOR, HEAD_TENSOR = "model.embed_tokens.weight", "lm_head.weight"
 # Older transformers saved these tables, and the present one computes them from config.json.
 INERT_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -32,12 +41,12 @@ def pack_model(
     files.check_listing(path.name for path in folder.iterdir())
     if (folder / files.ADAPTER_WEIGHTS).exists() and not (folder / files.MODEL_CONFIG).exists():
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
-    architecture, settings = read_config(folder)
+    architecture, settings, scheme = read_config(folder)
     checkpoint = Checkpoint.of_model(folder)
-    _check_tensors(checkpoint, architecture)
+    _check_tensors(checkpoint, architecture, scheme)
     architecture = _settle_tying(checkpoint, architecture)
     model = Model(architecture, precision, matrices={}, biases={}, vectors={}, config=settings)
-    params = _params(architecture)
+    params = modules_by_param(architecture)
     total, done = sum(math.prod(shape) for shape in checkpoint.shapes.values()), 0
     with PackedWriter(artifacts, FORMAT_VERSION) as writer:
         for param, modules in params.items():
@@ -52,41 +61,57 @@ def pack_model(
 
 
 def _write_param(
-    writer: PackedWriter, model: Model, param: str, modules: list[str], checkpoint: Checkpoint
+    writer: PackedWriter,
+    model: Model,
+    param: str,
+    modules: dict[str, Module],
+    checkpoint: Checkpoint,
 ) -> int:
     """Returns the number of weights written."""
     names = [f"{module}.weight" for module in modules]
     if param == EMBED and EMBED_TENSOR not in checkpoint.shapes:
         names = [HEAD_TENSOR]
-    weights = _stack(checkpoint, names)
-    if weights.ndim != 2:
-        model.vectors[param] = writer.array(weights.astype(np.float32))
+    if len(checkpoint.shapes[names[0]]) == 2:
+        model.matrices[param] = writer.matrix(_matrix(checkpoint, names, param, model.precision))
     else:
-        # A router is small, and its rounding would send tokens to other experts.
-        pack = PACKERS["exact" if param.endswith(ROUTER) else model.precision]
-        model.matrices[param] = writer.matrix(pack(weights))
-    biases = [f"{module}.bias" for module in modules]
-    if biases[0] in checkpoint.shapes:
-        model.biases[param] = writer.array(_stack(checkpoint, biases).astype(np.float32))
-    return weights.size
+        model.vectors[param] = writer.array(stacked(checkpoint, names).astype(np.float32))
+    if any(module.has_bias for module in modules.values()):
+        biases = stacked(checkpoint, [f"{module}.bias" for module in modules])
+        model.biases[param] = writer.array(biases.astype(np.float32))
+    return sum(math.prod(checkpoint.shapes[name]) for name in names)
 
 
-def _stack(checkpoint: Checkpoint, names: list[str]) -> NDArray[Any]:
+def _matrix(checkpoint: Checkpoint, names: list[str], param: str, precision: Precision) -> Matrix:
+    quantised = [checkpoint.is_quantised(name) for name in names]
+    if param.endswith(ROUTER):  # it is small, and its rounding would send tokens to other experts
+        return pack_exact(stacked(checkpoint, names))
+    if not any(quantised):
+        return PACKERS[precision](stacked(checkpoint, names))
+    may_shuffle = not param.endswith((*TABLES, HEAD))
+    if all(quantised) and (
+        matrix := pack_as_they_are([*map(checkpoint.codes, names)], may_shuffle)
+    ):
+        return matrix
+    weights = stacked(checkpoint, names)  # no format has these codes, so they are widened
+    return pack_exact(weights.astype(np.float16) if np.abs(weights).max() < 2**15 else weights)
+
+
+def stacked(checkpoint: Checkpoint, names: list[str]) -> NDArray[Any]:
     parts = [checkpoint.read(name) for name in names]
     if len({part.dtype for part in parts}) > 1:
         parts = [part.astype(np.float32) for part in parts]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _params(architecture: Architecture) -> dict[str, list[str]]:
+def modules_by_param(architecture: Architecture) -> dict[str, dict[str, Module]]:
     """Each param's modules. A forward pass reads the params in this order."""
-    params = defaultdict(list)
+    params: dict[str, dict[str, Module]] = defaultdict(dict)
     for name, module in architecture.modules().items():
-        params[module.param].append(name)
+        params[module.param][name] = module
     return params
 
 
-def _check_tensors(checkpoint: Checkpoint, architecture: Architecture) -> None:
+def _check_tensors(checkpoint: Checkpoint, architecture: Architecture, scheme: Scheme) -> None:
     found, expected = checkpoint.shapes, {}
     for name, module in architecture.modules().items():
         expected[f"{name}.weight"] = module.shape
@@ -98,6 +123,10 @@ def _check_tensors(checkpoint: Checkpoint, architecture: Architecture) -> None:
             del expected[name]
     inert = INERT_BUFFERS + _unread_kv(architecture)
     unused = [name for name in found if name not in expected and not name.endswith(inert)]
+    if scheme.method == "gptq":  # AutoGPTQ gave every matrix a bias, of zeros if it had none
+        unused = [
+            name for name in unused if not name.endswith(".bias") or checkpoint.read(name).any()
+        ]
     faults = {
         "Missing": [name for name in expected if name not in found],
         "Not part of the model": unused,

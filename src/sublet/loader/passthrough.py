@@ -16,10 +16,11 @@ from msgspec import Meta
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.checkpoint import open_weights, weight_paths
-from sublet.loader.config import quantisation_of
+from sublet.loader.checkpoint import weight_paths
 from sublet.loader.files import MODEL_CONFIG, parse, quoted
 from sublet.loader.packed import PackedFile, PackedWriter
+from sublet.loader.saved import saved_tensors
+from sublet.loader.schemes import quantisation_of
 from sublet.models.spec import Foreign, Positions
 from sublet.store.artifacts import Artifacts, Progress, Stored
 
@@ -129,14 +130,13 @@ def _linears(
 ) -> dict[str, tuple[int, int]]:
     """From the headers. A quantised matrix packs several weights into a word of 32 bits."""
     linears = {}
-    for file in map(open_weights, paths):
-        for tensor in file.keys():  # noqa: SIM118  (it is not a dict)
-            module, _, role = tensor.rpartition(".")
-            shape = file.get_slice(tensor).get_shape()
+    for tensors in map(saved_tensors, paths):
+        for tensor in tensors:
+            (module, _, role), shape = tensor.name.rpartition("."), tensor.shape
             if any(word in module for word in NOT_LINEAR):
                 continue
-            if role == "weight_shape" and shape == [2]:
-                rows, columns = file.get_tensor(tensor).tolist()
+            if role == "weight_shape" and shape == (2,):
+                rows, columns = tensor.map(("I32", "I64")).tolist()
             elif role == "weight" and len(shape) == 2:
                 rows, columns = shape[::-1] if foreign.family in TRANSPOSED_FAMILIES else shape
             elif role == "qweight" and len(shape) == 2:

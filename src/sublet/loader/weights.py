@@ -27,7 +27,7 @@ from sublet.models.version1 import Uniform
 from sublet.store.artifacts import damaged
 
 # "auto" has the weights of "exact", and leaves it to each worker whether to round activations.
-Precision = Literal["auto", "exact", "bf16", "int8"]
+Precision = Literal["auto", "exact", "bf16", "int8", "int4"]
 
 
 class Model(msgspec.Struct, frozen=True, dict=True, tag="model"):

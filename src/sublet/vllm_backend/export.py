@@ -11,10 +11,10 @@ import xxhash
 from sublet import limits
 from sublet.errors import DamagedArtifact, InvalidInput, Unavailable
 from sublet.loader import files
-from sublet.loader.checkpoint import LENGTH_BYTES
 from sublet.loader.matrix import unpack
 from sublet.loader.packed import PackedFile
 from sublet.loader.passthrough import TRANSPOSED_FAMILIES, PassthroughCheckpoint, Shard, link
+from sublet.loader.saved import LENGTH_BYTES
 from sublet.loader.weights import Model, Term, Variant
 from sublet.models.spec import EMBED, HEAD, ROUTER
 from sublet.store.artifacts import Artifacts

@@ -25,6 +25,7 @@ from sublet.api.management.shapes import (
 )
 from sublet.billing import prices
 from sublet.billing.money import Prices, format_price, parse_price
+from sublet.deltas.presets import CompressionReport
 from sublet.functions import backbones, model_names
 from sublet.functions.backbones import Backbone
 from sublet.functions.specs import BackboneSpec
@@ -72,6 +73,7 @@ class BackboneView(msgspec.Struct, kw_only=True):
     precision: str
     digest: str
     size_bytes: int
+    report: CompressionReport | None  # of quantising it to int4
     context_tokens: int
     price_input: str
     price_cached: str
@@ -171,6 +173,7 @@ def _view(request: Request, backbone: Backbone) -> BackboneView:
         precision=backbone.precision,
         digest=backbone.digest,
         size_bytes=backbone.size_bytes,
+        report=backbone.report,
         context_tokens=backbone.context_tokens,
         price_input=format_price(current.input_picousd),
         price_cached=format_price(current.cached_picousd),

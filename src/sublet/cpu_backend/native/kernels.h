@@ -20,7 +20,7 @@ constexpr Size kTileQueries = 6;
 
 constexpr Size kCodedColumns = 32;  // in a step of a delta
 
-enum class Format { f32, bf16, f16, int8, dense1, dense2, dense3, dense4, sparse2, sparse4 };
+enum class Format { f32, bf16, f16, int8, fp8, int4, int4g32, fp4, dense1, dense2, dense3, dense4, sparse2, sparse4 };
 
 // Laid out as loader/matrix.py describes.
 struct Matrix {
@@ -30,6 +30,7 @@ struct Matrix {
   Size panel_bytes;
   const uint8_t* panels;
   const float *levels, *row_scales;  // of a delta; otherwise null
+  const uint32_t* order;             // the input that each column multiplies, or null
 };
 
 // out = factor * x * matrix^T, or out += that. Rows of x are followed by zeros up to a whole step.
@@ -105,10 +106,10 @@ struct Kernels {
   void (*multiply)(const Units&, float* scratch);
   // out += factor * one row of the matrix. Scratch: kPanelRows * padded(columns).
   void (*add_row)(const Matrix&, Size row, float factor, float* out, float* scratch);
-  // These two are null without the dot products that read what they write.
-  void (*quantize)(const float* x, Size groups, void* out);
-  void (*round)(const float* x, Size count, uint16_t* out);
-  Size group_bytes;  // that `quantize` writes for each group
+  // One row of x for the dot products of this matrix's format. Without any, it takes 0 bytes.
+  void (*quantize)(const Matrix&, const float* x, void* out);
+  void (*round)(const float* x, Size count, uint16_t* out);  // null without products of bfloat16
+  Size (*quantized_bytes)(const Matrix&);
   void (*add)(float* x, const float* update, float factor, Size count);
   void (*normalize)(const float* x, const float* weight, float offset, Size count, float epsilon, float* out);
   void (*gate_silu)(const float* gate, const float* up, Size count, float* out);

@@ -45,6 +45,13 @@ Product last_product(const Term& term, const Segment& segment, const float* in, 
   return {&term.matrix, in, stride, segment.count, to, out.stride, term.factor, !term.replaces};
 }
 
+Rows in_order(const Rows& x, const uint32_t* order) {
+  Rows out(x.count, x.width);
+  for (Size row = 0; row < x.count; row++)
+    for (Size column = 0; column < x.width; column++) out[row][column] = x[row][order[column]];
+  return out;
+}
+
 // All of a short segment's low-rank terms, on this thread.
 void add_low_rank(const Kernels& kernels, const Patch& patch, const Segment& segment, const Rows& x, Rows& out,
                   float* scratch, float* middle) {
@@ -107,16 +114,17 @@ Rows Device::linear(const Rows& x, const Linear& layer, const Segments& segments
     if (patch) width = std::max(width, patch->outputs);
   if (x.count == 0) return Rows(0, width);
   require(x.stride > x.width, "borrowed rows cannot be multiplied");
-  Rows out = layer.delegate ? delegate(x, layer, width) : Rows(x.count, width);
+  const std::optional<Rows> shuffled = matrix.order ? std::optional(in_order(x, matrix.order)) : std::nullopt;
+  const Rows& own = shuffled ? *shuffled : x;
+  Rows out = layer.delegate ? delegate(own, layer, width) : Rows(x.count, width);
   for (Size row = 0; row < out.count; row++) std::fill(out[row] + matrix.rows, out[row] + width, 0.f);
   const Size decoding = scratch_floats(layer, patches);
   const Turn turn(*this, decoding + decoding / kUnitRows * kBusyRows);
 
   std::unique_ptr<uint8_t[]> quantized;
-  if (!layer.delegate && matrix.format == Format::int8 && kernels_.quantize) {
-    const Size row_bytes = matrix.steps * kernels_.group_bytes;
+  if (const Size row_bytes = kernels_.quantized_bytes(matrix); !layer.delegate && layer.rounds && row_bytes) {
     quantized.reset(new uint8_t[x.count * row_bytes]);
-    for_rows(x.count, [&](Size row, int) { kernels_.quantize(x[row], matrix.steps, &quantized[row * row_bytes]); });
+    for_rows(x.count, [&](Size row, int) { kernels_.quantize(matrix, own[row], &quantized[row * row_bytes]); });
   }
 
   std::unique_ptr<uint16_t[]> rounded;
@@ -128,7 +136,7 @@ Rows Device::linear(const Rows& x, const Linear& layer, const Segments& segments
   Rounds rounds;
   if (!layer.delegate)
     rounds.first.push_back(
-        {&matrix, x[0], x.stride, x.count, out[0], out.stride, 1, false, quantized.get(), rounded.get()});
+        {&matrix, own[0], own.stride, x.count, out[0], out.stride, 1, false, quantized.get(), rounded.get()});
   const bool is_crowded = x.count >= kBusyRows && Size(patches.size()) >= 2 * pool_.threads();
   for (size_t at = 0; at < patches.size(); at++)
     if (patches[at]) rounds.add(*patches[at], segments.list[at], x, out, is_crowded);
@@ -160,6 +168,7 @@ void Device::scale_and_shift(Rows& out, const Linear& layer, const Segments& seg
 
 Rows Device::embed(const std::vector<Size>& tokens, const Linear& layer, const Segments& segments) {
   require(Size(tokens.size()) == segments.rows, "the segments do not cover the tokens");
+  require(!layer.matrix.order, "a table cannot be ordered");
   Patches patches;  // for each row
   auto segment = segments.list.begin();
   for (const Patch* patch : checked_patches(layer, segments)) patches.insert(patches.end(), segment++->count, patch);

@@ -72,7 +72,7 @@ struct Linear {
   size_t number;
   Matrix matrix;
   Vector bias;
-  bool rounds = false;  // its own product may take activations in bfloat16
+  bool rounds = false;  // its own product may take activations in bfloat16, or as integers
   std::optional<Delegate> delegate;
 };
 

@@ -38,11 +38,12 @@ class AutoDevice(OpenVinoDevice):
         }
 
     def takes(self, model: Model) -> bool:
-        if model.precision == "exact":
+        formats = {ref.format for ref in model.matrices.values()}
+        if model.precision == "exact" or not formats <= {"f32", "f16", *PACKERS}:  # not profiled
             return False
         typical = statistics.mean(ref.rows * ref.columns for ref in multiplied(model).values())
         sizes = np.log([rows * columns for rows, columns in PROFILED_SHAPES])
-        speedups = self.speedups["int8" if model.precision == "int8" else "bf16"]
+        speedups = self.speedups["int8" if "int8" in formats else "bf16"]
         size_bytes = sum(ref.data.length for ref in set(model.matrices.values()))
         return bool(
             np.interp(np.log(typical), sizes, speedups) >= LEAST_SPEEDUP
@@ -61,8 +62,10 @@ class AutoDevice(OpenVinoDevice):
         )
 
     def _speedup(self, matrix: Matrix) -> float:
-        theirs = OpenVinoOps(self.isa, self.threads, {"layer": matrix}, True, self._folder)
-        return _request_s(self.ops, matrix) / _request_s(theirs, matrix)
+        theirs = OpenVinoOps(self.isa, self.threads, {"layer": matrix}, True, True, self._folder)
+        return _request_s(
+            self._rounding_ops if matrix.format == "int8" else self.ops, matrix
+        ) / _request_s(theirs, matrix)
 
 
 def _request_s(ops: NativeOps, matrix: Matrix) -> float:

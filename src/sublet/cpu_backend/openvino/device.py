@@ -8,7 +8,7 @@ from sublet.cpu_backend.device import CpuDevice
 from sublet.cpu_backend.machine import has_amx
 from sublet.cpu_backend.openvino import products, runtime
 from sublet.cpu_backend.openvino.ops import OpenVinoOps
-from sublet.cpu_backend.ops import NativeOps
+from sublet.cpu_backend.ops import NativeOps, rounds_activations
 from sublet.loader.packed import MatrixRef, PackedFile
 from sublet.loader.weights import Model, Variant
 from sublet.models.spec import ROUTER, TABLES
@@ -29,8 +29,8 @@ class OpenVinoDevice(CpuDevice):
         return True
 
     def rounds(self, model: Model) -> bool:
-        """Without AMX, 8-bit weights are quicker with 8-bit activations."""
-        if model.precision == "int8":
+        """Without AMX, integer weights are quicker with 8-bit activations."""
+        if model.precision in ("int8", "int4"):
             return self._has_amx
         return self._has_bf16 and model.precision != "exact"
 
@@ -39,7 +39,8 @@ class OpenVinoDevice(CpuDevice):
         if not self.takes(index):
             return super().ops_for(model)
         matrices = {name: model.matrix(ref) for name, ref in multiplied(index).items()}
-        ops = OpenVinoOps(self.isa, self.threads, matrices, self.rounds(index), self._folder)
+        narrowing = self.rounds(index), rounds_activations(model)
+        ops = OpenVinoOps(self.isa, self.threads, matrices, *narrowing, self._folder)
         with self._lock:
             self._loaded.add(ops)
         return ops
@@ -61,7 +62,10 @@ class OpenVinoDevice(CpuDevice):
 
 
 def multiplied(model: Model) -> dict[str, MatrixRef]:
-    """The embedding is only looked up, and a router's rounding would choose other experts."""
+    """The embedding is only looked up, and a router's rounding would choose other experts.
+    Floats of 8 and 4 bits stay with the native kernels, which need no wider copy of them."""
     return {
-        name: ref for name, ref in model.matrices.items() if not name.endswith((*TABLES, ROUTER))
+        name: ref
+        for name, ref in model.matrices.items()
+        if not name.endswith((*TABLES, ROUTER)) and ref.format not in ("fp8", "fp4")
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.openvino.products import GROUP_MATRICES, Group
 from sublet.cpu_backend.ops import NativeOps
-from sublet.loader.matrix import Floats, Matrix
+from sublet.loader.matrix import Floats, Matrix, split_order
 
 # A pass is never parked between these products and their use, so it needs no copy of them.
 USED_AT_ONCE = (".qkv", ".conv_in", ".gate_up")
@@ -15,12 +15,21 @@ USED_AT_ONCE = (".qkv", ".conv_in", ".gate_up")
 
 class OpenVinoOps(NativeOps):
     def __init__(
-        self, isa: str, threads: int, matrices: dict[str, Matrix], rounds: bool, folder: Path
+        self,
+        isa: str,
+        threads: int,
+        matrices: dict[str, Matrix],
+        rounds: bool,
+        quantises: bool,
+        folder: Path,
     ) -> None:
-        """`matrices` are by param. With `rounds`, their products are in bfloat16."""
-        super().__init__(isa, threads, rounds)
+        """`matrices` are by param. With `rounds`, their products are in bfloat16. Without, those
+        of integer weights take 8-bit activations if it `quantises`."""
+        super().__init__(isa, threads, quantises)
+        self._in_bfloat16 = rounds
         self._groups: list[Group] = []
         self._places: dict[str, tuple[Group, int]] = {}
+        matrices = {name: split_order(matrix)[0] for name, matrix in matrices.items()}
         alike = defaultdict(list)
         # The largest first: compiling them borrows the memory that is counted for the rest.
         for name, matrix in sorted(matrices.items(), key=lambda pair: -pair[1].data.size):
@@ -28,7 +37,7 @@ class OpenVinoOps(NativeOps):
         for names in alike.values():
             for first in range(0, len(names), GROUP_MATRICES):
                 some = names[first : first + GROUP_MATRICES]
-                group = Group([matrices[name] for name in some], rounds, threads, folder)
+                group = Group([matrices[name] for name in some], rounds, quantises, threads, folder)
                 self._groups.append(group)
                 self._places |= {name: (group, index) for index, name in enumerate(some)}
 
@@ -37,7 +46,7 @@ class OpenVinoOps(NativeOps):
         if name in self._places:
             group, index = self._places[name]
             run = partial(group.run, index)
-            layer.delegate(group.staging, self._rounds, run, name.endswith(USED_AT_ONCE))
+            layer.delegate(group.staging, self._in_bfloat16, run, name.endswith(USED_AT_ONCE))
         return layer
 
     def kernels(self) -> set[str]:

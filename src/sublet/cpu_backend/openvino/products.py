@@ -6,6 +6,7 @@ a compilation, and generated code for every number of rows, all thousands of tim
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import shutil
 import tempfile
@@ -18,7 +19,16 @@ from numpy.typing import NDArray
 from sublet.cpu_backend.openvino import runtime
 from sublet.errors import Unavailable
 from sublet.limits import DISK_RESERVE_BYTES
-from sublet.loader.matrix import INT8_GROUP, Floats, Matrix, unpack, unpack_bf16, unpack_groups
+from sublet.loader.matrix import (
+    GROUPS,
+    INT8_GROUP,
+    UNORDERED,
+    Floats,
+    Matrix,
+    unpack,
+    unpack_bf16,
+    unpack_groups,
+)
 from sublet.loader.packed import MatrixRef
 
 GROUP_MATRICES = 8  # every idle product adds a few microseconds to a call
@@ -35,19 +45,23 @@ def padded_rows(rows: int) -> int:
 def size_bytes(matrix: MatrixRef, rounds: bool) -> int:
     """The most that OpenVINO keeps for a matrix: its repacked copy, and buffers."""
     rows, columns = (size + -size % INT8_GROUP for size in (matrix.rows, matrix.columns))
-    weight_bytes = 1 + 8 / INT8_GROUP if matrix.format == "int8" else 2 if rounds else 4
+    weight_bytes: float = 2 if rounds else 4
+    if group := GROUPS.get(UNORDERED.get(matrix.format, matrix.format)):
+        weight_bytes = group[1] / 8 + 8 / group[0]
     # A float32 output and an input, and a byte more of each for scratch and the staging area.
     row_bytes = 5 * rows + (3 if rounds else 5) * columns
     return int(rows * columns * weight_bytes) + MOST_ROWS * row_bytes + PRODUCT_BYTES
 
 
 class Group:
-    def __init__(self, matrices: list[Matrix], rounds: bool, threads: int, folder: Path) -> None:
+    def __init__(
+        self, matrices: list[Matrix], rounds: bool, quantises: bool, threads: int, folder: Path
+    ) -> None:
         ov, first = runtime.library(), matrices[0]
         self.kernels: frozenset[str] = frozenset()
         self._type = ov.Type.bf16 if rounds else ov.Type.f32
-        padding = -first.columns % INT8_GROUP if first.format == "int8" else 0
-        self._columns = first.columns + padding
+        group_columns, _ = GROUPS.get(first.format, (1, 0))
+        self._columns = first.columns + -first.columns % group_columns
         self.staging = np.zeros((MOST_ROWS, self._columns * self._type.size), np.uint8)
         self._inputs: dict[int, Any] = {}
         self._empty = ov.Tensor(self._type, (0, self._columns))
@@ -55,7 +69,8 @@ class Group:
         self._sources = [_on_disk(plain_weights(matrix, rounds), folder) for matrix in matrices]
         inputs = [ov.opset13.parameter([-1, self._columns], self._type) for _ in matrices]
         outputs = [product(x, arrays) for x, (_, arrays) in zip(inputs, self._sources, strict=True)]
-        self._request = runtime.compile_graph(inputs, outputs, rounds, threads)
+        quantised_columns = group_columns if quantises and first.format in GROUPS else 0
+        self._request = runtime.compile_graph(inputs, outputs, rounds, quantised_columns, threads)
         for index in range(len(matrices)):
             self._request.set_input_tensor(index, self._empty)
         for index, (source, _) in enumerate(self._sources):
@@ -84,28 +99,48 @@ class Group:
 
 
 def plain_weights(matrix: Matrix, rounds: bool) -> tuple[NDArray[Any], ...]:
-    """Row by row: bytes and their scales, or the bits of bfloat16, or float32."""
-    if matrix.format == "int8":
-        return unpack_groups(matrix)[:2]
+    """Row by row: codes, scales and any zero points; or the bits of bfloat16; or float32."""
+    if matrix.format in GROUPS:
+        codes, scales, zeros = unpack_groups(matrix)
+        return (codes, scales) if zeros is None else (_paired(codes), scales, _paired(zeros))
     return (unpack_bf16(matrix) if rounds else unpack(matrix),)
 
 
 def product(x: Any, arrays: tuple[NDArray[Any], ...]) -> Any:
     """A node for `x` times these plain weights, which must outlive it. It gives float32."""
     ov = runtime.library()
-    op, f32, values = ov.opset13, ov.Type.f32, arrays[0]
-    type = ov.Type.bf16 if values.dtype == np.uint16 else ov.Type(values.dtype)
-    weights = op.constant(ov.Tensor(values, values.shape, type), shared_memory=True)
-    if type != f32:
-        weights = op.convert(weights, f32)
-    if type == ov.Type.bf16:
+    op, f32, (values, *grid) = ov.opset13, ov.Type.f32, arrays
+
+    def floats(array: NDArray[Any], shape: tuple[int, ...], type: Any) -> Any:
+        node = op.constant(ov.Tensor(array, ov.Shape(shape), type), shared_memory=True)
+        return node if type == f32 else op.convert(node, f32)
+
+    if grid:  # this is the pattern by which OpenVINO knows compressed weights
+        scales, *zeros = grid
+        if zeros:
+            shape = (*scales.shape[:2], 2 * values.size // scales.size)
+            codes, zero = (
+                floats(values, shape, ov.Type.u4),
+                floats(zeros[0], scales.shape, ov.Type.u4),
+            )
+        else:
+            shape = values.shape
+            codes = floats(values, shape, ov.Type.u8)
+            zero = op.convert(op.constant(np.full((1, 1, 1), 128, np.uint8)), f32)
+        weights = op.multiply(op.subtract(codes, zero), floats(scales, scales.shape, f32))
+        weights = op.reshape(weights, [shape[0], shape[1] * shape[2]], False)
+    elif values.dtype == np.uint16:
+        weights = floats(values, values.shape, ov.Type.bf16)
         weights.get_rt_info()["decompression_0"] = ""  # or it is folded into a float32 copy
-    elif type == ov.Type.u8:  # this is the pattern by which OpenVINO knows compressed weights
-        zero = op.convert(op.constant(np.full((1, 1, 1), 128, np.uint8)), f32)
-        scales = op.constant(arrays[1], shared_memory=True)
-        weights = op.multiply(op.subtract(weights, zero), scales)
-        weights = op.reshape(weights, [len(values), values[0].size], False)
+    else:
+        weights = floats(values, values.shape, f32)
     return op.matmul(op.convert(x, f32), weights, False, True)
+
+
+def _paired(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Flat, and two to a byte."""
+    pairs = np.pad(codes.reshape(-1), (0, codes.size % 2)).reshape(-1, 2)
+    return pairs[:, 0] | pairs[:, 1] * np.uint8(16)
 
 
 def _on_disk(
@@ -121,7 +156,7 @@ def _on_disk(
             file.write(np.ascontiguousarray(array).data)
         file.flush()
         source = mmap.mmap(file.fileno(), 0)
-    offsets = (0, arrays[0].nbytes)
+    offsets = itertools.accumulate((array.nbytes for array in arrays), initial=0)
     return source, tuple(
         np.ndarray(array.shape, array.dtype, source, offset)
         for array, offset in zip(arrays, offsets, strict=False)

@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from sublet.errors import Unavailable
-from sublet.loader.matrix import INT8_GROUP
 
 
 @functools.cache
@@ -30,12 +29,14 @@ def has_bf16() -> bool:
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def compile_graph(inputs: list[Any], outputs: list[Any], rounds: bool, threads: int) -> Any:
+def compile_graph(
+    inputs: list[Any], outputs: list[Any], rounds: bool, quantised_columns: int, threads: int
+) -> Any:
     """A request to run the graph. AMX has no switch of its own: bfloat16 is what uses it."""
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if rounds else "f32",
-        # It touches only 8-bit weights, whose activations it quantises as the native kernels do.
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0 if rounds else INT8_GROUP,
+        # For integer weights, it quantises activations in groups, as the native kernels do.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0 if rounds else quantised_columns,
         "NUM_STREAMS": 1,
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or it takes fewer threads than it is given

@@ -44,7 +44,7 @@ export function addBackbone(page) {
     url: "admin/backbones",
     verb: "Add",
     nameHint: "Every tenant can call it by this name.",
-    fields: select("Precision", "precision", ["auto", "exact", "bf16", "int8"]),
+    fields: select("Precision", "precision", ["auto", "exact", "bf16", "int8", "int4"]),
     more: [
       input("Context in tokens", "context_tokens", { type: "number", min: 2 }),
       input("Origin", "origin", {

@@ -74,20 +74,11 @@ INLINE void add_dots(Ints (&dots)[Rows][Vectors], const uint8_t* step, Size byte
 }
 #endif
 
-constexpr Size kGroupBytes = sizeof(QuantizedGroup);
-
-void quantize(const float* x, Size groups, void* to) {
+void quantize_groups(const float* x, Size groups, void* to) {
   QuantizedGroup* const out = static_cast<QuantizedGroup*>(to);
   for (Size group = 0; group < groups; group++, x += kGroupColumns) {
-    Floats peaks = {}, poison = {};
-    UNROLL for (int at = 0; at < kGroupColumns; at += kLanes) {
-      const Floats values = load(x + at);
-      peaks = most(peaks, most(values, -values));
-      poison += values - values;
-    }
-    // Codes cannot hold a value that is not finite, so the scale carries it on as NaN.
-    const float scale = most(largest(peaks), 1e-30f) / QuantizedGroup::kMostCode + total(poison);
-    Words sums = {};  // unsigned, as the codes of such a group can be anything
+    const float scale = group_scale<kGroupColumns>(x, QuantizedGroup::kMostCode);
+    Words sums = {};  // unsigned, as the codes of a group that is not finite can be anything
     UNROLL for (int at = 0; at < kGroupColumns; at += kLanes) {
       const Ints codes = __builtin_convertvector(rounded(load(x + at) * (1 / scale)), Ints);
       store_codes(out[group].codes + at, codes);
@@ -173,9 +164,6 @@ INLINE void dot_panels(const Product& product, const Panels& panels, Fetcher& fe
     });
 #endif
 }
-#else
-constexpr Size kGroupBytes = 0;
-constexpr decltype(Kernels::quantize) quantize = nullptr;
 #endif
 
 }  // namespace sublet::SUBLET_ISA

@@ -30,11 +30,45 @@ struct F16 {
   }
 };
 
-struct Int8 {
+struct Grouped {
+  static constexpr bool kIsGroup = true;
+};
+
+struct Int8 : Grouped {
   static constexpr int kColumns = kGroupColumns, kLines = 1 + kGroupColumns / 4;
   INLINE Floats get(const uint8_t* step, int column, int vector) const {
     const Ints code = (Ints)(line(step, 1 + column / 4, vector) >> column % 4 * 8 & 0xff) - 128;
     return __builtin_convertvector(code, Floats) * (Floats)line(step, 0, vector);
+  }
+};
+
+// E4M3's bits go to their places in a float32. Below 2^-6 that gives 2^-7 more than half the value.
+struct Fp8 : Grouped {
+  static constexpr int kColumns = 64, kLines = 1 + kColumns / 4;
+  INLINE Floats get(const uint8_t* step, int column, int vector) const {
+    const Words code = line(step, 1 + column / 4, vector) << (24 - column % 4 * 8);
+    const Floats size = (Floats)((code >> 4 & 0x07f00000) + (120 << 23));
+    const Floats scale = (Floats)(line(step, 0, vector) ^ (code & 0x80000000));
+    return least(size, fma(size, splat(2), splat(-0x1p-6f))) * scale;
+  }
+};
+
+template <int Columns> struct Int4 : Grouped {
+  static constexpr int kColumns = Columns, kLines = 1 + Columns / 8;
+  INLINE Floats get(const uint8_t* step, int column, int vector) const {
+    const Words heads = line(step, 0, vector), code = line(step, 1 + column / 8, vector) >> column % 8 * 4 & 15;
+    return __builtin_convertvector((Ints)(code - (heads & 0xff)), Floats) * (Floats)(heads & 0xffffff00);
+  }
+};
+
+// As with E4M3, for values below 1.
+struct Fp4 : Grouped {
+  static constexpr int kColumns = 32, kLines = 1 + kColumns / 8;
+  INLINE Floats get(const uint8_t* step, int column, int vector) const {
+    const Words code = line(step, 1 + column / 8, vector) << (28 - column % 8 * 4);
+    const Floats size = (Floats)((code >> 6 & 0x01c00000) + (126 << 23));
+    const Floats scale = (Floats)(line(step, 0, vector) ^ (code & 0x80000000));
+    return least(size, fma(size, splat(2), splat(-1))) * scale;
   }
 };
 
@@ -90,6 +124,10 @@ template <class Body> INLINE void with_reader(const Matrix& matrix, Body body) {
     case Format::bf16: return body(Bf16{});
     case Format::f16: return body(F16{});
     case Format::int8: return body(Int8{});
+    case Format::fp8: return body(Fp8{});
+    case Format::int4: return body(Int4<64>{});
+    case Format::int4g32: return body(Int4<32>{});
+    case Format::fp4: return body(Fp4{});
     case Format::dense1: return body(Dense<1>(matrix));
     case Format::dense2: return body(Dense<2>(matrix));
     case Format::dense3: return body(Dense<3>(matrix));

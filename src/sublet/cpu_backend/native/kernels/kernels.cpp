@@ -33,7 +33,7 @@ float sum(const float* values, Size count) {
 }
 
 constexpr Kernels table(const char* name, decltype(Kernels::round) round) {
-  return {name,       multiply,   add_row,      quantize,     round,       kGroupBytes, add,      normalize,
+  return {name,       multiply,   add_row,      quantize,     round,       quantized_bytes, add,      normalize,
           gate<silu>, gate<gelu>, gate_clamped, gate_sigmoid, cap,         modulate,    convolve, delta_rule,
           rotate,     store_kv,   attend,       sample,       log_sum_exp, burn,        sum};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dots.h"
+#include "nibbles.h"
 
 namespace sublet::SUBLET_ISA {
 
@@ -10,6 +11,7 @@ constexpr int kTileRows = kLanes == 16 ? 8 : (kRegisters - kPanelVectors - 2) / 
 // Up to this many rows, a quantised format is decoded in registers. Past it, decoding a unit once
 // into scratch is cheaper than once for each tile. Both give the same bits.
 constexpr int kDirectRows = 2;
+constexpr int kNibbleRows = kLanes == 16 ? 4 : 5;
 
 // Moves along a tile's columns of x. Without the empty assembly, each row and column would get an
 // address register of its own.
@@ -40,6 +42,15 @@ template <int Rows> struct Cursor {
 };
 #endif
 
+// A group's codes repeat their places every eight columns, so more would only slow the compiler.
+template <class Reader> constexpr int kUnrolledColumns = requires { Reader::kIsGroup; } ? 8 : Reader::kColumns;
+
+template <class Reader, class Body> INLINE void for_columns(Body body) {
+  constexpr int kRun = kUnrolledColumns<Reader>;
+  _Pragma("GCC unroll 1") for (int run = 0; run < Reader::kColumns / kRun; run++)
+    UNROLL for (int column = 0; column < kRun; column++) body(run * kRun | column);
+}
+
 template <int Rows, int Width, class Reader>
 __attribute__((noinline)) void multiply_tile(const Product& product, const Reader reader,
                                              const Panels& panels, Fetcher& fetcher, Size panel, Size row) {
@@ -50,13 +61,13 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Reade
   for_steps<Width, Reader::kLines * kLineBytes>(panels, panel, fetcher, [&](const uint8_t* step, Size ahead) INLINED {
     UNROLL for (int p = 0; p < Width; p++) UNROLL for (int l = 0; l < Reader::kLines; l++)
       __builtin_prefetch(step + p * bytes + l * kLineBytes + ahead);
-    UNROLL for (int column = 0; column < Reader::kColumns; column++) {
+    for_columns<Reader>([&](int column) INLINED {
       Floats weights[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++)
         weights[v] = reader.get(step + v / kPanelVectors * bytes, column, v % kPanelVectors);
       tile.add(x, weights);
-      x.advance(column + 1 == Reader::kColumns);
-    }
+      x.advance((column + 1) % kUnrolledColumns<Reader> == 0);
+    });
   });
   write(tile, product, row, panels.first_output + panel * kPanelRows);
 }
@@ -100,8 +111,9 @@ template <class Reader> Panels decode(Reader reader, Panels panels, float* scrat
     for (Size index = 0; index < panels.steps; index++) {
       const uint8_t* step = panels.first + panel * panels.bytes + index * Reader::kLines * kLineBytes;
       UNROLL for (int l = 0; l < Reader::kLines; l++) __builtin_prefetch(step + l * kLineBytes + kPrefetchBytes);
-      UNROLL for (int column = 0; column < Reader::kColumns; column++)
+      for_columns<Reader>([&](int column) INLINED {
         UNROLL for (int v = 0; v < kPanelVectors; v++, out += kLanes) store(out, reader.get(step, column, v));
+      });
     }
   panels.first = reinterpret_cast<const uint8_t*>(scratch);
   panels.steps *= Reader::kColumns;
@@ -120,8 +132,38 @@ template <class Body> INLINE void for_units(const Units& units, Body body) {
   }
 }
 
+Size quantized_bytes(const Matrix& matrix) {
+  Size bytes = 0;
+#if defined(__AVX2__)
+  with_nibbles(matrix.format, [&](auto weights) { bytes = matrix.steps * sizeof(ByteGroup<weights.kColumns>); });
+#endif
+#if SUBLET_DOTS
+  if (matrix.format == Format::int8) bytes = matrix.steps * sizeof(QuantizedGroup);
+#endif
+  return bytes;
+}
+
+void quantize(const Matrix& matrix, const float* x, void* out) {
+#if defined(__AVX2__)
+  with_nibbles(matrix.format, [&]<class Weights>(Weights) { quantize_bytes<Weights>(x, matrix.steps, out); });
+#endif
+#if SUBLET_DOTS
+  if (matrix.format == Format::int8) quantize_groups(x, matrix.steps, out);
+#endif
+}
+
 void multiply(const Units& units, float* scratch) {
   const Product& product = *units.product;
+#if defined(__AVX2__)
+  const auto multiply_nibbles = [&]<class Weights>(Weights) {
+    for_units(units, [&](const Panels& panels, Fetcher& fetcher) {
+      for_tiles<kNibbleRows>(product, panels, fetcher, [&]<int Rows, int Width>(Size panel, Size row) {
+        nibble_tile<Rows, Width, Weights>(product, panels, fetcher, panel, row);
+      });
+    });
+  };
+  if (product.quantized && with_nibbles(product.matrix->format, multiply_nibbles)) return;
+#endif
 #if SUBLET_DOTS
   if (product.quantized || product.rounded)
     return for_units(units, [&](const Panels& panels, Fetcher& fetcher) { dot_panels(product, panels, fetcher); });

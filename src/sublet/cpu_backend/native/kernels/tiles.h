@@ -94,6 +94,18 @@ INLINE void write(const Tile<Rows, Vectors>& tile, const Product& product, Size 
     }
 }
 
+// The step of codes for a group of activations. Codes cannot hold a value that is not finite, so
+// the scale carries it on as NaN.
+template <int Columns> INLINE float group_scale(const float* x, int most_code) {
+  Floats peaks = {}, poison = {};
+  UNROLL for (int at = 0; at < Columns; at += kLanes) {
+    const Floats values = load(x + at);
+    peaks = most(peaks, most(values, -values));
+    poison += values - values;
+  }
+  return most(largest(peaks), 1e-30f) / most_code + total(poison);
+}
+
 // Whether a tile as wide as a unit, with its weights and input, fits in the registers.
 constexpr bool fits_unit(int rows) { return (rows + 1) * kUnitPanels * kPanelVectors + 2 <= kRegisters; }
 
