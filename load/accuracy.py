@@ -2,6 +2,8 @@
 
 dense    SmolLM2-135M-Instruct, in this process, with each instruction set that the CPU has. `exact`
          is compared over the whole vocabulary, and the other precisions with it by KL divergence.
+int4     the same model's `int4` backbone and its Q4_0 weights, as the gguf package rounds them, by
+         KL divergence on answers that transformers sampled to other prompts.
 experts  granite-3.1-1b-a400m-instruct, through `sublet serve`, on the chat's own tokens. Where two
          experts nearly tie, any rounding, even that of keys to 16 bits, sends a token to the other
          one. So a few tokens differ widely. The error of transformers itself in bfloat16, the
@@ -13,22 +15,26 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from load.rig import report, servers
+from load.rig.fine_tunes import FineTunes
 from load.rig.inputs import MIXTURE_OF_EXPERTS, Inputs
-from load.rig.rows import Row
+from load.rig.rows import Row, compare
+from load.yardstick import KEPT
 from sublet.cpu_backend import _native
 from sublet.loader.models import pack_model
 from sublet.store.artifacts import FolderArtifacts
-from testbed import models
+from testbed import finetunes, models
 from testbed.local import prompt_logits
 
 MEAN_ERROR_NATS = 0.02  # of `exact`
 KL_NATS = {"int8": 0.01, "bf16": None}
+SAMPLED_CHATS = 16
 QUESTION = {"role": "user", "content": "Why does a kettle get quieter just before it boils?"}
 ANSWER = {
     "role": "assistant",
@@ -70,6 +76,37 @@ def dense(options: argparse.Namespace) -> Iterator[Row]:
                 yield Row(f"{precision}, {isa}: mean KL from exact (nats)", kl, at_most=most)
 
 
+def int4(options: argparse.Namespace) -> Iterator[Row]:
+    inputs, answers = Inputs(options.work), FineTunes(options.work).answers[:SAMPLED_CHATS]
+    model = models.reference_model(inputs.backbone)
+
+    def tables() -> list[np.ndarray]:
+        return [finetunes.logprobs(model, tokens) for tokens, _ in answers]
+
+    def mean_kl(found: list[np.ndarray]) -> float:
+        kls = (
+            (np.exp(one) * (one - other)).sum(-1) for one, other in zip(exact, found, strict=True)
+        )
+        return np.concatenate(
+            [kl[n - 1 : -1] for kl, (_, n) in zip(kls, answers, strict=True)]
+        ).mean()
+
+    exact, kinds = tables(), gguf.GGMLQuantizationType
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            kind = kinds.Q8_0 if "embed" in name else kinds.Q4_0
+            blocks = gguf.quantize(weight.detach().numpy(), kind)
+            weight.data = torch.from_numpy(gguf.dequantize(blocks, kind))
+    theirs = mean_kl(tables())
+    with servers.sublet(inputs, "int4", KEPT["int4"]) as ours:
+        [backbone] = ours.server.admin.get("/admin/backbones")["data"]
+        artifacts = FolderArtifacts(ours.server.data / "artifacts")
+        logits = prompt_logits(artifacts, backbone["digest"], [(None, one) for one, _ in answers])
+    notes = f"{sum(len(tokens) - n for tokens, n in answers):,} tokens; against Q4_0"
+    kl = mean_kl([models.log_softmax(one) for one in logits])
+    yield compare("int4: mean KL from float32 (nats)", [kl], [theirs], at_most=0.5, notes=notes)
+
+
 def reference_logprobs(folder: Path, tokens: list[int], dtype: torch.dtype) -> np.ndarray:
     """Of each token after the first."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -89,7 +126,7 @@ def experts(options: argparse.Namespace) -> Iterator[Row]:
     tokens = chat_tokens(inputs.backbone)
     expected = reference_logprobs(inputs.backbone, tokens, torch.float32)
     theirs = abs(reference_logprobs(inputs.backbone, tokens, torch.bfloat16) - expected)
-    for precision, most in (("exact", MEAN_ERROR_NATS), ("int8", None)):
+    for precision, most in (("exact", MEAN_ERROR_NATS), ("int8", 0.1)):
         with servers.sublet(inputs, precision) as ours:
             errors = abs(served_logprobs(ours, tokens) - expected)
         for name, summary in (("mean", np.mean), ("median", np.median)):
@@ -103,7 +140,7 @@ def experts(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    cases = {"dense": dense, "experts": experts}
+    cases = {"dense": dense, "int4": int4, "experts": experts}
     disable_progress_bar()
     report.run(report.each(cases), report.parser(__doc__, cases).parse_args())
 

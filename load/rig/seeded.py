@@ -42,12 +42,18 @@ class Seeded(Inputs):
         return path
 
     def _write(self, small: Inputs, folder: Path) -> None:
-        (folder / "config.json").write_text(json.dumps(COMMON | self.SHAPES))
+        (folder / "config.json").write_text(json.dumps(self._config()))
         shutil.copyfile(small.backbone / "tokenizer_config.json", folder / "tokenizer_config.json")
         tokenizer = json.loads((small.backbone / "tokenizer.json").read_text())
         further_ids = range(small.config["vocab_size"], self.SHAPES["vocab_size"])
         tokenizer["model"]["vocab"] |= {f"word{id}": id for id in further_ids}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        self._write_weights(folder)
+
+    def _config(self) -> dict:
+        return COMMON | self.SHAPES
+
+    def _write_weights(self, folder: Path) -> None:
         random, tensors, shape = np.random.default_rng(0), {}, read_architecture(folder)
         for name, module in shape.modules().items():
             if module.param != HEAD:  # which is tied
