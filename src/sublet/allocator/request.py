@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sublet.allocator.cache.blocks import chain
-from sublet.allocator.cache.layout import BLOCK_TOKENS
+from sublet.allocator.cache.layout import BLOCK_TOKENS, PAGED
 from sublet.allocator.cache.swap import Transfer
 from sublet.allocator.prediction.lengths import FIRST_GUESS, Estimate
 from sublet.allocator.prediction.workflows import WorkflowState
@@ -96,7 +96,8 @@ class Request:
     @property
     def short_room_tokens(self) -> int:
         """How many more it could have and still be short."""
-        return self.instance.runner.kv.layout.short_tokens - self.total_tokens
+        pool = self.instance.runner.pool  # an engine that keeps its own KV has none
+        return (pool.layout if pool else PAGED).short_tokens - self.total_tokens
 
     @property
     def expected_blocks(self) -> int:
