@@ -30,6 +30,7 @@ from sublet.cpu_backend.openvino import products, runtime
 from sublet.cpu_backend.openvino.device import OpenVinoDevice, multiplied
 from sublet.engine.runner import ModelRunner
 from sublet.engine.step import Slice, finish
+from sublet.loader.matrix import INT8_GROUP
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model
@@ -80,7 +81,10 @@ class Bare:
             arrays = products.plain_weights(file.matrix(ref), rounds)
             self._weights.append(tuple(map(np.ascontiguousarray, arrays)))
             outputs.append(products.product(x, self._weights[-1]))
-        self._request = runtime.compile_graph([*inputs.values()], outputs, rounds, device.threads)
+        group = INT8_GROUP if model.precision == "int8" else 0
+        self._request = runtime.compile_graph(
+            [*inputs.values()], outputs, rounds, group, device.threads
+        )
         for tensor in self._request.input_tensors:
             tensor.data.view(np.uint8)[:] = 0x3C  # an ordinary number in either type
         # Products that share a buffer keep it in the cache, as the layers of a model would.

@@ -2,7 +2,7 @@
 
 The backbone is bfloat16, and so are its 64 LoRAs, of rank 16 on all seven projections. A call has
 128 tokens in and 32 to 224 out, so that calls join and leave the batch all the time. Each client
-makes its next call when the last has ended.
+makes its next call when the last has ended. Speculation is off, as noise repeats itself.
 
 It needs about 45 GB of disk. --interpreter tries the script on a CPU, with a tiny model.
 """

@@ -109,8 +109,12 @@ def test_auto_gives_openvino_only_the_models_that_it_speeds_up(backend_for, monk
     monkeypatch.setattr(auto, "PROFILED_SHAPES", ((32, 32), (64, 64), (128, 128)))
     backend = backend_for("auto", amx=True, memory="4MiB")
     device = backend.device
-    assert min(device.speedups["bf16"] + device.speedups["int8"]) > 0
-    device.speedups = {"bf16": [0.5, 2.0, 3.0], "int8": [0.5, 1.0, 2.0]}
+    assert min(one.min() for one in device.speedups.values()) > 0
+    slow = [0.5] * 3
+    device.speedups = {
+        "bf16": [slow, [0.5, 2, 3], [0.5, 1, 3], [0.5, 2, 3], [0.5, 2, 3]],
+        "int8": [slow, slow, slow, slow, [0.5, 1, 2]],
+    }
 
     def is_taken(*arguments, **options):
         file = model_file(backend, *arguments, **options)
@@ -125,6 +129,16 @@ def test_auto_gives_openvino_only_the_models_that_it_speeds_up(backend_for, monk
     assert not is_taken("int8")
     assert not is_taken("auto", shape=(32, 32))
     assert not is_taken("auto", count=8)  # it would leave no room for KV
+
+    calls, run = [], products.Group.run
+    monkeypatch.setattr(products.Group, "run", lambda *a: calls.append(a[-1]) or run(*a))
+    for size, least_rows in [(64, 48), (128, 4)]:
+        matrix, x = pack_bf16(normal(size, size)), normal(least_rows, size)
+        product = backend.product(matrix, precision="auto")
+        calls.clear()
+        for rows in (x[1:], x):
+            np.testing.assert_allclose(product(rows), rows @ unpack(matrix).T, atol=0.2)
+        assert calls == [least_rows]
 
 
 def test_telemetry_is_never_imported(backend_for):

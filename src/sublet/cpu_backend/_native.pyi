@@ -17,7 +17,12 @@ class Linear:
         self, name: str, matrix: Matrix, bias: Floats | None, rounds: bool = False
     ) -> None: ...
     def delegate(
-        self, staging: NDArray[np.uint8], rounds: bool, run: Callable[[int], Floats], lends: bool
+        self,
+        staging: NDArray[np.uint8],
+        rounds: bool,
+        run: Callable[[int], Floats],
+        lends: bool,
+        least_rows: int,
     ) -> None:
         """`run(rows)` multiplies the staged rows. Its result must last until its next call.
 

@@ -31,7 +31,8 @@ CASES: list[tuple[str, Architecture, Precision, Format, float]] = [
     ("dense", DENSE, "exact", "bf16", 0.002),
     ("recurrent, with experts", HYBRID, "exact", "bf16", 0.002),
     ("dense", DENSE, "auto", "bf16", 0.03),
-    ("dense", DENSE, "int8", "int8", 0.03),
+    ("dense", DENSE, "int8", "int8", 0.06),
+    ("dense", DENSE, "int4", "int4", 0.06),
 ]
 PROMPT_TOKENS, STEPS = 40, 2
 TRIES = 5

@@ -54,7 +54,8 @@ void bind_weights(nb::module_& module) {
           "name"_a, "matrix"_a, "bias"_a.none(), "rounds"_a = false)
       .def(
           "delegate",
-          [](Owning<Linear>& self, const Array<uint8_t, 2>& staging, bool rounds, nb::callable run, bool lends) {
+          [](Owning<Linear>& self, const Array<uint8_t, 2>& staging, bool rounds, nb::callable run, bool lends,
+             Size least_rows) {
             const Size columns = staging.shape(1) / (rounds ? sizeof(uint16_t) : sizeof(float));
             const auto call = [run](Size rows) {
               const nb::gil_scoped_acquire locked;
@@ -62,9 +63,9 @@ void bind_weights(nb::module_& module) {
               return std::span(product.data(), product.size());
             };
             self.arrays.emplace_back(staging);
-            self.delegate = {staging.data(), Size(staging.shape(0)), columns, rounds, lends, call};
+            self.delegate = {staging.data(), Size(staging.shape(0)), columns, least_rows, rounds, lends, call};
           },
-          "staging"_a, "rounds"_a, "run"_a, "lends"_a = false);
+          "staging"_a, "rounds"_a, "run"_a, "lends"_a = false, "least_rows"_a = 0);
 
   nb::class_<Norm>(module, "_Norm");
   nb::class_<Owning<Norm>, Norm>(module, "Norm")

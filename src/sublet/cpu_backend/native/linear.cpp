@@ -116,25 +116,26 @@ Rows Device::linear(const Rows& x, const Linear& layer, const Segments& segments
   require(x.stride > x.width, "borrowed rows cannot be multiplied");
   const std::optional<Rows> shuffled = matrix.order ? std::optional(in_order(x, matrix.order)) : std::nullopt;
   const Rows& own = shuffled ? *shuffled : x;
-  Rows out = layer.delegate ? delegate(own, layer, width) : Rows(x.count, width);
+  const bool delegates = layer.delegate && x.count >= layer.delegate->least_rows;
+  Rows out = delegates ? delegate(own, layer, width) : Rows(x.count, width);
   for (Size row = 0; row < out.count; row++) std::fill(out[row] + matrix.rows, out[row] + width, 0.f);
   const Size decoding = scratch_floats(layer, patches);
   const Turn turn(*this, decoding + decoding / kUnitRows * kBusyRows);
 
   std::unique_ptr<uint8_t[]> quantized;
-  if (const Size row_bytes = kernels_.quantized_bytes(matrix); !layer.delegate && layer.rounds && row_bytes) {
+  if (const Size row_bytes = kernels_.quantized_bytes(matrix); !delegates && layer.rounds && row_bytes) {
     quantized.reset(new uint8_t[x.count * row_bytes]);
     for_rows(x.count, [&](Size row, int) { kernels_.quantize(matrix, own[row], &quantized[row * row_bytes]); });
   }
 
   std::unique_ptr<uint16_t[]> rounded;
-  if (!layer.delegate && layer.rounds && matrix.format == Format::bf16 && kernels_.round) {
+  if (!delegates && layer.rounds && matrix.format == Format::bf16 && kernels_.round) {
     rounded.reset(new uint16_t[x.count * x.stride]);
     for_rows(x.count, [&](Size row, int) { kernels_.round(x[row], x.width, &rounded[row * x.stride]); });
   }
 
   Rounds rounds;
-  if (!layer.delegate)
+  if (!delegates)
     rounds.first.push_back(
         {&matrix, own[0], own.stride, x.count, out[0], out.stride, 1, false, quantized.get(), rounded.get()});
   const bool is_crowded = x.count >= kBusyRows && Size(patches.size()) >= 2 * pool_.threads();

@@ -59,6 +59,7 @@ Matrix checked_matrix(const std::string& format, Size rows, Size columns, std::s
 struct Delegate {
   uint8_t* staging;
   Size rows, columns;                              // that the staging area holds
+  Size least_rows;                                 // for fewer, our own kernels are quicker
   bool rounds;                                     // they are bfloat16, not float32
   bool lends;                                      // its output is used up before its next call, and so needs no copy
   std::function<std::span<float>(Size rows)> run;  // gives dense rows, which last until the next call

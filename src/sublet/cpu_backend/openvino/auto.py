@@ -1,6 +1,6 @@
-"""On a CPU with AMX: each model goes to OpenVINO only if that pays."""
+"""On a CPU with AMX: OpenVINO gets only the matrices, and the sizes of step, for which it pays."""
 
-import statistics
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +10,20 @@ from sublet.cpu_backend.machine import best_s
 from sublet.cpu_backend.openvino.device import OpenVinoDevice, multiplied
 from sublet.cpu_backend.openvino.ops import OpenVinoOps
 from sublet.cpu_backend.ops import NativeOps
-from sublet.loader.matrix import Matrix, pack_bf16, pack_int8
+from sublet.loader.matrix import Format, Matrix, pack_bf16, pack_int8
 from sublet.loader.weights import Model
 
 PACKERS = {"bf16": pack_bf16, "int8": pack_int8}
+PROFILED_AS: dict[Format, str] = {"f32": "bf16", "f16": "bf16", "bf16": "bf16", "int8": "int8"}
 PROFILED_SHAPES = ((512, 512), (2048, 1024), (4096, 4096))
-# Rows, and how many such steps: a prompt of 128 tokens, and its answer of as many in a batch of 8.
-PROFILED_STEPS = {128: 1, 8: 16}
+PROFILED_ROWS = (1, 4, 16, 48, 128)
 TRIES = 5
-LEAST_SPEEDUP = 1.1  # it doubles a model's memory and slows its load, so a tie is a loss
+LEAST_SPEEDUP = 1.1  # a matrix's copy doubles its memory and slows its load, so a tie is a loss
 MOST_MEMORY_SHARE = 0.75  # the rest is for KV and variants
 
 
 class AutoDevice(OpenVinoDevice):
-    """It profiles once, before any request could disturb it, so a model's path never changes."""
+    """It profiles once, before any request could disturb it, so a model's paths never change."""
 
     name = "auto"
 
@@ -32,48 +32,49 @@ class AutoDevice(OpenVinoDevice):
         self._budget_bytes = budget_bytes
         tile = np.random.default_rng(0).standard_normal(PROFILED_SHAPES[0], np.float32)
         weights = [np.resize(tile, shape) for shape in PROFILED_SHAPES]
-        self.speedups = {
-            format: [self._speedup(pack(one)) for one in weights]
+        self.speedups = {  # by format, then by number of rows, then by shape
+            format: np.transpose([self._speedups(pack(one)) for one in weights])
             for format, pack in PACKERS.items()
         }
 
-    def takes(self, model: Model) -> bool:
-        formats = {ref.format for ref in model.matrices.values()}
-        if model.precision == "exact" or not formats <= {"f32", "f16", *PACKERS}:  # not profiled
-            return False
-        typical = statistics.mean(ref.rows * ref.columns for ref in multiplied(model).values())
-        sizes = np.log([rows * columns for rows, columns in PROFILED_SHAPES])
-        speedups = self.speedups["int8" if "int8" in formats else "bf16"]
+    def takes(self, model: Model) -> dict[str, int]:
+        taken = {
+            param: rows
+            for param, ref in multiplied(model).items()
+            if model.precision != "exact" and ref.format in PROFILED_AS
+            if (rows := self._least_rows(PROFILED_AS[ref.format], ref.rows * ref.columns))
+        }
         size_bytes = sum(ref.data.length for ref in set(model.matrices.values()))
-        return bool(
-            np.interp(np.log(typical), sizes, speedups) >= LEAST_SPEEDUP
-            and size_bytes + self.extra_bytes(model) <= MOST_MEMORY_SHARE * self._budget_bytes
-        )
+        fits = size_bytes + self.extra_bytes(model, taken) <= MOST_MEMORY_SHARE * self._budget_bytes
+        return taken if fits else {}
 
     def explanation(self) -> str:
         measured = "; ".join(
-            f"{format} {', '.join(f'{speedup:.2f}' for speedup in speedups)}"
-            for format, speedups in self.speedups.items()
+            f"{format} {rows}x{columns} {self._least_rows(format, rows * columns) or 'never'}"
+            for format in PACKERS
+            for rows, columns in PROFILED_SHAPES
         )
-        shapes = ", ".join(f"{rows}x{columns}" for rows, columns in PROFILED_SHAPES)
         return (
-            f"this CPU has AMX, so OpenVINO takes the models that it runs at least {LEAST_SPEEDUP} "
-            f"times as fast as the native kernels. On matrices of {shapes} it measured: {measured}"
+            f"this CPU has AMX, so OpenVINO takes the products that it runs {LEAST_SPEEDUP} "
+            f"times as fast as the native kernels or more. That is from these rows on: {measured}"
         )
 
-    def _speedup(self, matrix: Matrix) -> float:
+    def _least_rows(self, format: str, weights: int) -> int | None:
+        """From which on OpenVINO is the faster at every profiled size."""
+        sizes = np.log([rows * columns for rows, columns in PROFILED_SHAPES])
+        speedups = [np.interp(np.log(weights), sizes, one) for one in self.speedups[format]]
+        wins = [*itertools.takewhile(lambda speedup: speedup >= LEAST_SPEEDUP, speedups[::-1])]
+        return PROFILED_ROWS[-len(wins)] if wins else None
+
+    def _speedups(self, matrix: Matrix) -> list[float]:
+        ours = self._rounding_ops if matrix.format == "int8" else self.ops
         theirs = OpenVinoOps(self.isa, self.threads, {"layer": matrix}, True, True, self._folder)
-        return _request_s(
-            self._rounding_ops if matrix.format == "int8" else self.ops, matrix
-        ) / _request_s(theirs, matrix)
+        return [
+            _step_s(ours, matrix, rows) / _step_s(theirs, matrix, rows) for rows in PROFILED_ROWS
+        ]
 
 
-def _request_s(ops: NativeOps, matrix: Matrix) -> float:
-    layer = ops.load_linear("layer", matrix, None)
-
-    def step_s(rows: int) -> float:
-        x = _native.Rows(np.ones((rows, matrix.columns), np.float32))
-        segments = ops.segments([(rows, None)])
-        return best_s(lambda: ops.linear(x, layer, segments), TRIES)
-
-    return sum(count * step_s(rows) for rows, count in PROFILED_STEPS.items())
+def _step_s(ops: NativeOps, matrix: Matrix, rows: int) -> float:
+    layer, segments = ops.load_linear("layer", matrix, None), ops.segments([(rows, None)])
+    x = _native.Rows(np.ones((rows, matrix.columns), np.float32))
+    return best_s(lambda: ops.linear(x, layer, segments), TRIES)

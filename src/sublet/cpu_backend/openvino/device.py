@@ -1,6 +1,7 @@
 """CPU cores as a `Device` that gives every model to OpenVINO."""
 
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from weakref import WeakSet
 
@@ -25,8 +26,9 @@ class OpenVinoDevice(CpuDevice):
         self._loaded: WeakSet[OpenVinoOps] = WeakSet()
         self._lock = threading.Lock()
 
-    def takes(self, model: Model) -> bool:
-        return True
+    def takes(self, model: Model) -> dict[str, int]:
+        """The params that OpenVINO multiplies, each with the fewest rows for which it does."""
+        return dict.fromkeys(multiplied(model), 0)
 
     def rounds(self, model: Model) -> bool:
         """Without AMX, integer weights are quicker with 8-bit activations."""
@@ -36,24 +38,24 @@ class OpenVinoDevice(CpuDevice):
 
     def ops_for(self, model: PackedFile) -> NativeOps:
         index = model.index(Model)
-        if not self.takes(index):
+        if not (taken := self.takes(index)):
             return super().ops_for(model)
-        matrices = {name: model.matrix(ref) for name, ref in multiplied(index).items()}
+        matrices = {name: model.matrix(index.matrices[name]) for name in taken}
         narrowing = self.rounds(index), rounds_activations(model)
-        ops = OpenVinoOps(self.isa, self.threads, matrices, *narrowing, self._folder)
+        ops = OpenVinoOps(self.isa, self.threads, matrices, *narrowing, self._folder, taken)
         with self._lock:
             self._loaded.add(ops)
         return ops
 
     def size_bytes(self, file: PackedFile) -> int:
         index: Model | Variant = file.index(Model | Variant)  # type: ignore[arg-type]
-        if isinstance(index, Model) and self.takes(index):
-            return file.size_bytes + self.extra_bytes(index)
+        if isinstance(index, Model):
+            return file.size_bytes + self.extra_bytes(index, self.takes(index))
         return file.size_bytes
 
-    def extra_bytes(self, model: Model) -> int:
+    def extra_bytes(self, model: Model, params: Iterable[str]) -> int:
         rounds = self.rounds(model)
-        return sum(products.size_bytes(ref, rounds) for ref in multiplied(model).values())
+        return sum(products.size_bytes(model.matrices[param], rounds) for param in params)
 
     def kernels(self) -> list[str]:
         with self._lock:

@@ -1,6 +1,7 @@
 """`Ops` for one model, whose matrices OpenVINO multiplies."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -22,11 +23,13 @@ class OpenVinoOps(NativeOps):
         rounds: bool,
         quantises: bool,
         folder: Path,
+        least_rows: Mapping[str, int] = {},
     ) -> None:
         """`matrices` are by param. With `rounds`, their products are in bfloat16. Without, those
-        of integer weights take 8-bit activations if it `quantises`."""
+        of integer weights take 8-bit activations if it `quantises`. Steps of fewer than a param's
+        `least_rows` stay with the native kernels."""
         super().__init__(isa, threads, quantises)
-        self._in_bfloat16 = rounds
+        self._in_bfloat16, self._least_rows = rounds, least_rows
         self._groups: list[Group] = []
         self._places: dict[str, tuple[Group, int]] = {}
         matrices = {name: split_order(matrix)[0] for name, matrix in matrices.items()}
@@ -46,7 +49,8 @@ class OpenVinoOps(NativeOps):
         if name in self._places:
             group, index = self._places[name]
             run = partial(group.run, index)
-            layer.delegate(group.staging, self._in_bfloat16, run, name.endswith(USED_AT_ONCE))
+            lends, least_rows = name.endswith(USED_AT_ONCE), self._least_rows.get(name, 0)
+            layer.delegate(group.staging, self._in_bfloat16, run, lends, least_rows)
         return layer
 
     def kernels(self) -> set[str]:
