@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from sublet.allocator.cache.swap import Run
 from sublet.deltas.lora import pack_adapter
@@ -70,9 +71,9 @@ class Library:
         self.root, self.artifacts = root, artifacts
         self.model, self.adapter = functools.cache(self._model), functools.cache(self._adapter)
 
-    def _model(self, name, precision="exact"):
+    def _model(self, name, precision="exact", kv_bits=16):
         folder = models.tiny_model(self.root / name, **SMALL | (MODELS | OWN_MODELS)[name])
-        stored, _ = pack_model(folder, precision, self.artifacts, lambda _: None)
+        stored, _ = pack_model(folder, precision, self.artifacts, lambda _: None, kv_bits)
         return Case(stored.digest, TOKENS, models.reference_logprobs(folder, TOKENS))
 
     def _adapter(self, kind, name="biases"):
@@ -124,6 +125,24 @@ def test_a_lower_precision_stays_close(backend, library, name, precision):
     case = library.model(name, precision)
     (ours,) = logits(backend.engine(case.digest), piece(TOKENS, [*range(6)]))
     assert 0.003 < np.median(errors(ours, case)) < 0.1
+
+
+@pytest.mark.parametrize("name", ["shared KV", "delta rule"])
+def test_kv_in_8_bits_stays_close(backend, library, name):
+    case = library.model(name, kv_bits=8)
+    (ours,) = logits(backend.engine(case.digest), piece(TOKENS, [*range(6)]))
+    kl = (np.exp(case.expected) * (case.expected - models.log_softmax(ours))).sum(-1)
+    assert kl.mean() < 0.01 and errors(ours, case).mean() > 0.003
+
+
+def test_a_draft_is_kept_as_far_as_it_is_what_would_be_drawn(backend, library):
+    case, greedy = library.model("biases"), SamplingMetadata(Sampling(temperature=0), 0.0, [], [])
+    forced = [replace(greedy, sampling=Sampling(logit_bias={token: 100})) for token in TOKENS[3:5]]
+    draws = {"draw": forced[0], "draft_draws": [forced[1], greedy, greedy], "top_logprobs": 0}
+    [result] = finish(backend.engine(case.digest).run([Slice(TOKENS[:6], 0, [0], **draws)]))
+    assert result.tokens == [*TOKENS[3:5], case.expected[4].argmax()]
+    scores = [score.logprob for score in result.logprobs]
+    np.testing.assert_allclose(scores, case.expected[[2, 3, 4], result.tokens], atol=0.02)
 
 
 def test_adapters_in_one_batch_match_peft_and_their_answers_alone(backend, library):

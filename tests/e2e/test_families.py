@@ -37,8 +37,8 @@ class Served(NamedTuple):
 
 
 @contextlib.contextmanager
-def backbone(server, tenant, name, folder, precision="exact"):
-    added = server.add_backbone(name, folder, precision=precision)
+def backbone(server, tenant, name, folder, precision="exact", **fields):
+    added = server.add_backbone(name, folder, precision=precision, **fields)
     try:
         yield added
     finally:

@@ -18,7 +18,8 @@ def test_int4_reports_its_loss_and_takes_adapters_and_deltas(server, tmp_path):
     adapter = models.tiny_adapter(tmp_path / "lora", folder, use_dora=True)
     tuned = finetunes.perturbed(tmp_path / "tuned", folder)
 
-    with backbone(server, tenant, "four", folder, "int4") as added:
+    with backbone(server, tenant, "four", folder, "int4", kv_bits=8) as added:
+        assert added["kv_bits"] == 8
         tenant.deploy(adapter, "lora", backbone="four")
         tenant.deploy(adapter, "apart", backbone="four", isolated=True)
         tenant.deploy(tuned, "delta", backbone="four", compression="quality")
@@ -32,6 +33,21 @@ def test_int4_reports_its_loss_and_takes_adapters_and_deltas(server, tmp_path):
         )
         assert errors(tenant, "delta", models.reference_logprobs(tuned, TOKENS)).mean() < bare / 2
         assert answer(tenant, "apart", TOKENS[::-1]) == answer(tenant, "lora", TOKENS[::-1])
+
+
+def test_8_bit_kv_serves_a_delta_of_a_recurrent_model(server, tmp_path):
+    folder, tenant = models.tiny_model(tmp_path / "model", "lfm2"), server.tenant()
+    tuned = finetunes.perturbed(tmp_path / "tuned", folder)
+    refused = server.cli("backbone", "add", "narrow", folder, "--kv-bits", 4)
+    assert refused.returncode and "kv_bits" in refused.stderr
+
+    with backbone(server, tenant, "narrow", folder, kv_bits=8):
+        tenant.deploy(tuned, "delta", backbone="narrow", compression="quality")
+        table = models.reference_logprobs(tuned, TOKENS)
+        assert errors(tenant, "delta", table).mean() < errors(tenant, "narrow", table).mean() / 2
+        assert errors(tenant, "narrow", models.reference_logprobs(folder, TOKENS)).mean() < 0.03
+        (_, first), (cached, again) = (answer(tenant, "delta", TOKENS[::-1]) for _ in range(2))
+        assert cached and first == again
 
 
 def test_quantised_checkpoints_are_backbones_and_whole_models(server, tmp_path):

@@ -33,6 +33,9 @@ def add(
         Literal["auto", "exact", "bf16", "int8", "int4"] | None,
         Option(help="Of its weights and arithmetic.  [default: auto]"),
     ] = None,
+    kv_bits: Annotated[
+        int | None, Option(metavar="16|8", help="8 halves its KV cache.  [default: 16]")
+    ] = None,
     context_tokens: Annotated[int | None, Option(help="The longest prompt plus answer.")] = None,
     origin: Origin = None,
     price_input: Price = None,
@@ -46,6 +49,7 @@ def add(
         name=name,
         origin=origin or folder_origin(source),
         precision=precision,
+        kv_bits=kv_bits,
         context_tokens=context_tokens,
         price_input=price_input,
         price_cached=price_cached,

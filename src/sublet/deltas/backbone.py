@@ -26,18 +26,22 @@ from sublet.loader.matrix import Floats, Matrix
 from sublet.loader.models import modules_by_param, pack_model, stacked
 from sublet.loader.packed import FORMAT_VERSION, MatrixRef, PackedFile, PackedWriter
 from sublet.loader.weights import Model
-from sublet.models.spec import HEAD, ROUTER, TABLES
+from sublet.models.spec import HEAD, ROUTER, TABLES, KvBits
 from sublet.store.artifacts import Artifacts, FolderArtifacts, Progress, Stored
 from sublet.text.config import TextConfig
 
 
 def quantize(
-    folder: Path, artifacts: Artifacts, text: TextConfig, progress: StageProgress
+    folder: Path,
+    artifacts: Artifacts,
+    text: TextConfig,
+    progress: StageProgress,
+    kv_bits: KvBits = 16,
 ) -> tuple[Stored, CompressionReport]:
     ops = NativeOps(rounds=True)
     with tempfile.TemporaryDirectory(dir=artifacts.scratch) as name:
         scratch = FolderArtifacts(Path(name))
-        copy, shape = pack_model(folder, "int8", scratch, partial(progress, "reading"))
+        copy, shape = pack_model(folder, "int8", scratch, partial(progress, "reading"), kv_bits)
         # Each stage maps it afresh, and so holds only the pages that it reads.
         int8 = partial(PackedFile.open, scratch.path(copy.digest))
         texts = Sampler(ops, int8(), text, artifacts).collect([], partial(progress, "sampling"))

@@ -91,7 +91,7 @@ def _shape_to_store(
     takes codes, which it would otherwise be given widened to 16 bits."""
     shape = read_shape(build.settings, build.folder)
     is_as_saved = spec.precision in ("auto", "exact")
-    if isinstance(shape, Architecture) and is_as_saved:
+    if isinstance(shape, Architecture) and is_as_saved and spec.kv_bits == 16:
         paths, method = weight_paths(build.folder), read_config(build.folder).scheme.method
         size_bytes = sum(path.stat().st_size for path in paths if path.exists())
         is_large = size_bytes > (capacities.engine_bytes or build.settings.memory_bytes)
@@ -101,6 +101,12 @@ def _shape_to_store(
         raise InvalidInput(
             "Only vLLM runs this model, from the weights as they are. Leave out --precision.",
             param="precision",
+        )
+    if isinstance(shape, Foreign) and spec.kv_bits != 16:
+        raise InvalidInput(
+            "Only vLLM runs this model, and keeps its KV as SUBLET_VLLM_FLAGS say. Leave out "
+            "--kv-bits.",
+            param="kv_bits",
         )
     return shape
 
@@ -112,10 +118,10 @@ def _store(
     if isinstance(shape, Foreign):
         stored = passthrough.keep_checkpoint(folder, shape, artifacts, packing)
     elif spec.precision != "int4" or _has_4_bit_codes(folder):
-        stored, shape = pack_model(folder, spec.precision, artifacts, packing)
+        stored, shape = pack_model(folder, spec.precision, artifacts, packing, spec.kv_bits)
     else:
         text = pipeline.pack_text(build, shape.vocab_size, None)
-        task = compression.Int4Task(str(folder), text)
+        task = compression.Int4Task(str(folder), text, spec.kv_bits)
         stored, report = compression.run_int4(task, build.settings, artifacts, build.progress)
         model = PackedFile.open(artifacts.path(stored.digest)).index(Model)
         return stored, model.architecture, text, report

@@ -19,6 +19,7 @@ from sublet.errors import SubletError
 from sublet.functions import fit
 from sublet.functions.backbones import Backbone
 from sublet.loader.packed import PackedFile
+from sublet.models.spec import KvBits
 from sublet.sandbox.child import Child, Lost
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts, Stored
@@ -41,6 +42,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 class Int4Task(msgspec.Struct, frozen=True, tag=True):
     folder: str
     text: TextConfig
+    kv_bits: KvBits
 
 
 class Order(msgspec.Struct, frozen=True):

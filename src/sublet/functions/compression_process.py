@@ -44,7 +44,9 @@ def compress(order: Order, channel: Channel) -> News:
     task, folder, artifacts = order.task, Path(order.task.folder), OrderedArtifacts(order)
     try:
         if isinstance(task, Int4Task):
-            return Finished(*backbone.quantize(folder, artifacts, task.text, progress))
+            return Finished(
+                *backbone.quantize(folder, artifacts, task.text, progress, task.kv_bits)
+            )
         stored, _, report = finetune.compress(
             folder,
             task.backbone,

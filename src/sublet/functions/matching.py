@@ -4,6 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from sublet.deltas import foreign_lora, lora
 from sublet.errors import DamagedArtifact, InvalidInput
 from sublet.functions import adapter_model_config, model_names
@@ -95,7 +97,11 @@ def check_fine_tune(
     folder: Path, asked: Backbone, backbones: list[Backbone], artifacts: Artifacts
 ) -> None:
     shape = asked.architecture
-    if not isinstance(shape, Foreign) and shape.experts and read_architecture(folder) == shape:
+    if (
+        not isinstance(shape, Foreign)
+        and shape.experts
+        and replace(read_architecture(folder), kv_bits=shape.kv_bits) == shape
+    ):
         return  # any mixture of its shape may be served whole. Compression compares the weights
     if causes := _misfits(folder, asked, artifacts):
         fitting = _fine_tuned(folder, backbones, artifacts)

@@ -9,6 +9,7 @@ from sublet.billing.money import Prices
 from sublet.deltas.presets import Preset
 from sublet.loader.files import Pooling
 from sublet.loader.weights import Precision
+from sublet.models.spec import KvBits
 
 Kind = Literal["lora", "delta", "model", "embedding"]
 Compression = Literal[Preset, "none"]
@@ -19,6 +20,7 @@ class BackboneSpec(msgspec.Struct, frozen=True, kw_only=True, tag="backbone/1"):
     source: str | None  # a hub id; None for uploaded files
     origin: str | None = None
     precision: Precision
+    kv_bits: KvBits = 16
     context_tokens: int | None
     prices: Prices
 

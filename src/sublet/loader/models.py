@@ -18,7 +18,7 @@ from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8
 from sublet.loader.packed import FORMAT_VERSION, PackedWriter
 from sublet.loader.schemes import Scheme
 from sublet.loader.weights import Model, Precision
-from sublet.models.spec import EMBED, HEAD, ROUTER, TABLES, Architecture, Module, has_cache
+from sublet.models.spec import EMBED, HEAD, ROUTER, TABLES, Architecture, KvBits, Module, has_cache
 from sublet.store.artifacts import Artifacts, Progress, Stored
 
 # Of weights that come as floats. 4 bits need calibration, and deltas/backbone.py starts from 8.
@@ -35,7 +35,11 @@ INERT_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin
 
 
 def pack_model(
-    folder: Path, precision: Precision, artifacts: Artifacts, progress: Progress
+    folder: Path,
+    precision: Precision,
+    artifacts: Artifacts,
+    progress: Progress,
+    kv_bits: KvBits = 16,
 ) -> tuple[Stored, Architecture]:
     """Equal weights give equal bytes, however they were sharded."""
     files.check_listing(path.name for path in folder.iterdir())
@@ -45,6 +49,7 @@ def pack_model(
     checkpoint = Checkpoint.of_model(folder)
     _check_tensors(checkpoint, architecture, scheme)
     architecture = _settle_tying(checkpoint, architecture)
+    architecture = msgspec.structs.replace(architecture, kv_bits=kv_bits)
     model = Model(architecture, precision, matrices={}, biases={}, vectors={}, config=settings)
     params = modules_by_param(architecture)
     total, done = sum(math.prod(shape) for shape in checkpoint.shapes.values()), 0

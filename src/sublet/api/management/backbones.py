@@ -30,6 +30,7 @@ from sublet.functions import backbones, model_names
 from sublet.functions.backbones import Backbone
 from sublet.functions.specs import BackboneSpec
 from sublet.loader.weights import Precision
+from sublet.models.spec import Architecture, KvBits
 from sublet.platform.building import deploys
 from sublet.platform.jobs import jobs
 
@@ -61,6 +62,7 @@ class NewBackbone(BackboneFields, frozen=True, kw_only=True):
     name: str
     source: str | None = None
     precision: Precision = "auto"
+    kv_bits: KvBits = 16
     context_tokens: Annotated[int, Meta(ge=2, le=limits.MAX_POSITIONS)] | None = None
 
 
@@ -71,6 +73,7 @@ class BackboneView(msgspec.Struct, kw_only=True):
     origin: str | None
     architecture: str
     precision: str
+    kv_bits: int | None  # None where vLLM decides
     digest: str
     size_bytes: int
     report: CompressionReport | None  # of quantising it to int4
@@ -89,6 +92,7 @@ async def add_backbone(request: Request) -> Response:
             source=fields.source,
             origin=fields.origin,
             precision=fields.precision,
+            kv_bits=fields.kv_bits,
             context_tokens=fields.context_tokens,
             prices=Prices.parse(**fields.texts()),
         )
@@ -165,12 +169,14 @@ async def remove_backbone(request: Request, name: str) -> Response:
 def _view(request: Request, backbone: Backbone) -> BackboneView:
     book = services_of(request).ledger.prices
     current = book.of_backbone(backbone.name, backbone.prices, time.time())
+    shape = backbone.architecture
     return BackboneView(
         name=backbone.name,
         source=backbone.source,
         origin=backbone.origin,
-        architecture=backbone.architecture.family,
+        architecture=shape.family,
         precision=backbone.precision,
+        kv_bits=shape.kv_bits if isinstance(shape, Architecture) else None,
         digest=backbone.digest,
         size_bytes=backbone.size_bytes,
         report=backbone.report,
