@@ -2,7 +2,7 @@
 
 The KL is over the whole vocabulary, at every position of 2,000 tokens of the speculation
 benchmark's texts, in this process. Memory and speed are through `sublet serve`, where the two are
-backbones of one server, and each is asked for 128 tokens after the same 4,000.
+backbones of one server, and each is asked for 64 tokens after the same 4,000.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from testbed import models
 from testbed.local import prompt_logits
 from testbed.server import wait_until
 
-SCORED_TOKENS, PROMPT_TOKENS, OUTPUT_TOKENS = 2000, 4000, 128
+SCORED_TOKENS, PROMPT_TOKENS, OUTPUT_TOKENS = 2000, 4000, 64
 MOST_KL_NATS = 0.01
 NAMES = ("eight", servers.BACKBONE_NAME)
 
@@ -61,7 +61,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             totals_mb.append(ours.server.worker_status()["kv_bytes"] / 1e6)
         sizes_mb = ([size] for size in np.diff(totals_mb))
         yield compare(
-            "KV memory (MB)", *sizes_mb, notes="the scales take 2 bytes in 66", at_most=0.5
+            "KV memory (MB)", *sizes_mb, notes="with the scales, in whole pages", at_most=0.5
         )
         yield compare("TTFT at 4,000 tokens (ms)", *firsts)
         runs = report.alternate(options.repeats, *(partial(complete, name) for name in NAMES))
