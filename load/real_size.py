@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from load.deltas import job_memory_mb
 from load.rig import report, resources, servers
 from load.rig.client import Endpoint
-from load.rig.real_size import LAYERS, Qwen4B
+from load.rig.real_size import LAYERS, Qwen4B, Qwen4BCodes
 from load.rig.rows import Row
 from testbed.server import Server
 
@@ -54,7 +54,8 @@ def cold_start(server: Server, key: str, label: str) -> Iterator[Row]:
 
 
 def precision_rows(options: argparse.Namespace, precision: str) -> Iterator[Row]:
-    inputs, label = Qwen4B(options.work, options.layers), f"{options.layers} layers, {precision}"
+    inputs = (Qwen4BCodes if options.codes else Qwen4B)(options.work, options.layers)
+    label = f"{options.layers} layers, {precision}{' from W4A16' * options.codes}"
     cases, name = options.case or CASES, servers.BACKBONE_NAME
     folder, adapter = inputs.backbone, inputs.adapter(0)
     with contextlib.ExitStack() as stack:
@@ -86,6 +87,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
 def main() -> None:
     parser = report.parser(__doc__, CASES)
     parser.add_argument("--layers", type=int, default=LAYERS)
+    parser.add_argument("--codes", action="store_true", help="add a checkpoint that has 4 bits")
     parser.add_argument("--precision", action="append", choices=["int8", "int4"])
     report.run(rows, parser.parse_args())
 

@@ -13,7 +13,7 @@ class Part(NamedTuple):
 
 
 def _yardstick(model: str, precision: str, minutes: float) -> Part:
-    title = {"exact": "F16", "int8": "Q8_0", "bf16": "BF16"}[precision]
+    title = {"exact": "F16", "int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}[precision]
     command = f"yardstick --model {model} --precision {precision}"
     return Part(f"yardstick-{model}-{precision}", f"Against llama.cpp's {title}", command, minutes)
 
@@ -28,6 +28,10 @@ def _case(benchmark: str, case: str, title: str, minutes: float, needs_idle: boo
     return Part(name, title, f"{benchmark} --case {case}", minutes, needs_idle)
 
 
+def _real_size(name: str, title: str, flags: str, minutes: float) -> Part:
+    return Part(f"real-size-{name}", title, f"real_size --case lora {flags}", minutes)
+
+
 def _preset(preset: str) -> Part:
     command = f"deltas --case presets --preset {preset}"
     return Part(f"deltas-presets-{preset}", f"The preset `{preset}`", command, 2.5)
@@ -36,11 +40,17 @@ def _preset(preset: str) -> Part:
 PARTS = (
     _yardstick("135m", "exact", 2.5),
     _yardstick("135m", "int8", 2),
+    _yardstick("135m", "int4", 3),
     _yardstick("135m", "bf16", 0.7),
+    Part("yardstick-vllm", "Against vLLM's build for CPUs", "yardstick --peer vllm", 3),
     _yardstick("360m", "exact", 2.7),
     _yardstick("360m", "int8", 2.2),
     _yardstick("1b", "exact", 3),
     _yardstick("1b", "int8", 2.2),
+    _yardstick("4b", "int4", 3),
+    _real_size("codes", "All 36 layers, from 4-bit codes", "--codes --precision int4", 1),
+    _real_size("int8", "12 layers, from bfloat16", "--layers 12 --precision int8", 1),
+    _real_size("int4", "One layer, from bfloat16", "--layers 1 --precision int4", 3),
     _yardstick("long", "exact", 1),
     _yardstick("long", "int8", 1),
     _family("gemma3", "Gemma 3", 2),
@@ -49,6 +59,7 @@ PARTS = (
     _family("qwen3.5", "Qwen3.5", 3, "backbone", "single"),
     Part("windows", "Gemma 3's windows", "windows", 0.6, needs_idle=False),
     _case("accuracy", "dense", "SmolLM2-135M-Instruct", 0.5, needs_idle=False),
+    _case("accuracy", "int4", "The same at 4 bits", 1.5, needs_idle=False),
     _case("accuracy", "experts", "granite-3.1-1b-a400m-instruct", 1, needs_idle=False),
     Part("moe", "granite-3.1-1b-a400m-instruct, a mixture of experts", "moe", 0.8),
     Part("speculation", "Speculation against none", "speculation --repeats 2", 2.8),

@@ -1,4 +1,4 @@
-"""Writes archives/quantised.tar.xz: a tiny model as each quantising library packs it.
+"""Writes quantised.tar.xz: a tiny model as each quantising library packs it.
 
 Beside each checkpoint are the log-probabilities that transformers gives with the weights that the
 same library unpacks. The libraries are too heavy for the tests, so run this where they are:
@@ -21,7 +21,7 @@ import numpy as np
 from testbed import models
 from testbed.folders import edit_json
 
-ARCHIVE = Path(__file__).parent / "archives" / "quantised.tar.xz"
+ARCHIVE = Path(__file__).parent / "quantised.tar.xz"
 EXPECTED = "expected.npy"  # [position, token]
 TOKENS = list(range(5, 300, 37))
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "tied": True}
