@@ -50,9 +50,20 @@ def test_the_bound_covers_most_answers_by_prompt_size_and_rises_as_tokens_appear
         covered.append(length <= lengths.estimate(prompt, 0, 10_000).bound)
         lengths.learn(prompt, length)
     assert 0.93 < sum(covered) / len(covered) < 0.97
-    assert lengths.estimate(20, 0, 10_000).bound < 120 < lengths.estimate(900, 0, 10_000).median
+    assert lengths.estimate(20, 0, 10_000).bound < 200 < lengths.estimate(900, 0, 10_000).median
     assert lengths.estimate(20, 60, 10_000).median > 60
-    assert lengths.estimate(900, 0, 50) == (50, 50)
+    assert lengths.estimate(900, 0, 50) == (50, 50, 50)
+
+
+def test_a_new_function_goes_by_its_tenants_answers_until_it_has_its_own():
+    old, new = Lengths(), Lengths()
+    old.wider = new.wider = Lengths()
+    for _ in range(200):
+        old.learn(100, 300)
+    assert new.estimate(100, 0, 1000).median == 300
+    for _ in range(20):
+        new.learn(100, 2)
+    assert new.estimate(100, 0, 1000).median == 2
 
 
 def test_a_workflow_expects_the_stages_of_its_tenants_similar_ones():
@@ -70,5 +81,5 @@ def test_a_workflow_expects_the_stages_of_its_tenants_similar_ones():
 
     assert later_s("a", "f", 12) == pytest.approx(1, abs=0.01)
     assert later_s("a", "f", 900) == pytest.approx(9, abs=0.01)
-    assert later_s("a", "other", 900) is None
+    assert later_s("a", "other", 900) == pytest.approx(5)
     assert later_s("b", "f", 900) is None

@@ -52,7 +52,7 @@ def test_each_row_is_one_call_with_scaled_and_bounded_lengths():
         (Slo(ttft_ms=1000, tbt_ms=500), [11, 11.5, 12], 3),
         (Slo(ttft_ms=1000, tbt_ms=500), [11.1, 11.2, 12.1], 1),
         (Slo(ttft_ms=1000, tbt_ms=500), [], 0),
-        (Slo(), [50, 60, 70], 3),
+        (Slo(), [10.5, 10.8, 11], 2),
         (Slo(deadline_ms=2000), [11.9, 11.95, 12], 103),
         (Slo(deadline_ms=2000), [10.1, 10.2, 12.1], 0),
         (Slo(deadline_ms=2000), [10.1, 10.2], 0),

@@ -1,23 +1,27 @@
-"""Admission control, for every engine: a request is accepted, deferred or declined (LLM-Mesh).
+"""Admission control, for every engine: the admitted requests can all be on time together.
 
-One that would make others late is declined, if another worker may have room. If it must stay and
-several models share the device, it is deferred: it gets what the admitted ones leave until it fits.
+One that does not fit beside them is declined, if another worker may have room. If it must stay, it
+is deferred, and gets what the admitted ones leave. Until its answer has begun, a request keeps its
+place in the set only while no better one needs it.
 """
 
-import math
+import heapq
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from sublet.allocator.feasibility import Capacity, FeasibilityCheck
+from sublet.allocator.fairness import CREDIT_S, DeviceShares
+from sublet.allocator.feasibility import Capacity, FeasibilityCheck, victims_for
+from sublet.allocator.policy import SHORTLIST
 from sublet.allocator.queues import LATE_S, Queues
 from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item
-from sublet.allocator.slo_tracker import promise
+from sublet.allocator.slo_tracker import SloTracker, look_ahead
+from sublet.protocol.slo import Tier
 
-RETRY_EVERY_S, RETRIED = 0.05, 4
-# One that is late already may take only this share of the room, as it would keep out timely ones.
-LATE_MARGIN = 0.5
+REVIEW_EVERY_S = 0.05  # and whenever a request comes or goes
+PROMISED: tuple[Tier, ...] = ("priority", "default")
 
 
 class Decision(NamedTuple):
@@ -30,79 +34,131 @@ ACCEPT, DEFER = Decision("accept"), Decision("defer")
 
 
 class AdmissionController:
-    def __init__(self, queues: Queues, capacity: Capacity) -> None:
+    """`flex` has no promise, so it is in none of the sets."""
+
+    def __init__(
+        self, queues: Queues, capacity: Capacity, shares: DeviceShares, slos: SloTracker
+    ) -> None:
         self.runners: Counter[Item] = Counter()  # with their requests
         self._queues = queues
         self._capacity = capacity
-        self._deferred: dict[Request, None] = {}
-        self._retry_s = 0.0
+        self._shares = shares
+        self._slos = slos
+        self._admitted: dict[Request, None] = {}
+        self._hopeful: dict[Request, None] = {}  # deferred, but they could still be on time
+        self._review_s = self._arrival_s = 0.0
 
     def decide(
         self, request: Request, now_s: float, may_decline: bool = False, may_evict: bool = False
     ) -> Decision:
         """For one that is not queued yet."""
-        if may_decline:
-            promise(request, now_s)
-            return self._weigh_offer(request, may_evict, now_s)
-        # Between the requests of one model the policy chooses. A resumed stream would freeze.
-        has_rivals = any(runner is not request.instance.runner for runner in self.runners)
-        if not has_rivals or request.output_tokens or request.tier != "default":
+        if not may_decline and (request.output_tokens or request.tier == "flex"):
+            return ACCEPT  # a resumed stream would freeze
+        # With more than can run at once there is no room, and a check would be slow.
+        if (count := self._queues.count_above_flex()) >= self._capacity.max_running and may_decline:
+            return Decision("decline", float(count))
+        if not may_decline and len(self._admitted) >= self._capacity.max_running:
+            return DEFER
+        request.likely_cached = self._capacity.cached_tokens(request)
+        self._slos.promise(request, now_s)
+        check = self._check(list(self._admitted), now_s)
+        if not check.harm_s(request, counts_load=may_decline):
             return ACCEPT
-        promise(request, now_s)
-        return ACCEPT if self._fits(request, now_s) else DEFER
+        if not may_decline:
+            return DEFER
+        if may_evict and (victims := victims_for(request, check)):
+            return Decision("accept", victims=tuple(victims))
+        return Decision("decline", check.harm_s(request))
 
-    def add(self, request: Request, decision: Decision) -> None:
+    def add(self, request: Request, decision: Decision, now_s: float) -> None:
         self.runners[request.instance.runner] += 1
-        if decision.verdict == "defer":
-            request.is_admitted = False
-            self._deferred[request] = None
+        if request.tier != "flex":
+            self._file(request, decision.verdict == "accept")
+            self._review_s, self._arrival_s = 0.0, now_s
 
     def remove(self, request: Request) -> None:
-        self._deferred.pop(request, None)
+        self._admitted.pop(request, None)
+        self._hopeful.pop(request, None)
+        self._review_s = 0.0
         self.runners[request.instance.runner] -= 1
         if not self.runners[request.instance.runner]:
             del self.runners[request.instance.runner]
 
     def review(self, now_s: float) -> None:
-        if not self._deferred or now_s < self._retry_s:
+        """Choose the admitted set anew: the answers under way, and then the best that fit."""
+        if now_s < self._review_s:
             return
-        self._retry_s = now_s + RETRY_EVERY_S
-        # An aged one brings passes of its own, which the rest of its burst can share. All of its
-        # version's late calls would keep timely ones out for as long as an overload lasts.
-        bursts_s = {r.instance: r.arrival_s + LATE_S for r in self._deferred if r.is_aged}
-        for request in list(self._deferred):
-            is_along = request.arrival_s <= bursts_s.get(request.instance, -math.inf)
-            if is_along or len(self.runners) == 1:
-                self._admit(request)
-        newest = islice(reversed(self._deferred), RETRIED)
-        for request in dict.fromkeys([*newest, *islice(self._deferred, RETRIED)]):
-            if self._fits(request, now_s):
-                self._admit(request)
+        self._review_s = now_s + REVIEW_EVERY_S
+        self._hopeful |= dict.fromkeys(self._queues.age(now_s))
+        for request in list(self._admitted):
+            if not request.output_tokens or now_s > request.futile_s:
+                self._file(request, False)
+        for tier in PROMISED:
+            lanes = self._queues.lanes[tier].items()
+            self._shares.tenants[tier].note_backlogs(
+                {tenant: _backlog_s(lane, now_s) for tenant, lane in lanes}
+            )
+        self._hopeful = {r: None for r in self._hopeful if now_s < r.futile_s or _is_owed(r)}
+        if not self._hopeful:
+            return
+        answers, check = list(self._admitted), self._check([], now_s)
+        for tier in PROMISED:
+            check.extend(r for r in answers if r.tier == tier)
+            for request in self._candidates(tier, now_s):
+                if check.admit(request):
+                    self._file(request, True)
+                elif _is_owed(request):
+                    break  # or it might never fit
 
-    def _weigh_offer(self, request: Request, may_evict: bool, now_s: float) -> Decision:
-        if (admitted := self._count_admitted()) >= self._capacity.max_running:
-            return Decision("decline", float(admitted))
-        check = FeasibilityCheck(self._queues, self._capacity, now_s)
-        if not check.harm_s(request, counts_load=True):
-            return ACCEPT
-        if may_evict and (victims := check.victims(request)):
-            return Decision("accept", victims=tuple(victims))
-        return Decision("decline", check.harm_s(request))
+    def leaves_room(self, request: Request, now_s: float) -> bool:
+        """Whether a deferred request may start. An answer that has begun cannot be put out again.
 
-    def _count_admitted(self) -> int:
-        """With more than can run at once there is no room, and a check would be slow."""
-        flex = sum(map(len, self._queues.lanes["flex"].values()))
-        return len(self._queues) - flex - len(self._deferred)
+        So while calls keep coming, a tenant's late ones take no more room than they leave free.
+        """
+        if request.tier != "default" or now_s > self._arrival_s + LATE_S:
+            return True
+        running = self._capacity.running
+        tenant = request.instance.tenant
+        late = [r for r in running if not r.is_admitted and r.instance.tenant == tenant]
+        flex = [r for r in running if r.tier == "flex"]
+        staying = [*(r for r in running if r.tier != "flex"), request]
+        return not late or self._capacity.shortfall(staying, flex, late) <= 0
 
-    def _fits(self, request: Request, now_s: float) -> bool:
-        if self._count_admitted() > self._capacity.max_running:
-            return False
-        can_be_on_time = request.is_on_time and (
-            request.output_tokens or now_s < request.first_token_s
-        )
-        check = FeasibilityCheck(self._queues, self._capacity, now_s)
-        return not check.harm_s(request, margin=1.0 if can_be_on_time else LATE_MARGIN)
+    def _check(self, admitted: list[Request], now_s: float) -> FeasibilityCheck:
+        check = FeasibilityCheck(self._capacity, now_s)
+        check.extend(admitted)
+        return check
 
-    def _admit(self, request: Request) -> None:
-        request.is_admitted = True
-        del self._deferred[request]
+    def _candidates(self, tier: Tier, now_s: float) -> list[Request]:
+        """By their tenants' shares, then the aged, then by goodput for each second of work."""
+        if not (hopeful := [request for request in self._hopeful if request.tier == tier]):
+            return []
+        shares = self._shares.tenants[tier]
+        used_s = {tenant: shares.used_s(tenant) for tenant in self._queues.lanes[tier]}
+        least_s = min(used_s.values())
+        places = {tenant: (s - least_s) // CREDIT_S for tenant, s in used_s.items()}
+
+        def key(request: Request) -> tuple[float, bool, float]:
+            return places[request.instance.tenant], not _is_owed(request), -request.density
+
+        best = heapq.nsmallest(SHORTLIST, hopeful, key=key)
+        for request in best:
+            request.likely_cached = self._capacity.cached_tokens(request)
+            look_ahead(request, now_s)
+        return best
+
+    def _file(self, request: Request, is_admitted: bool) -> None:
+        request.is_admitted = is_admitted
+        (self._hopeful if is_admitted else self._admitted).pop(request, None)
+        (self._admitted if is_admitted else self._hopeful)[request] = None
+
+
+def _backlog_s(lane: Iterable[Request], now_s: float) -> float:
+    """Of its oldest calls, those that wait and can no longer be on time."""
+    oldest = islice(lane, 2 * SHORTLIST)
+    return sum(r.rest_s for r in oldest if not r.output_tokens and now_s > r.futile_s)
+
+
+def _is_owed(request: Request) -> bool:
+    """An aged request is owed its start. From there on it keeps moving, as any answer does."""
+    return request.is_aged and not request.output_tokens

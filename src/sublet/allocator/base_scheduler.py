@@ -22,9 +22,9 @@ class BaseScheduler:
     def __init__(self, capacity: Capacity, lender: Lender | None = None) -> None:
         self.capacity = capacity
         self.queues = Queues(lender)
-        self.admission = AdmissionController(self.queues, capacity)
         self.shares = DeviceShares()
         self.slos = SloTracker()
+        self.admission = AdmissionController(self.queues, capacity, self.shares, self.slos)
         self.counters: Counter[str] = Counter()
 
     def add(
@@ -34,7 +34,7 @@ class BaseScheduler:
         self.queues.add(request, now_s)
         self.shares.tenants[request.tier].weights[request.instance.tenant] = weight
         self.slos.make(request, now_s)
-        self.admission.add(request, decision)
+        self.admission.add(request, decision, now_s)
 
     def commit(self, request: Request, rows: int, tokens: Sequence[int], now_s: float) -> None:
         """Take in what a step did for it. Nothing else changes its tokens."""
@@ -49,15 +49,21 @@ class BaseScheduler:
         self.admission.remove(request)
         self.slos.settle(request, is_complete, now_s)
 
+    def is_only_queued(self, request: Request) -> bool:
+        """Whether it has neither a promise nor any work here, so that a move would lose nothing."""
+        is_promised = request.is_admitted and request.tier != "flex"
+        return not (is_promised or request.reached or request in self.capacity.running)
+
     def forget(self, tenant: str) -> None:
         """It has been deleted."""
         self.shares.device_s.pop(tenant, None)
-        self.slos.workflows.forget(tenant)
+        self.slos.forget(tenant)
 
     def _review(self, now_s: float) -> None:
         """Before each plan."""
-        self.queues.age(now_s)
         self.admission.review(now_s)
 
     def _rank(self, tier: Tier, requests: list[Request], now_s: float) -> policy.Ranking:
-        return (policy.oldest_first if tier == "flex" else policy.goodput)(requests, now_s)
+        if tier == "flex":
+            return policy.oldest_first(requests, now_s)
+        return policy.goodput(requests, now_s, self.shares.tenants[tier].used_s)

@@ -1,6 +1,7 @@
 """One step's planning: requests are offered a place in turn, and get their memory as they join."""
 
 import math
+from collections.abc import Callable, Iterable
 
 from sublet.allocator import preemption
 from sublet.allocator.cache.manager import KVCacheManager
@@ -8,7 +9,7 @@ from sublet.allocator.fairness import FairShares
 from sublet.allocator.policy import Ranking
 from sublet.allocator.prediction.latency import SAFETY
 from sublet.allocator.request import Request
-from sublet.allocator.slo_tracker import cannot_be_on_time
+from sublet.allocator.slo_tracker import cannot_be_on_time, is_stalled
 from sublet.allocator.step_plan import StepPlan
 from sublet.protocol.slo import RANKS, TIERS, Tier
 
@@ -25,8 +26,9 @@ class BatchBuilder:
         shares: dict[Tier, FairShares] | None,
         now_s: float,
         is_trial: bool = False,
+        leaves_room: Callable[[Request, float], bool] = lambda request, now_s: True,
     ) -> None:
-        """Without `shares`, nobody is preempted for another's start."""
+        """Without `shares`, nobody is promised anything, or preempted for another's start."""
         self.batch = StepPlan(is_lone=kv.is_lone)
         self.loads_s: list[tuple[Request, float]] = []  # that starts have caused
         self.victims: list[Request] = []
@@ -35,6 +37,8 @@ class BatchBuilder:
         self._shares = shares
         self._now_s = now_s
         self._is_trial = is_trial
+        self._leaves_room = leaves_room
+        self._crowded: set[str] = set()  # tenants whose deferred requests have their room
         self._loading: list[Request] = []
         # Nobody behind a request may take what it waits for, or it could wait for ever.
         self._closed_rank = len(TIERS)
@@ -50,11 +54,9 @@ class BatchBuilder:
         else:
             batch.tier = tier
         batch.budget_s = min(most_s, ranking.budget_s)
-        for request in ranking.order:
-            if not request.is_in_pass and request not in batch.work:
-                self._place(request, request in ranking.promised)
-            if batch.is_full:
-                break
+        self._place_each(ranking.order, ranking.spare_s)
+        if len(batch.work) == before:
+            self._place_each(ranking.held, ranking.spare_s)
         return len(batch.work) > before
 
     def wait_until_s(self) -> float:
@@ -65,9 +67,23 @@ class BatchBuilder:
         share = len(self._loading) / (len(self._loading) + len(self.batch.work))
         return end_s if end_s - self._now_s < share * self.batch.seconds else math.inf
 
-    def _place(self, request: Request, is_promised: bool) -> None:
+    def _place_each(self, requests: Iterable[Request], spare_s: float) -> None:
         batch = self.batch
-        if not request.blocks and not self._start(request, is_promised):
+        for request in requests:
+            if request.is_in_pass or request in batch.work:
+                continue
+            if request.is_admitted or is_stalled(request, self._now_s):
+                self._place(request)
+            else:
+                budget_s, batch.budget_s = batch.budget_s, min(batch.budget_s, spare_s)
+                self._place(request)
+                batch.budget_s = budget_s
+            if batch.is_full:
+                break
+
+    def _place(self, request: Request) -> None:
+        batch = self.batch
+        if not request.blocks and not self._start(request):
             return
         if request.slo.strict and cannot_be_on_time(request, self._now_s):
             self.has_refusal = True
@@ -75,11 +91,15 @@ class BatchBuilder:
             self._loading.append(request)
         elif (rows := batch.rows_for(request)) and self._grow(request):
             batch.add(request, rows)
-            if is_promised and rows == request.pending > 1:
+            if rows == request.pending > 1 and self._is_promised(request):
                 # Its first token comes at the step's end, which must stay on time.
                 batch.budget_s = min(batch.budget_s, SAFETY * (request.due_s - self._now_s))
 
-    def _start(self, request: Request, is_promised: bool) -> bool:
+    def _is_promised(self, request: Request) -> bool:
+        is_timely = request.is_admitted and not request.is_aged
+        return is_timely and request.tier != "flex" and self._shares is not None
+
+    def _start(self, request: Request) -> bool:
         instance, kv, now_s = request.instance, self._kv, self._now_s
         if RANKS[request.tier] >= self._closed_rank or instance.tenant in self._capped:
             return False
@@ -90,6 +110,11 @@ class BatchBuilder:
         if not (self.batch.rows_for(request) if instance.is_loaded else may_load):
             return False
         self.batch.is_full = False
+        if not (request.is_admitted or request.is_streaming) and (
+            instance.tenant in self._crowded or not self._leaves_room(request, now_s)
+        ):
+            self._crowded.add(instance.tenant)
+            return False
         load_s = sum(item.load_s for item in instance.items if item.state == "absent")
         obstacle = kv.start(request, now_s)
         if obstacle == "memory" and self._shares:
@@ -97,7 +122,7 @@ class BatchBuilder:
             if self._is_trial:
                 victims = preemption.for_trial(request, kv)
             else:
-                victims = preemption.for_start(request, is_promised, kv, shares, now_s)
+                victims = preemption.for_start(request, kv, shares, now_s)
             if self._preempt(victims):
                 obstacle = kv.start(request, now_s)
         if obstacle == "memory":

@@ -1,16 +1,20 @@
 """The one model of whether a device can keep its promises: LLM-Mesh's shadow validation.
 
-Admission asks it about a new request, and the policy about the prompts that wait.
+It follows the policy. Every answer has a token in each round of steps, and prompts go by their due
+times in what is left. An answer with no slack before its deadline stops them until it ends.
 """
 
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple, Protocol, Self
 
 from sublet.allocator.request import Request
+from sublet.allocator.residency.instances import Instance
 from sublet.allocator.residency.memory import Item
-from sublet.allocator.slo_tracker import TBT_S, line_s
+from sublet.allocator.slo_tracker import STALL_S, TBT_S, line_s
 from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import RANKS
 
@@ -31,108 +35,178 @@ class Capacity(Protocol):
     @property
     def max_running(self) -> int: ...
 
-    def shortfall(self, admitted: list[Request], yielding: list[Request]) -> float:
-        """The share of it that these would lack once the others gave way. Below 0, it is spare."""
+    @property
+    def running(self) -> Collection[Request]: ...
+
+    def cached_tokens(self, request: Request) -> int: ...
+
+    def shortfall(
+        self, admitted: list[Request], yielding: list[Request], twice: Sequence[Request] = ()
+    ) -> float:
+        """The share of it that these would lack once the others gave way. Below 0, it is spare.
+
+        As much again is kept free as those in `twice` hold.
+        """
+
+
+class Round(NamedTuple):
+    """A token for each of some answers."""
+
+    runners: frozenset[Item] = frozenset()
+    instances: frozenset[Instance] = frozenset()
+    seconds: float = 0.0
+    period_s: float = math.inf  # that it may take at most
+
+    def plus(self, request: Request) -> Self:
+        runners, runner = self.runners, request.instance.runner
+        seconds = self.seconds + INFLATION * request.token_s
+        if runner not in runners:
+            runners, seconds = runners | {runner}, seconds + INFLATION * runner.timing.pass_s
+        if (instance := request.instance) not in (instances := self.instances):
+            instances, seconds = instances | {instance}, seconds + INFLATION * instance.variant_s
+        return type(self)(runners, instances, seconds, min(self.period_s, request.period_s))
+
+    @property
+    def excess_s(self) -> float:
+        share = SHARED_PERIOD if len(self.runners) > 1 else 1
+        return max(0.0, self.seconds - share * self.period_s)
+
+    def prefill_s(self, prompt: Request, other_share: float) -> float:
+        """How long a prompt takes beside these answers, and others with a share of the time."""
+        latency, runner = prompt.instance.latency, prompt.instance.runner
+        work_s = prompt.next_s * (1 if prompt.blocks else INFLATION)  # so that one begun is kept
+        step_s = min(self.period_s, latency.long_step_s) if self.runners else latency.lone_step_s
+        fixed_s = self.seconds + latency.pass_s * (runner not in self.runners)
+        room_s = max(LEAST_PREFILL_SPEED * step_s, (1 - other_share) * step_s - fixed_s)
+        return work_s + max(1.0, work_s / room_s) * (step_s - room_s)
 
 
 class FeasibilityCheck:
     """One device's promises at one moment."""
 
-    def __init__(self, requests: Iterable[Request], capacity: Capacity, now_s: float) -> None:
-        self._promised: list[Request] = []
-        self._yielding: list[Request] = []  # their memory can be taken
-        for request in requests:
-            has_promise = request.is_admitted and request.tier != "flex"
-            (self._promised if has_promise else self._yielding).append(request)
-        self._capacity = capacity
-        self._now_s = now_s
+    def __init__(self, capacity: Capacity, now_s: float) -> None:
+        self.admitted: list[Request] = []
+        self.capacity = capacity
+        self.now_s = now_s
+        self._prompts: list[Request] = []
+        self._deadlines: list[Request] = []  # of the answers under way
+        self._answers = self._all = Round()
+        self._hasty: set[str] = set()  # tenants that ask for more than the default pace
+        self._late_s: dict[Request, float] | None = None
+        late = [r for r in capacity.running if not r.is_admitted and r.output_tokens]
+        self._late_share = sum(r.token_s for r in late) / STALL_S
 
-    def harm_s(self, request: Request, counts_load: bool = False, margin: float = 1.0) -> float:
-        """Zero if it and all that are on time would stay so. Else roughly how late one would be.
+    def extend(self, requests: Iterable[Request]) -> None:
+        self._late_s = None
+        for request in requests:
+            self.admitted.append(request)
+            self._all = self._all.plus(request)
+            if request.period_s < TBT_S:
+                self._hasty.add(request.instance.tenant)
+            if not request.is_decoding:
+                self._prompts.append(request)
+                continue
+            self._answers = self._answers.plus(request)
+            if request.end_s < math.inf:
+                self._deadlines.append(request)
+
+    def admit(self, request: Request) -> bool:
+        if is_fit := not (self._time_harm_s(request, False) or self._memory_harm_s(request, [])):
+            self.extend([request])
+        return is_fit
+
+    def harm_s(
+        self, request: Request, counts_load: bool = False, leaving: Sequence[Request] = ()
+    ) -> float:
+        """Zero if it and all that are on time would stay so. Else roughly how late they would be.
 
         Without `counts_load` its own cold start is forgiven, as no other device would avoid that.
         """
-        return self._harm_s(request, self._promised, [], counts_load, margin)
+        time_s = 0.0 if request.tier == "flex" else self._time_harm_s(request, counts_load)
+        return time_s + self._memory_harm_s(request, leaving)
 
-    def victims(self, request: Request) -> list[Request]:
-        """The smallest batch of another model that could go elsewhere in time, and so make room."""
-        batches = _by_runner(self._promised)
-        size = len(batches.pop(request.instance.runner, ()))
-        for runner, batch in sorted(batches.items(), key=lambda pair: len(pair[1])):
-            outranks = any(RANKS[r.tier] < RANKS[request.tier] for r in batch)
-            if len(batch) <= size and not outranks and all(map(self._can_move, batch)):
-                others = [r for r in self._promised if r.instance.runner is not runner]
-                if not self._harm_s(request, others, batch, True, 1.0):
-                    return batch
-        return []
+    def _memory_harm_s(self, request: Request, leaving: Sequence[Request]) -> float:
+        rank, admitted = RANKS[request.tier], {*self.admitted, request}
+        yielding = [
+            r
+            for r in self.capacity.running
+            if r.tier == "flex" or RANKS[r.tier] > rank or not (r in admitted or r.is_streaming)
+        ]
+        shortfall = self.capacity.shortfall([*self.admitted, request], [*yielding, *leaving])
+        return NO_MEMORY_S * (1 + shortfall) * (shortfall > 0)
 
-    def _harm_s(
-        self,
-        request: Request,
-        others: list[Request],
-        leaving: list[Request],
-        counts_load: bool,
-        margin: float,
-    ) -> float:
-        everyone = [*others, request]
-        shortfall = self._capacity.shortfall(everyone, self._yielding + leaving) + (1 - margin)
-        harm_s = NO_MEMORY_S * (1 + shortfall) * (shortfall > 0)
-        if request.tier == "flex":
-            return harm_s
-        round_s = INFLATION * sum(_round_s(everyone))
-        # A tenant could otherwise close the device to all others, by asking for a tight TBT.
-        tenant = request.instance.tenant
-        periods_s = (
-            r.tbt_s if r.instance.tenant == tenant else max(r.tbt_s, TBT_S)
-            for r in everyone
-            if r.is_on_time
-        )
-        period_s = min(periods_s, default=math.inf)
-        period_s = TBT_S if period_s == math.inf else period_s
-        if len({r.instance.runner for r in everyone}) > 1:
-            margin *= SHARED_PERIOD
-        harm_s += SLOW_TOKENS * max(0.0, round_s - margin * period_s)
-        return harm_s + self._prefill_harm_s(request, others, counts_load, period_s)
+    def _time_harm_s(self, request: Request, counts_load: bool) -> float:
+        if self._late_s is None:
+            self._late_s = self._lateness(self._prompts, self._deadlines, self._answers, self._all)
+        prompts, deadlines, answers = self._prompts, self._deadlines, self._answers
+        if request.is_decoding:
+            answers = answers.plus(request)
+            deadlines = [*deadlines, request] if request.end_s < math.inf else deadlines
+        else:
+            prompts = [*prompts, request]
+        every = self._all
+        if self._hasty and request.instance.tenant not in self._hasty:
+            # A tenant could otherwise close the device to all others, by asking for a tight TBT.
+            every, answers = (one._replace(period_s=TBT_S) for one in (every, answers))
+        every = every.plus(request)
+        late_s = self._lateness(prompts, deadlines, answers, every)
+        if request.is_aged or self.now_s > max(request.due_s, request.futile_s):
+            late_s.pop(request, None)
+        elif counts_load and (load_s := _load_s(request)):
+            own_s = self.now_s + load_s + answers.prefill_s(request, 0.0) - request.due_s
+            late_s[request] = max(late_s.get(request, 0.0), own_s)
+        # One that is late anyway loses nothing.
+        harm_s = sum(seconds for one, seconds in late_s.items() if one not in self._late_s)
+        is_alone = request.is_aged and not self.admitted
+        return harm_s + SLOW_TOKENS * (0.0 if is_alone else every.excess_s)
 
-    def _prefill_harm_s(
-        self, request: Request, others: list[Request], counts_load: bool, period_s: float
-    ) -> float:
-        """Prompts go by their deadlines, in the time that the answers under way leave."""
-        streams = [other for other in others if other.is_decoding]
-        prompts = [other for other in others if not other.is_decoding] + [request]
-        prompts.sort(key=_next_token_s)
-        end_s, added_s, harm_s = self._now_s, 0.0, 0.0
-        for prompt, work_s in zip(prompts, prefills_s(prompts, streams, period_s), strict=True):
-            end_s += work_s
-            late_s = end_s - _next_token_s(prompt)
-            if prompt is request:
-                added_s = work_s
-                loaded_s = self._now_s + counts_load * _load_s(request) + work_s
-                own_s = max(end_s, loaded_s) - _next_token_s(request)
-                harm_s = max(0.0, own_s) if self._now_s < _next_token_s(request) else 0.0
-            elif 0 < late_s <= added_s:  # one that is late anyway loses nothing
-                harm_s += late_s
-        return harm_s
+    def _lateness(
+        self, prompts: list[Request], deadlines: list[Request], answers: Round, every: Round
+    ) -> dict[Request, float]:
+        """Of those that would be late."""
+        late_s: dict[Request, float] = {}
+        round_s = every.seconds * (1 + self._late_share)
+        # How much prefill each deadline allows, and for how long it would then stop the rest.
+        stops: list[tuple[float, float]] = []
 
-    def _can_move(self, request: Request) -> bool:
-        """Whether it is far enough ahead of its SLO to be loaded and recomputed somewhere else."""
-        again_s = request.instance.runner.load_s + request.part_s(0, request.total_tokens)
-        left = max(1, request.length.median - request.output_tokens)
-        latest_s = request.deadline_s - left * request.instance.latency.short_step_s
-        lead_s = min(line_s(request), latest_s) - self._now_s
-        return request.is_decoding and request.can_resume and lead_s > 2 * again_s
+        def decode(request: Request, from_s: float, left: int, done_s: float) -> None:
+            slack_s = request.end_s - from_s - left * round_s
+            if slack_s < 0:
+                late_s[request] = -slack_s
+            spare_s = request.end_s - from_s - request.safe_tokens * round_s
+            heapq.heappush(stops, (done_s + spare_s, left * round_s))
+
+        for request in deadlines:
+            decode(request, self.now_s, request.left_tokens, 0.0)
+        end_s, done_s, stopped_s = self.now_s, 0.0, 0.0
+        for prompt in sorted(prompts, key=attrgetter("due_s")):
+            done_s += prompt.next_s
+            end_s += answers.prefill_s(prompt, self._late_share)
+            while stops and stops[0][0] < done_s:
+                stopped_s = max(stopped_s, heapq.heappop(stops)[1])
+            first_s = end_s + stopped_s
+            if prompt.tbt_s < math.inf and first_s > prompt.due_s:
+                late_s[prompt] = first_s - prompt.due_s
+            if prompt.end_s < math.inf and not prompt.is_aged:
+                decode(prompt, first_s, prompt.left_tokens - 1, done_s)
+            answers = answers.plus(prompt)
+        return late_s
 
 
-def prefills_s(prompts: list[Request], streams: list[Request], period_s: float) -> Iterator[float]:
-    """How long each prompt takes, beside streams that get a token in every period."""
-    runners = {stream.instance.runner for stream in streams}
-    streams_s = INFLATION * sum(_round_s(streams))
-    for prompt in prompts:
-        latency, runner = prompt.instance.latency, prompt.instance.runner
-        rivals_s = streams_s - latency.pass_s * (runner in runners)
-        speed = max(LEAST_PREFILL_SPEED, 1 - rivals_s / period_s)
-        steps = math.ceil(prompt.next_s / (latency.long_step_s - latency.pass_s))
-        yield INFLATION * (prompt.next_s + steps * latency.pass_s) / speed
+def victims_for(request: Request, check: FeasibilityCheck) -> list[Request]:
+    """The smallest batch of another model that could go elsewhere in time, and so make room."""
+    batches = defaultdict(list)
+    for other in check.admitted:
+        batches[other.instance.runner].append(other)
+    size = len(batches.pop(request.instance.runner, ()))
+    for runner, batch in sorted(batches.items(), key=lambda pair: len(pair[1])):
+        outranks = any(RANKS[r.tier] < RANKS[request.tier] for r in batch)
+        if len(batch) <= size and not outranks and all(_can_move(r, check.now_s) for r in batch):
+            rest = FeasibilityCheck(check.capacity, check.now_s)
+            rest.extend(r for r in check.admitted if r.instance.runner is not runner)
+            if not rest.harm_s(request, True, batch):
+                return batch
+    return []
 
 
 def report(
@@ -147,10 +221,15 @@ def report(
     if not requests:
         spare = min(SPARE_WHEN_IDLE, places)
         return LoadReport(device=device, spare=spare, places=places, models=models)
-    passes_s, rows_s = _round_s(requests)
+    runners = {request.instance.runner for request in requests}
+    passes_s, rows_s = (
+        sum(runner.timing.pass_s for runner in runners),
+        sum(r.token_s for r in requests),
+    )
     load = (passes_s + rows_s + sum(r.next_s for r in requests if not r.is_decoding)) / TBT_S
     load = max(load, len(requests) / max_running)
-    spare = int(len(requests) * (SPARE_PASSES * passes_s / rows_s - 1)) if load < SPARE_LOAD else 0
+    is_roomy = load < SPARE_LOAD and all(r.is_admitted or r.computed for r in requests)
+    spare = int(len(requests) * (SPARE_PASSES * passes_s / rows_s - 1)) if is_roomy else 0
     return LoadReport(
         device=device,
         requests=len(requests),
@@ -161,21 +240,12 @@ def report(
     )
 
 
-def _by_runner(requests: Iterable[Request]) -> dict[Item, list[Request]]:
-    batches = defaultdict(list)
-    for request in requests:
-        batches[request.instance.runner].append(request)
-    return batches
-
-
-def _round_s(requests: Sequence[Request]) -> tuple[float, float]:
-    """One token for each: what the passes take, and what the rows add."""
-    runners = {request.instance.runner for request in requests}
-    return sum(runner.timing.pass_s for runner in runners), sum(r.token_s for r in requests)
-
-
-def _next_token_s(request: Request) -> float:
-    return line_s(request) if request.tbt_s < math.inf else request.due_s
+def _can_move(request: Request, now_s: float) -> bool:
+    """Whether it is far enough ahead of its SLO to be loaded and recomputed somewhere else."""
+    again_s = request.instance.runner.load_s + request.part_s(0, request.total_tokens)
+    latest_s = request.deadline_s - request.left_tokens * request.instance.latency.short_step_s
+    lead_s = min(line_s(request), latest_s) - now_s
+    return request.is_decoding and request.can_resume and lead_s > 2 * again_s
 
 
 def _load_s(request: Request) -> float:

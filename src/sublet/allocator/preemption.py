@@ -1,16 +1,14 @@
 """Who must give up their memory so that another request can run."""
 
-import math
 from bisect import bisect_left
 
 from sublet.allocator.cache.manager import KVCacheManager
-from sublet.allocator.fairness import STARVED_S, FairShares
+from sublet.allocator.fairness import FairShares
 from sublet.allocator.request import Request
 from sublet.protocol.slo import RANKS
 
 # Within a tier, a request runs at least this long between preemptions, so that it makes progress.
 LEAST_TURN_S = 0.5
-ADVANTAGE = 1.1
 
 
 def for_growth(request: Request, kv: KVCacheManager) -> list[Request]:
@@ -30,26 +28,20 @@ def for_trial(request: Request, kv: KVCacheManager) -> list[Request]:
 
 
 def for_start(
-    request: Request, is_promised: bool, kv: KVCacheManager, shares: FairShares, now_s: float
+    request: Request, kv: KVCacheManager, shares: FairShares, now_s: float
 ) -> list[Request]:
-    """Lower tiers, the unadmitted, tenants far ahead of their share, and those who lose less."""
+    """Lower tiers, the deferred that nobody is reading, and tenants far ahead of their share."""
     tenant = request.instance.tenant
 
     def yields(victim: Request) -> bool:
         if victim.tier != request.tier:
             return RANKS[victim.tier] > RANKS[request.tier]
-        if request.is_admitted and not victim.is_admitted and victim.is_ready:
-            return True
-        resume_s = kv.resume_s(victim)
-        if not victim.is_decoding or now_s - victim.ready_s < max(LEAST_TURN_S, 2 * resume_s):
+        if request.is_admitted and not (victim.is_admitted or victim.is_streaming):
+            return victim.is_ready
+        turn_s = max(LEAST_TURN_S, 2 * kv.resume_s(victim))
+        if not victim.is_decoding or now_s - victim.ready_s < turn_s:
             return False
-        if victim.instance.tenant != tenant:
-            return shares.used_s(victim.instance.tenant) - shares.used_s(tenant) > STARVED_S
-        if not is_promised or victim.tbt_s < math.inf or victim.is_aged:  # a stream would stall
-            return False
-        back_s = now_s + request.length.median * request.instance.latency.usual_step_s + resume_s
-        loss_tokens = victim.gain_tokens if now_s < victim.futile_s < back_s else 0
-        return request.gain_tokens > ADVANTAGE * (loss_tokens + resume_s * request.density)
+        return shares.is_behind(tenant, victim.instance.tenant)
 
     return _enough([r for r in kv.running if yields(r)], request, kv)
 

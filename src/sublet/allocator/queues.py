@@ -9,7 +9,7 @@ from sublet.allocator.slo_tracker import cannot_be_on_time
 from sublet.errors import Overloaded
 from sublet.protocol.slo import TIERS, Tier
 
-# Requests too late to earn anything get this share of the device, oldest first.
+# Requests too late to earn anything get at least this share of the device, oldest first.
 AGING_SHARE = 0.05
 MOST_AGING_GAP_S = 240.0
 LATE_S = 5.0  # after its arrival, at the soonest
@@ -28,7 +28,6 @@ class Queues:
         self._count = 0
         self._quota = QueueQuota(lender)
         self._strict: dict[Request, None] = {}
-        self._next_look_s = 0.0
 
     def __iter__(self) -> Iterator[Request]:
         return (r for lanes in self.lanes.values() for lane in lanes.values() for r in lane)
@@ -75,25 +74,27 @@ class Queues:
             if not r.is_in_pass
         ]
 
-    def age(self, now_s: float) -> None:
-        """Treat each lane's oldest late request as promised, now and then, so that none starves."""
-        if now_s < self._next_look_s:
-            return
-        self._next_look_s = now_s + LATE_S / 10
-        for lane in (lane for lanes in self.lanes.values() for lane in lanes.values()):
-            late = (r for r in lane if not r.is_aged and now_s > max(r.due_s, r.arrival_s + LATE_S))
-            if now_s >= lane.next_aging_s and (request := next(late, None)):
-                request.is_aged = True
-                gap_s = _aging_cost_s(request) / AGING_SHARE
-                lane.next_aging_s = now_s + min(gap_s, MOST_AGING_GAP_S)
+    def age(self, now_s: float) -> list[Request]:
+        """Now and then, each lane's oldest request that still waits, so that none starves."""
+        aged = []
+        for lanes in (self.lanes["priority"], self.lanes["default"]):
+            for lane in lanes.values():
+                if now_s < lane.next_aging_s:
+                    continue
+                oldest = next((r for r in lane if not (r.is_admitted or r.output_tokens)), None)
+                if not oldest or oldest.is_aged:
+                    continue
+                if now_s > max(oldest.futile_s, oldest.arrival_s + LATE_S):
+                    oldest.is_aged = True
+                    aged.append(oldest)
+                    gap_s = len(lanes) * oldest.rest_s / AGING_SHARE
+                    lane.next_aging_s = now_s + min(gap_s, MOST_AGING_GAP_S)
+        return aged
+
+    def count_above_flex(self) -> int:
+        return self._count - sum(map(len, self.lanes["flex"].values()))
 
     def _overloaded(self, tenant: str, cause: str) -> Overloaded:
         backlog_s = sum(r.rest_s for lanes in self.lanes.values() for r in lanes.get(tenant, ()))
         retry_s = min(max(backlog_s / 4, RETRY_AFTER_RANGE_S[0]), RETRY_AFTER_RANGE_S[1])
         return Overloaded(f"{cause} Try again later.", retry_after_s=retry_s)
-
-
-def _aging_cost_s(request: Request) -> float:
-    """One that was not admitted is likely to need passes of its own."""
-    passes = 0 if request.is_admitted else request.length.median
-    return request.rest_s + passes * request.instance.latency.pass_s

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sublet.allocator.cache.blocks import chain
 from sublet.allocator.cache.layout import BLOCK_TOKENS, PAGED
 from sublet.allocator.cache.swap import Transfer
-from sublet.allocator.prediction.lengths import FIRST_GUESS, Estimate
+from sublet.allocator.prediction.lengths import FIRST_GUESS, Estimate, Sample
 from sublet.allocator.prediction.workflows import WorkflowState
 from sublet.allocator.residency.instances import Instance
 from sublet.protocol.slo import Slo, Tier, Workflow
@@ -47,6 +47,7 @@ class Request:
     computed: int = 0
     reached: int = 0  # the most that was ever computed: a preemption does not lower it
     cached_tokens: int = 0  # found in the prefix cache before any work
+    likely_cached: int = 0  # and that it would find there now, while it waits
     blocks: list[int] = field(default_factory=list)  # none while it waits
     # Its recurrent state's blocks by position, and those for its next step's end: see sequence.py
     states: dict[int, list[int]] = field(default_factory=dict)
@@ -66,6 +67,7 @@ class Request:
     deadline_s: float = math.inf
     stage_deadline_s: float = math.inf
     progress: WorkflowState | None = None
+    later_s: float = 0.0  # what its workflow's later stages would take alone
     stake_tokens: float = 0.0  # of its workflow's other calls, which count only if this is in time
     is_on_time: bool = True
     is_aged: bool = False
@@ -74,13 +76,17 @@ class Request:
     # Its outlook, as of its last step
     length: Estimate = FIRST_GUESS
     first_bound: int = 0
+    sample: Sample | None = None  # its own place in the history of lengths
     is_decoding: bool = False  # it has an answer under way, and one token to compute
     next_s: float = 0.0  # device time up to its next token
     rest_s: float = 0.0  # and up to its end
     token_s: float = 0.0  # for each later token
-    due_s: float = 0.0  # when that token should be out
-    futile_s: float = 0.0  # from when it would earn nothing
-    gain_tokens: float = 0.0
+    left_tokens: int = 1  # that its answer is likely to have still
+    safe_tokens: int = 1  # and that a deadline keeps time for
+    due_s: float = 0.0  # when its next token should be out
+    period_s: float = math.inf  # between a stream's tokens
+    end_s: float = math.inf  # when an answer with a deadline should end
+    futile_s: float = 0.0  # from when it can no longer be on time
     density: float = 0.0  # goodput for each second of the device
 
     def __post_init__(self) -> None:
@@ -107,6 +113,11 @@ class Request:
     @property
     def is_ready(self) -> bool:
         return not (self.restoring or self.is_masking) and self.instance.is_loaded
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether somebody is reading its answer, which must keep moving."""
+        return self.output_tokens > 0 and self.tbt_s < math.inf
 
     @property
     def is_interruptible(self) -> bool:

@@ -21,6 +21,7 @@ from sublet.allocator.policy import oldest_first
 from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instances
 from sublet.allocator.residency.memory import Item, Memory
+from sublet.allocator.slo_tracker import STALL_S, TBT_S
 from sublet.allocator.step_plan import StepPlan
 from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import TIERS, Tier
@@ -180,18 +181,32 @@ class Scheduler(BaseScheduler):
                     yield from ((tier, [tenant]) for tenant in tenants)
 
     def _fill(self, tiers: list[Tier], now_s: float) -> StepPlan | None:
-        builder = BatchBuilder(self.kv, self.shares.tenants, now_s)
+        leaves_room = self.admission.leaves_room
+        builder = BatchBuilder(self.kv, self.shares.tenants, now_s, leaves_room=leaves_room)
         batch = builder.batch
         for tier, tenants in self._groups(tiers, batch):
             lanes = self.queues.lanes[tier]
-            requests = self._eligible([request for tenant in tenants for request in lanes[tenant]])
-            ranking = self._rank(tier, requests, now_s)
+            requests = [request for tenant in tenants for request in lanes[tenant]]
+            if len(tenants) < len(lanes) and not batch.work:
+                requests += self._pressing(tier, set(tenants), now_s)
+            ranking = self._rank(tier, self._eligible(requests), now_s)
             most_s = self._owed_s[tier] if tier == tiers[0] != "priority" else math.inf
             if builder.offer(tier, ranking, most_s):
                 self.shares.tenants[tier].advance(tenants)
                 if batch.is_full or self._is_backlogged(batch):
                     break
         return self._conclude(builder, now_s)
+
+    def _pressing(self, tier: Tier, leaders: set[str], now_s: float) -> list[Request]:
+        """Other tenants' answers that must not wait for their turn: none is faster than default."""
+        return [
+            r
+            for r in self.kv.running
+            if r.is_decoding
+            and r.tier == tier != "flex"
+            and r.instance.tenant not in leaders
+            and now_s >= r.served_s + (TBT_S if r.is_admitted else STALL_S)
+        ]
 
     def _conclude(self, builder: BatchBuilder, now_s: float) -> StepPlan | None:
         for request, load_s in builder.loads_s:

@@ -3,14 +3,14 @@
 import heapq
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import itemgetter
 
 from sublet.allocator.base_scheduler import BaseScheduler
 from sublet.allocator.cache.layout import BLOCK_TOKENS
-from sublet.allocator.fairness import GUARANTEED_SHARES, LEAD_S
+from sublet.allocator.fairness import GUARANTEED_SHARES
 from sublet.allocator.request import Request
 from sublet.allocator.slo_tracker import look_ahead
 from sublet.protocol.slo import RANKS, TIERS, Tier
@@ -20,6 +20,7 @@ PRIORITY_SHARE = 1 / 8  # of the slots, which other tiers leave free
 MOST_UNREAD_TOKENS = 8192
 MOST_REMEMBERED_TOKENS = 1 << 22
 PROMPT_TOKENS_AS_ONE = 64  # that take about as long as one answer's share of a step
+SLOT_S = 0.1  # of device time, that a tenant is taken to use for each slot that it is given
 STARVED_S = 2.0  # a tier that has had nothing for this long takes its share of the slots
 TURN_S = 30.0  # that a busy runner keeps the device while another model of its tier waits
 
@@ -68,15 +69,21 @@ class Turn:
 @dataclass(frozen=True)
 class SlotCapacity:
     max_running: int
+    running: dict[Request, Room]
 
-    def shortfall(self, admitted: list[Request], yielding: list[Request]) -> float:
-        return len(admitted) / self.max_running - 1
+    def cached_tokens(self, request: Request) -> int:
+        return 0
+
+    def shortfall(
+        self, admitted: list[Request], yielding: list[Request], twice: Sequence[Request] = ()
+    ) -> float:
+        return (len(admitted) + len(twice)) / self.max_running - 1
 
 
 class SlotScheduler(BaseScheduler):
     def __init__(self, slots: int) -> None:
-        super().__init__(SlotCapacity(slots))
         self.rooms: dict[Request, Room] = {}
+        super().__init__(SlotCapacity(slots, self.rooms))
         self._turns: dict[Tier, Turn] = {}
 
     def waiting(self, now_s: float) -> Iterator[tuple[Request, bool]]:
@@ -174,7 +181,7 @@ class SlotScheduler(BaseScheduler):
         lanes = []
         for tenant, lane in self.queues.lanes[tier].items():
             order = self._rank(tier, [r for r in lane if r not in self.rooms], now_s).order
-            used_s, slot_s = shares.used_s(tenant), LEAD_S / shares.weights[tenant]
+            used_s, slot_s = shares.used_s(tenant), SLOT_S / shares.weights[tenant]
             lanes.append([(used_s + slot_s * n, r) for n, r in enumerate(order, held[tenant])])
         return (request for _, request in heapq.merge(*lanes, key=itemgetter(0)))
 

@@ -31,6 +31,9 @@ class NoDeferral(Scheduler):
     ) -> None:
         super().add(request, weight, now_s)
 
+    def _review(self, now_s: float) -> None:
+        """Everything stays admitted."""
+
 
 class OneModelAtATime(NoDeferral):
     """A model keeps the device until it has no request."""

@@ -24,6 +24,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from sublet.allocator.slo_tracker import TBT_S, default_ttft_s
 from sublet.protocol.slo import Slo, Tier, Workflow
 
 KINDS = ("streaming", "deadline", "workflow")
@@ -50,6 +51,13 @@ CLUSTERS = (
     (0.090, (2173, 0.23), (88, 0.45)),
     (0.088, (4084, 0.05), (55, 0.5)),
 )
+
+# Other kinds of traffic, made up: their gaps' variation, then prompts and answers as above.
+SHAPES = {
+    "code": (2.5, (1500, 0.9), (13, 1.1)),
+    "documents": (1.0, (4500, 0.4), (200, 0.5)),
+    "chats": (1.6, (450, 1.1), (230, 0.8)),
+}
 
 
 class Row(NamedTuple):
@@ -96,6 +104,27 @@ def conversations(count: int, seed: int = 0) -> list[Row]:
     return rows
 
 
+def shaped(shape: str, count: int, seed: int = 0) -> list[Row]:
+    """One of `SHAPES`, at about a call a second."""
+    draw, rows, at_s = random.Random(f"{shape}/{seed}"), [], 0.0
+    variation, *lengths = SHAPES[shape]
+    for _ in range(count):
+        prompt, output = (
+            math.ceil(median * draw.lognormvariate(0, deviation)) for median, deviation in lengths
+        )
+        rows.append(Row(at_s, prompt, output))
+        at_s += draw.gammavariate(variation**-2, variation**2)
+    return rows
+
+
+def streams(rows: Sequence[tuple[float, int, int]], calls_per_s: float) -> list[WorkloadCall]:
+    """Plain calls with the default SLO, at the lengths of `mix`."""
+    return [
+        WorkloadCall(**row._asdict(), tenant="t0", function=FUNCTIONS[0], max_tokens=MAX_TOKENS)
+        for row in _scaled(rows, calls_per_s)
+    ]
+
+
 def mix(
     rows: Sequence[tuple[float, int, int]], calls_per_s: float, seed: int = 0
 ) -> list[WorkloadCall]:
@@ -137,13 +166,42 @@ def backlog(calls: Iterable[WorkloadCall]) -> list[WorkloadCall]:
 
 def calls_per_s(outcomes: Sequence[Outcome]) -> float:
     ends_s = [outcome.token_times_s[-1] for outcome in outcomes if outcome.complete]
-    return len(ends_s) / (max(ends_s) - min(outcome.sent_s for outcome in outcomes))
+    return len(ends_s) / (max(ends_s) - min(one.sent_s for one in outcomes)) if ends_s else 0.0
 
 
 def kind(call: WorkloadCall) -> str:
     if call.workflow:
         return "workflow"
     return "streaming" if call.slo.deadline_ms is None else "deadline"
+
+
+def is_inside_slo(outcome: Outcome, grace_s: float = 0.0) -> bool:
+    """Whether all of a call was on time, by its own SLO or else the default."""
+    call, times_s = outcome.call, outcome.token_times_s
+    if not outcome.complete:
+        return False
+    if call.slo.deadline_ms is not None:
+        return 1000 * (times_s[-1] - outcome.sent_s - grace_s) <= call.slo.deadline_ms
+    return _tokens_on_time(outcome, grace_s) == len(times_s)
+
+
+def last_due_s(calls: Iterable[WorkloadCall]) -> float:
+    """Nothing that happens to these calls later is on time."""
+    return max(call.arrival_s + allowed_s(call) for call in calls)
+
+
+def allowed_s(call: WorkloadCall) -> float:
+    if deadline_ms := call.workflow.deadline_ms if call.workflow else call.slo.deadline_ms:
+        return deadline_ms / 1000
+    ttft_s, tbt_s = stream_slo_s(call)
+    return ttft_s + call.output_tokens * tbt_s
+
+
+def stream_slo_s(call: WorkloadCall) -> tuple[float, float]:
+    """The time to its first token, and between two. What it leaves out is the default's."""
+    slo = call.slo
+    ttft_s = slo.ttft_ms / 1000 if slo.ttft_ms else default_ttft_s(call.prompt_tokens)
+    return ttft_s, slo.tbt_ms / 1000 if slo.tbt_ms else TBT_S
 
 
 def goodput(outcomes: Iterable[Outcome]) -> int:
@@ -190,15 +248,10 @@ def _kinds(draw: random.Random) -> Iterator[str]:
         yield from draw.sample(KINDS, len(KINDS))
 
 
-def _tokens_on_time(outcome: Outcome) -> int:
-    """A bound that the call does not set cannot be missed."""
-    slo = outcome.call.slo
-    ttft_ms = math.inf if slo.ttft_ms is None else slo.ttft_ms
-    tbt_ms = math.inf if slo.tbt_ms is None else slo.tbt_ms
-    return sum(
-        1000 * (at_s - outcome.sent_s) <= ttft_ms + (index * tbt_ms if index else 0)
-        for index, at_s in enumerate(outcome.token_times_s)
-    )
+def _tokens_on_time(outcome: Outcome, grace_s: float = 0.0) -> int:
+    ttft_s, tbt_s = stream_slo_s(outcome.call)
+    first_s = outcome.sent_s + grace_s + ttft_s
+    return sum(at_s <= first_s + index * tbt_s for index, at_s in enumerate(outcome.token_times_s))
 
 
 def _all_or_nothing(stages: list[Outcome], deadline_ms: float) -> int:

@@ -5,6 +5,7 @@ resumes from whatever the prefix cache and its lower tier still have.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal
 
 from sublet.allocator.cache.layout import BLOCK_TOKENS
@@ -117,18 +118,27 @@ class KVCacheManager:
     def unreserve(self, size_bytes: int) -> None:
         self._memory.reserved_bytes -= size_bytes
 
-    def shortfall(self, admitted: list[Request], yielding: list[Request]) -> float:
+    def cached_tokens(self, request: Request) -> int:
+        return 0 if request.blocks else self._find_prefix(request).tokens
+
+    def shortfall(
+        self, admitted: list[Request], yielding: list[Request], twice: Sequence[Request] = ()
+    ) -> float:
         """As `feasibility.Capacity`. The planned ledger knows only those that have started."""
         waiting = [request for request in admitted if not request.blocks]
         items = {item for request in waiting for item in request.instance.items if not item.pins}
-        kv_bytes = sum(r.expected_blocks * r.instance.runner.kv.block_bytes for r in waiting)
+        kv_bytes = sum(
+            r.expected_blocks * r.instance.runner.kv.block_bytes for r in (*waiting, *twice)
+        )
         need_bytes = sum(item.size_bytes for item in items) + kv_bytes
         yielding = [request for request in yielding if request.blocks]
         spared = {item for request in yielding for item in request.instance.items}
         spared -= {item for request in admitted for item in request.instance.items}
         need_bytes -= sum(item.size_bytes for item in spared)
         need_bytes -= sum(r.planned_blocks * r.instance.runner.kv.block_bytes for r in yielding)
-        return (need_bytes - self._memory.unplanned_bytes) / self._memory.capacity_bytes
+        places = len(self.running) + len(waiting) + len(twice) - len(yielding)
+        lack_bytes = need_bytes - self._memory.unplanned_bytes
+        return max(lack_bytes / self._memory.capacity_bytes, places / MAX_RUNNING - 1)
 
     def fits_alone(self, request: Request, less_bytes: int = 0) -> bool:
         """Whether it could run to its end, with that much more of the budget lent out."""

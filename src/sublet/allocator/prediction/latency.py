@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 GUESSED_FLOPS_PER_S, GUESSED_BYTES_PER_S = 2e11, 2.5e10
 GUESSED_OVERHEAD_S = 3e-4
 LEARNING_RATE = 0.1
-FIT_ROUNDS = 300
+FIT_ROUNDS = 600
 
 # A step's length, in multiples of a pass's fixed cost. Shorter ones spend too much of their time on
 # reading the weights, and longer ones gain nothing.
@@ -20,7 +20,7 @@ LONG_STEP_S = 0.22
 LONE_STEP_PASSES, LONE_STEP_S = 16, 1.0
 # A pass takes rows until they cost this many times what its weights do. The range bounds its
 # activations, and lets a slow device take a short prompt whole.
-FULL_PASSES, ROWS_RANGE = 32, (512, 8192)
+FULL_PASSES, ROWS_RANGE = 32, (512, 2048)
 # Steps run over their predicted time, so they are planned this much shorter.
 SAFETY = 0.85
 

@@ -1,7 +1,8 @@
 """Splits a workflow's deadline over its stages, as the tenant's earlier workflows suggest.
 
 A stage is the calls that overlap in time. Nobody says how many will follow, so the stages so far
-are matched against finished workflows, and the most similar ones vote on the work still to come.
+are matched against finished workflows that were given as long, and the most similar ones vote on
+the work still to come.
 """
 
 import math
@@ -15,7 +16,8 @@ from sublet.protocol.slo import Workflow
 MAX_WORKFLOWS = 4096  # remembered for each tenant
 MAX_MATCHED = 256  # the newest
 MAX_STAGES = 64  # further calls count as part of the last
-QUIET_S = 5.0  # after which a workflow without calls is taken to have finished
+OTHER_FUNCTIONS = 0.1  # the weight of a workflow that called others
+QUIET_S = 2.0  # after which a workflow without calls is taken to have finished
 
 
 @dataclass(slots=True)
@@ -27,6 +29,7 @@ class Stage:
 
 @dataclass(slots=True)
 class WorkflowState:
+    deadline_ms: float
     deadline_s: float
     idle_since_s: float
     stages: list[Stage] = field(default_factory=list)
@@ -35,7 +38,7 @@ class WorkflowState:
     later_s: float | None = None  # what the stages to come would take, if any workflow began alike
 
     def is_over(self, now_s: float) -> bool:
-        return not self.calls and now_s >= min(self.idle_since_s + QUIET_S, self.deadline_s)
+        return not self.calls and now_s >= self.idle_since_s + QUIET_S
 
 
 class Workflows:
@@ -45,7 +48,8 @@ class Workflows:
     def enter(self, tenant: str, workflow: Workflow, stage: Stage, now_s: float) -> WorkflowState:
         known = self._tenants[tenant]
         progress = known.setdefault(
-            workflow.id, WorkflowState(now_s + workflow.deadline_ms / 1000, now_s)
+            workflow.id,
+            WorkflowState(workflow.deadline_ms, now_s + workflow.deadline_ms / 1000, now_s),
         )
         if len(known) > MAX_WORKFLOWS:
             known.popitem(last=False)
@@ -76,6 +80,7 @@ def _later_s(
         for other in others
         if other is not progress
         and other.is_over(now_s)
+        and other.deadline_ms == progress.deadline_ms
         and (weight := _similarity(progress.stages, other.stages))
     ]
     if not votes:
@@ -86,8 +91,10 @@ def _later_s(
 def _similarity(ours: list[Stage], theirs: list[Stage]) -> float:
     """A Gaussian kernel on the prompts' sizes, for workflows that called the same functions."""
     pairs = list(zip(ours, theirs, strict=False))
-    if len(pairs) < len(ours) or any(a.target != b.target for a, b in pairs):
+    if len(pairs) < len(ours):
         return 0.0
+    if any(a.target != b.target for a, b in pairs):
+        return OTHER_FUNCTIONS
     return math.exp(
         -sum(math.log(a.prompt_tokens / b.prompt_tokens) ** 2 for a, b in pairs) / len(pairs)
     )

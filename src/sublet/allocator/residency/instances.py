@@ -46,6 +46,11 @@ class Instance:
         self.lengths = Lengths()
 
     @property
+    def variant_s(self) -> float:
+        """What reading its variant adds to a step."""
+        return self.variant.size_bytes * self.latency.costs.variant_bytes if self.variant else 0.0
+
+    @property
     def is_loaded(self) -> bool:
         for item in self.items:  # noqa: SIM110 (a generator would double the cost of planning)
             if item.state != "ready":
