@@ -127,6 +127,15 @@ def test_a_small_batch_is_sent_away_to_make_room_for_a_larger_one():
     assert any(outcome.call.function == "b" for outcome in tight.outcomes)
 
 
+def test_a_queued_call_moves_to_a_worker_that_has_found_room():
+    nodes = [node(memory_mb=150), node(memory_mb=150)]
+    calls = [call(0, "a", output=3000), call(0.5, "b", output=200)]
+    answers = Mesh(nodes).run([*calls, *[call(1, "c", output=5)] * 4], 5.5)
+    assert sorted(map(models_run, nodes)) == [["a"], ["b", "c"]]
+    assert [len(answer.token_times_s) for answer in answers[2:]] == [5] * 4
+    assert any(outcome.call.function == "c" for outcome in nodes[0].outcomes)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_no_device_commits_more_than_its_memory_and_every_call_is_answered(seed):
     draw = random.Random(seed)

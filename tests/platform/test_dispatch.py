@@ -16,7 +16,7 @@ from sublet.protocol.events import (
     Token,
     is_last,
 )
-from sublet.protocol.requests import Abort, decode_input
+from sublet.protocol.requests import Abort, Recall, decode_input
 from tests.support.workers import PROMPT, new_stream
 
 
@@ -29,7 +29,7 @@ class Workers:
 
     def __init__(self, seed, wait_s=60):
         self.draw = random.Random(seed)
-        self.running = defaultdict(dict)
+        self.running, self.recalled = defaultdict(dict), []
         self.dispatcher = Dispatcher(self.take, wait_s)
 
     def start(self, name, device="cpu"):
@@ -47,6 +47,8 @@ class Workers:
         running = self.running[name]
         if isinstance(command, Abort):
             running[command.id][2] = True
+        elif isinstance(command, Recall):
+            self.recalled.append((name, command.id))
         else:
             [offer], max_tokens = command.offers, decode_input(command.input).max_tokens
             assert not any(offer.id in others for others in self.running.values())
@@ -130,3 +132,15 @@ def test_a_call_that_no_worker_can_run_is_held_and_then_refused(need, device, ca
     workers.dispatcher.review()
     [event] = events_of(stream)
     assert cause in event.finish.failure.message
+
+
+def test_a_queued_call_is_recalled_for_a_worker_with_room_and_goes_there():
+    workers = Workers(0)
+    workers.start("busy")
+    streams = [workers.call(str(number)) for number in range(5)]
+    assert not workers.recalled
+    workers.start("new")
+    assert workers.recalled == [("busy", stream.id) for stream in streams[:2]]
+    del workers.running["busy"][streams[0].id]
+    workers.dispatcher.receive("busy", [Declined(streams[0].id, 0.0)])
+    assert [stream.worker for stream in streams] == ["new", *["busy"] * 4]

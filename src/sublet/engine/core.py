@@ -48,6 +48,11 @@ class EngineCore(ABC):
     def abort(self, request: Request) -> None:
         self.requests.cancel(request)
 
+    def recall(self, request: Request) -> None:
+        if self.scheduler.is_only_queued(request):
+            self.scheduler.counters["recalled"] += 1
+            self.requests.send_away(request)
+
     def listen(self) -> None:
         """Do what has been posted, and send the events that are due."""
         self.inbox.drain()

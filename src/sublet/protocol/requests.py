@@ -108,7 +108,13 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
     id: str
 
 
-Command = Add | Abort
+class Recall(msgspec.Struct, frozen=True, tag=True):
+    """Another worker has room. If the request is still only queued, it is declined after all."""
+
+    id: str
+
+
+Command = Add | Abort | Recall
 
 
 def pack_tokens(tokens: Iterable[int]) -> bytes:

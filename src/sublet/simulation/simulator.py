@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from sublet import limits
 from sublet.allocator.cache.blocks import BlockPool
 from sublet.allocator.cache.swap import Swap
 from sublet.allocator.prediction.latency import Costs, Latency
@@ -21,6 +22,7 @@ from sublet.simulation.workload import Outcome, WorkloadCall
 
 KEEP_ALIVE_S = 60.0
 REVIEW_EVERY_S = 0.5
+FEW_YIELDS = 8  # enough where `priority` calls are not what is measured, and quicker
 NOISE = 0.05  # the deviation of the logarithm of a step's time
 
 
@@ -34,6 +36,7 @@ class Device(NamedTuple):
     variant_bytes: int = 9_800_000
     block_bytes: int = 368_640
     yields: int = 60  # in one pass
+    name: str = "cpu"  # as a worker reports it
 
 
 def simulate(calls: Iterable[WorkloadCall], device: Device, policy: str = GOODPUT) -> list[Outcome]:
@@ -61,23 +64,29 @@ class Simulation:
         self._passes: dict[StepPlan, tuple[float, int]] = {}  # each one's time, and its yields left
         self._review_s = self._copier_free_s = 0.0
 
-    def replay(self, calls: Iterable[WorkloadCall]) -> list[Outcome]:
+    def replay(self, calls: Iterable[WorkloadCall], until_s: float = math.inf) -> list[Outcome]:
+        """What is unfinished at `until_s` has the tokens that it had by then."""
         for call in calls:
             self.at(call.arrival_s, partial(self.send, call, call.then))
-        while self.step():
+        while self.step() and self.now_s < until_s:
             pass
-        return self.outcomes
+        return self.outcomes + [outcome for outcome, _, _ in self.live.values()]
 
     def at(self, time_s: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time_s, next(self._numbers), event))
 
+    def has_room_for(self, call: WorkloadCall) -> bool:
+        """A worker refuses a call that could never end."""
+        tokens = call.prompt_tokens + call.output_tokens
+        return tokens <= min(self._room_tokens(self._instance(call)), limits.MAX_POSITIONS)
+
     def request_for(self, call: WorkloadCall, generated: int = 0) -> Request:
-        number = next(self._numbers)
+        number, instance = next(self._numbers), self._instance(call)
         return Request(
             str(number),
-            self._instance(call),
+            instance,
             Prompt([number] * call.prompt_tokens),
-            call.max_tokens,
+            min(call.max_tokens, self._room_tokens(instance) - call.prompt_tokens),
             self.now_s,
             call.tier,
             call.slo,
@@ -86,8 +95,12 @@ class Simulation:
         )
 
     def send(self, call: WorkloadCall, later: tuple[WorkloadCall, ...] = ()) -> None:
-        request, times_s = self.request_for(call), list[float]()
+        times_s: list[float] = []
         outcome = Outcome(call, self.now_s, times_s)
+        if not self.has_room_for(call):
+            self.outcomes.append(outcome)
+            return
+        request = self.request_for(call)
         try:
             decision = self.scheduler.admission.decide(request, self.now_s)
             self.scheduler.add(request, 1.0, self.now_s, decision)
@@ -115,7 +128,9 @@ class Simulation:
         if batch:
             self._run(batch)
         elif self._events or self.live or until_s < math.inf:
-            next_s = self._events[0][0] if self._events else self._review_s
+            next_s = self._events[0][0] if self._events else math.inf
+            if self.live or min(next_s, until_s) == math.inf:
+                next_s = min(next_s, self._review_s)
             self._advance(min(next_s, self.scheduler.wake_s, until_s))
         return bool(self._events or self.live)
 
@@ -163,10 +178,17 @@ class Simulation:
         for decisions in (self.memory.loads, self.memory.unloads, self.swap.started):
             decisions.clear()
 
+    def _room_tokens(self, instance: Instance) -> int:
+        pool = instance.runner.kv
+        blocks = (self.memory.capacity_bytes - instance.size_bytes) // pool.block_bytes
+        return pool.layout.room_tokens(blocks)
+
     def _instance(self, call: WorkloadCall) -> Instance:
         key, size_bytes = (call.tenant, call.function), self._device.variant_bytes
         variant = Item(
             "variant", call.function, size_bytes, call.tenant, multiplies=size_bytes // 2
         )
-        items = (self._model, self._variants.setdefault(key, variant))
+        items: tuple[Item, ...] = (self._model,)
+        if call.function:  # or else it calls the bare backbone
+            items += (self._variants.setdefault(key, variant),)
         return self.instances.known.get(key) or Instance(*key, items, self._model, KEEP_ALIVE_S)

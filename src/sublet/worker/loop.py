@@ -14,7 +14,7 @@ from sublet.engine.core import EngineCore
 from sublet.engine.request_state import Arrival, Session
 from sublet.errors import SubletError
 from sublet.protocol.events import Aborted, Declined, Failure, Finish
-from sublet.protocol.requests import Abort, Add, Command, Embed, Input, decode_input
+from sublet.protocol.requests import Abort, Add, Command, Embed, Input, Recall, decode_input
 from sublet.store.artifacts import Store
 from sublet.worker.downloads import Downloads
 
@@ -56,6 +56,9 @@ class WorkerLoop:
         for command in commands:
             if isinstance(command, Add):
                 self._add(session, command)
+            elif isinstance(command, Recall):
+                if request := session.requests.get(command.id):
+                    self.engine.recall(request)
             elif request := session.requests.get(command.id):
                 self.engine.abort(request)
             elif self._downloads.cancel(session, command.id):

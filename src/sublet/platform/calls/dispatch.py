@@ -4,12 +4,13 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
+from sublet.allocator.placement.moves import Moves
 from sublet.allocator.placement.quarantine import MOST_CRASHES, TRIAL_TOKENS, CrashQuarantine
 from sublet.allocator.placement.router import ANY_POOL, Need, Placement
 from sublet.errors import SubletError, Unavailable
 from sublet.platform.calls.stream import Stream
 from sublet.protocol.events import Declined, Event, LoadReport, OnTrial, Outcome
-from sublet.protocol.requests import Abort, Add, Command, Offer
+from sublet.protocol.requests import Abort, Add, Command, Offer, Recall
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Dispatcher:
     def __init__(self, send: Callable[[str, Command], None], wait_s: float) -> None:
         """`wait_s` is how long a request is held while no worker can run it."""
         self.placement = Placement()
+        self._moves: Moves[Stream] = Moves(self.placement)
         self.streams: dict[str, Stream] = {}
         self.pending: dict[str, Stream] = {}  # those that wait for a worker to exist
         self.failovers = 0
@@ -47,6 +49,10 @@ class Dispatcher:
                 self.placement.update(worker, event)
                 for stream in list(self.pending.values()):
                     self._place(stream)
+                for stream, holder in self._moves.recalls(worker):
+                    if stream.worker == holder:
+                        stream.search = None
+                        self._send(holder, Recall(stream.id))
                 continue
             stream = self.streams[event.id]
             if isinstance(event, OnTrial):
@@ -102,6 +108,8 @@ class Dispatcher:
             return
         self.pending.pop(stream.id, None)
         stream.move(candidate.worker)
+        if candidate.is_final and not stream.tokens:
+            self._moves.queued(stream, candidate.worker, input.need)
         offer = Offer(
             stream.id,
             stream.choice,
@@ -115,11 +123,13 @@ class Dispatcher:
 
     def _end(self, stream: Stream, error: SubletError | None = None) -> None:
         self.pending.pop(stream.id, None)
+        self._moves.forget(stream)
         del self.streams[stream.id]
         stream.end(error)
 
     def _deliver(self, stream: Stream, worker: str, event: Outcome) -> None:
         stream.served_by, stream.search = worker, None
+        self._moves.forget(stream)
         self.heard.add(worker)
         if event.finish:
             del self.streams[stream.id]
