@@ -163,6 +163,8 @@ WEBHOOK_TIMEOUT_S = 10.0
 # Traces for the simulator
 MAX_TRACE_BYTES = 64 * MIB
 MAX_TRACE_CALLS = 1_000_000
+MAX_PLANNED_TYPES = 8
+MAX_PLANNED_WORKERS = 256  # of each type
 
 # A worker's queue, in which `flex` counts apart
 MAX_QUEUED = 4096  # choices

@@ -36,6 +36,19 @@ def test_a_trace_on_a_profile(tmp_path):
     assert done.stdout.splitlines()[-1].split()[:3] == ["all", "3", "0"]
 
 
+def test_a_trace_keeps_its_rate_and_lengths_unless_a_load_is_given(tmp_path):
+    def replayed(gap_s, *flags):
+        rows = "".join(f"{n * gap_s},m{n % 3},200,20\n" for n in range(30))
+        header = "Timestamp,Model,Request tokens,Response tokens\n"
+        (tmp_path / "trace.csv").write_text(f"{header}{rows}{30 * gap_s},m,999999999,1\n")
+        return report("--trace", tmp_path / "trace.csv", *flags)
+
+    slow, fast, scaled = replayed(10), replayed(0.01), replayed(10, "--load", 2, "--calls", 30)
+    assert (slow["goodput_tokens"], slow["refused"], slow["scaled"]) == (600, 1, False)
+    assert fast["goodput_tokens"] < 600 and fast["load"] > 1 > slow["load"]
+    assert (scaled["load"], scaled["scaled"]) == (2, True) and scaled.keys() == slow.keys()
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -112,6 +112,19 @@ def test_adding_a_backbone_profiles_it(roomy):
     assert roomy.worker_status()["latency_error"] > 0
 
 
+def test_the_planner_takes_exported_profiles_and_usage_records(roomy, tmp_path):
+    for seed in range(3):
+        call(roomy.tenant(), prompt(seed, 10), 5)
+    roomy.cli("workers", "--export", tmp_path / "profiles")
+    [profile] = (tmp_path / "profiles").iterdir()
+    (records := tmp_path / "records.jsonl").write_text(
+        roomy.cli("billing", "records", "--all").stdout
+    )
+    flags = ["--trace", records, "--profile", f"{profile}=2", "--ttft-ms", 60_000, "--calls", 4]
+    plan = json.loads(roomy.cli("plan", "--json", *flags).stdout)
+    assert plan["mix"] == {profile.stem: 1} and plan["usd_per_hour"] == 2
+
+
 @pytest.mark.parametrize("isolated", [False, True])
 def test_priority_parks_a_pass_and_nothing_is_computed_twice(roomy, adapter, isolated):
     calm, bulk, urgent = (roomy.tenant() for _ in range(3))

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import random
 from datetime import UTC, datetime, timedelta
 
@@ -7,6 +8,7 @@ import pytest
 
 from sublet import limits
 from sublet.errors import InvalidInput, TooLarge
+from sublet.protocol.slo import Slo
 from sublet.simulation import traces, workload
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -47,6 +49,18 @@ def test_every_spelling_gives_the_same_rows():
         assert [(s - START.timestamp(), p, o) for s, p, o in found] == rows, seed
 
 
+def test_usage_records_and_a_column_of_models_become_calls(tmp_path):
+    record = {"created_at": 1_800_000_000, "input_tokens": 90, "output_tokens": 7, "cursor": 1}
+    slow = record | {"total_ms": 60_000, "cached_tokens": 32, "model": "m", "tier": "flex"}
+    (path := tmp_path / "trace").write_text(f"{json.dumps(record)}\r\n\r\n{json.dumps(slow)}")
+    first, second = traces.read_calls(path, Slo())
+    assert (first.function, first.tier, first.prompt_tokens) == ("m", "flex", 58)
+    assert 59 < second.arrival_s < 61
+    path.write_text("model," + HEADER + "a,1800000000000,2,3\nb,1800000002500,2,3")
+    calls = traces.read_calls(path, Slo())
+    assert [(call.function, call.arrival_s) for call in calls] == [("a", 0), ("b", 2.5)]
+
+
 def test_another_encoding_is_refused_with_the_cure():
     with pytest.raises(InvalidInput, match="UTF-8"):
         traces.parse((HEADER + "1,2,3").encode("utf-16"))
@@ -76,6 +90,7 @@ def test_damage_to_one_row_is_refused_by_its_line_or_spares_the_others():
         ("TIMESTAMP,ContextTokens\n1,2", "GeneratedTokens"),
         ("A title\n" + HEADER + "1,2", "Line 3 "),
         (HEADER, "no rows"),
+        ('{"created_at": 1, "input_tokens": 2}', "Line 1 .* `output_tokens`"),
         (HEADER + '1,"1,024",3', "'1,024' is not a count"),
         (HEADER + "1,2,3\n\n1,2", "Line 4 .* 2 cells"),
         (HEADER + "1,1,024,3", "Line 2 .* 4 cells"),

@@ -22,6 +22,7 @@ from sublet.cli import (
 from sublet.cli.apply import apply
 from sublet.cli.chat import chat
 from sublet.cli.doctor import doctor
+from sublet.cli.plan import plan
 from sublet.cli.simulate import simulate
 from sublet.errors import SubletError
 
@@ -38,7 +39,7 @@ app = typer.Typer(
 for command in (
     *(serving.serve, account.login, functions.deploy, apply, chat, billing.usage),
     *(account.env, account.account, account.audit),
-    *(operations.workers, operations.drain, doctor, simulate),
+    *(operations.workers, operations.drain, doctor, simulate, plan),
     *(serving.gateway, serving.worker, serving.jobs),
     *(storage.migrate, storage.backup, storage.restore),
 ):

@@ -1,6 +1,9 @@
 """The operator's commands for a running server's workers and ledger."""
 
+import json
+import re
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,6 +14,7 @@ from sublet.cli.client import as_operator, item_path
 from sublet.cli.options import Json
 from sublet.errors import SubletError
 
+DIGEST_CHARS = 12
 DRAIN_POLL_S = 0.5
 WORKER_COLUMNS = (
     *("name", "up", "is_draining", "device", "isa", "threads"),
@@ -20,7 +24,13 @@ WORKER_COLUMNS = (
 ledger_app = typer.Typer(name="ledger", help="Check the ledger (operator).")
 
 
-def workers(as_json: Json = False) -> None:
+def workers(
+    export: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also save their measured profiles there, for `sublet plan`."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Show each worker's memory and load (operator)."""
     page = as_operator().get("/admin/workers")
     found = page["data"]
@@ -28,6 +38,22 @@ def workers(as_json: Json = False) -> None:
     output.table(rows, WORKER_COLUMNS, as_json)
     if page["held_choices"]:
         output.note(f"{page['held_choices']:,} request(s) are held, as no worker can run them.")
+    if export:
+        _export_profiles(found, export)
+
+
+def _export_profiles(found: list[output.Record], folder: Path) -> None:
+    profiles = {
+        re.sub(r"[^\w-]", "-", f"{worker['name']}-{digest[:DIGEST_CHARS]}"): profile
+        for worker in found
+        for digest, profile in (worker["status"] or {}).get("profiles", {}).items()
+    }
+    if not profiles:
+        raise SubletError("No worker has measured a model since it started. Send a call first.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, profile in profiles.items():
+        (path := folder / f"{name}.json").write_text(json.dumps(profile, indent=2))
+        output.note(f"Saved {path}, for a backbone of {output.size(profile['model_bytes'])}.")
 
 
 def drain(

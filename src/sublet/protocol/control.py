@@ -46,6 +46,17 @@ class InstanceStatus(msgspec.Struct, frozen=True):
     pid: int | None = None  # of an isolated instance
 
 
+class DeviceProfile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A model's measured costs on a device. A worker keeps it as a file, which is JSON."""
+
+    format: int
+    costs: dict[str, float]  # as in `latency.Costs`
+    device: str | None = None
+    memory_bytes: int | None = None
+    model_bytes: int | None = None
+    block_bytes: int | None = None
+
+
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     device: str
     isa: str
@@ -65,6 +76,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     length_coverage: float | None  # the share of recent answers within their predicted bound
     device_s: dict[str, float]  # by tenant id
     load: float = 0.0  # as in its reports
+    profiles: dict[str, DeviceProfile] = {}  # by the digest of each model that it has run
     largest_message_bytes: int = 0  # of any session, in either direction
     is_draining: bool = False
 

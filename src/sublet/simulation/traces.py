@@ -1,53 +1,133 @@
-"""Traces in CSV, with the columns of Azure's public LLM inference traces."""
+"""Traces: CSV with the columns of a public LLM inference trace, or Sublet's own usage records."""
 
 import contextlib
 import csv
 import io
+import random
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from sublet import limits
 from sublet.errors import InvalidInput, TooLarge
-from sublet.simulation.workload import Row
+from sublet.protocol.slo import Slo, Tier
+from sublet.simulation.workload import Row, WorkloadCall
 
-COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")  # Azure's
+# What other traces call them, and the optional column of models.
+NAMES = (
+    ("timestamp",),
+    ("contexttokens", "requesttokens", "prompttokens", "inputtokens"),
+    ("generatedtokens", "responsetokens", "completiontokens", "outputtokens"),
+)
+MODEL = "model"
 NO_HEADER = f"The trace needs a header with each of these once: {', '.join(COLUMNS)}."
 HEADER_CHARS, CHARS_SHOWN = 1024, 40
 LARGEST_COUNT = 1e9
-LARGEST_TIME = 1e19  # any unit will do, since times are scaled
+LARGEST_TIME = 1e19
+LATEST_S = 1e11  # since 1970. A later time is in a smaller unit
+MAX_TOKENS_STEP = 1024  # a trace does not say what a call allowed, only what it got
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=int(LARGEST_COUNT))]
+
+
+class Entry(NamedTuple):
+    row: Row
+    model: str = ""
+    tenant: str = ""
+    tier: Tier = "default"
+
+
+class Record(msgspec.Struct):
+    """What counts of a line of `sublet billing records`."""
+
+    created_at: Annotated[float, msgspec.Meta(ge=0, lt=LATEST_S)]  # the second in which it ended
+    input_tokens: Count
+    output_tokens: Count
+    cached_tokens: Count = 0
+    total_ms: Annotated[float, msgspec.Meta(ge=0, lt=LATEST_S)] | None = None
+    model: str = ""
+    tenant: str = ""
+    tier: Tier = "default"
 
 
 def read(path: Path) -> list[Row]:
+    return parse(_read(path))
+
+
+def read_calls(path: Path, slo: Slo) -> list[WorkloadCall]:
+    """The trace as it is, from a time of 0. Each of its models is an adapter."""
+    entries = _entries(_read(path))
+    return [
+        WorkloadCall(
+            arrival_s=row.arrival_s - entries[0].row.arrival_s,
+            tenant=tenant,
+            function=model,
+            prompt_tokens=max(1, row.prompt_tokens),
+            output_tokens=max(1, row.output_tokens),
+            max_tokens=(row.output_tokens // MAX_TOKENS_STEP + 1) * MAX_TOKENS_STEP,
+            tier=tier,
+            slo=slo,
+        )
+        for row, model, tenant, tier in entries
+    ]
+
+
+def parse(data: bytes) -> list[Row]:
+    return [entry.row for entry in _entries(data)]
+
+
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(limits.MAX_TRACE_BYTES + 1)
     if len(data) > limits.MAX_TRACE_BYTES:
         most = limits.MAX_TRACE_BYTES // limits.MIB
         raise TooLarge(f"A trace may have at most {most} MiB. Use a part of it.")
-    return parse(data)
+    return data
 
 
-def parse(data: bytes) -> list[Row]:
-    """The rows in order of arrival. Other columns, empty rows and a title are passed over."""
+def _entries(data: bytes) -> list[Entry]:
+    """In order of arrival. Other columns, empty rows and a title are passed over."""
     text = data.decode("utf-8-sig", "replace")  # the columns that count are in ASCII
     if "\0" in text:
         raise InvalidInput("The trace is not text in UTF-8. Save it as CSV in UTF-8.")
+    found = _records(text) if text.lstrip().startswith("{") else _rows(text)
     try:
-        rows = list(islice(_rows(text), limits.MAX_TRACE_CALLS + 1))
+        entries = list(islice(found, limits.MAX_TRACE_CALLS + 1))
     except csv.Error as error:
         raise InvalidInput(f"The trace is not CSV: {error}.") from None
-    if len(rows) > limits.MAX_TRACE_CALLS:
+    if len(entries) > limits.MAX_TRACE_CALLS:
         most = limits.MAX_TRACE_CALLS
         raise TooLarge(f"A trace may have at most {most:,} rows. Use a part of it.")
-    if not rows:
+    if not entries:
         raise InvalidInput("The trace has no rows below its header.")
-    return sorted(rows, key=lambda row: row.arrival_s)
+    return sorted(entries, key=lambda entry: entry.row.arrival_s)
 
 
-def _rows(text: str) -> Iterator[Row]:
+def _records(text: str) -> Iterator[Entry]:
+    decoder, draw = msgspec.json.Decoder(Record), random.Random(0)
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if not line.strip():
+            continue
+        try:
+            record = decoder.decode(line)
+        except (msgspec.DecodeError, RecursionError) as error:
+            message = f"Line {number} of the trace is not a line of `sublet billing records`"
+            raise InvalidInput(f"{message}: {error}.") from None
+        arrival_s = record.created_at + draw.random() - (record.total_ms or 0) / 1000
+        row = Row(
+            arrival_s, max(0, record.input_tokens - record.cached_tokens), record.output_tokens
+        )
+        yield Entry(row, record.model, record.tenant, record.tier)
+
+
+def _rows(text: str) -> Iterator[Entry]:
     lines = io.StringIO(text, newline=None)
-    named = (pair for pair in enumerate(lines, 1) if _key(COLUMNS[1]) in _key(pair[1]))
+    named = (pair for pair in enumerate(lines, 1) if any(map(_key(pair[1]).count, NAMES[1])))
     number, line = next(named, (0, ""))
     try:
         # From the header alone: the rows' times and notes could outvote it.
@@ -56,9 +136,10 @@ def _rows(text: str) -> Iterator[Row]:
         raise InvalidInput(NO_HEADER) from None
     reader = csv.reader(chain([line], lines), delimiter=delimiter, skipinitialspace=True)
     header = [_key(name) for name in next(reader)]
-    if any(header.count(_key(column)) != 1 for column in COLUMNS):
+    columns = [next((name for name in names if name in header), names[0]) for names in NAMES]
+    if any(header.count(column) != 1 for column in columns):
         raise InvalidInput(NO_HEADER)
-    places = [header.index(_key(column)) for column in COLUMNS]
+    places = [header.index(column) for column in columns]
     for cells in reader:
         if not any(cells := [cell.strip() for cell in cells]):
             continue
@@ -66,7 +147,8 @@ def _rows(text: str) -> Iterator[Row]:
         if len(cells) <= max(places) or any(cells[len(header) :]):
             raise InvalidInput(f"{where} has {len(cells)} cells, but its header {len(header)}.")
         time, prompt, output = (cells[place] for place in places)
-        yield Row(_seconds(time, where), _count(prompt, where), _count(output, where))
+        row = Row(_seconds(time, where), _count(prompt, where), _count(output, where))
+        yield Entry(row, dict(zip(header, cells, strict=False)).get(MODEL, ""))
 
 
 def _key(name: str) -> str:
@@ -76,6 +158,8 @@ def _key(name: str) -> str:
 def _seconds(cell: str, where: str) -> float:
     try:
         if abs(seconds := float(cell)) < LARGEST_TIME:
+            while seconds > LATEST_S:
+                seconds /= 1000
             return seconds
     except ValueError:
         with contextlib.suppress(ValueError):

@@ -51,7 +51,9 @@ class NativeEngine(EngineCore):
         instances = self._instances = Instances(memory, swap.forget, settings.preload)
         super().__init__(scheduler(memory, instances, swap, device.memory_bytes is None))
         data, later = Path(settings.data), self.inbox.later
-        profiles = Profiles(data / "profiles", f"{device.name}-{device.isa}x{device.threads}")
+        profiles = self._profiles = Profiles(
+            data / "profiles", f"{device.name}-{device.isa}x{device.threads}"
+        )
         self._registry = ModelRegistry(
             device, artifacts, memory, profiles, later(self._loaded), later(memory.released)
         )
@@ -145,6 +147,7 @@ class NativeEngine(EngineCore):
                 and (state := one.state) != "cold"
             ],
             load=self.load().load,
+            profiles=self._profiles.export(self._device.name, memory.capacity_bytes),
         )
 
     def _prepare(self, arrival: Arrival, now_s: float) -> RequestState[Any, Any]:

@@ -23,10 +23,11 @@ from sublet.engine.sampler import SamplingMetadata
 from sublet.engine.step import Slice
 from sublet.loader.graphs import Graph
 from sublet.models.spec import Architecture
+from sublet.protocol.control import DeviceProfile
 from sublet.protocol.sampling import Sampling
 
 FORMAT_VERSION = 1
-MOST_KEPT = 4096
+MOST_KEPT, MOST_EXPORTED = 4096, 32
 CHUNK_S, CHUNK_ROWS = 0.15, (16, 128)
 CHUNKS, ROUNDS = 4, 2
 IDLE_S = 0.5  # before the device is used for a profile
@@ -34,17 +35,30 @@ SAVE_EVERY_S = 10.0
 GREEDY = SamplingMetadata(Sampling(temperature=0), 0.0, [], [])
 
 
-class Saved(msgspec.Struct):
-    format: int
-    costs: dict[str, float]
-
-
 class Profiles:
     def __init__(self, folder: Path, device: str) -> None:
         self._folder = folder
         self._device = device
+        self._models: dict[str, Item] = {}
+
+    def export(self, device: str, memory_bytes: int) -> dict[str, DeviceProfile]:
+        return {
+            name: DeviceProfile(
+                FORMAT_VERSION,
+                model.timing.costs._asdict(),
+                device,
+                memory_bytes,
+                model.size_bytes,
+                model.kv.layout.blocks_for(1) * model.kv.block_bytes,
+            )
+            for name, model in self._models.items()
+            if model.timing.is_profiled
+        }
 
     def latency(self, model: Item, architecture: Architecture) -> Latency:
+        self._models[model.name] = model
+        if len(self._models) > MOST_EXPORTED:
+            del self._models[next(iter(self._models))]
         shape = Shape(
             size_bytes=model.size_bytes,
             multiplies=architecture.active_parameters(),
@@ -69,7 +83,7 @@ class Profiles:
         latency = Latency.guess(shape)
         # It is only a cache: one that cannot be read is made again.
         with contextlib.suppress(OSError, msgspec.DecodeError, TypeError):
-            saved = msgspec.json.decode(self._path(model).read_bytes(), type=Saved)
+            saved = msgspec.json.decode(self._path(model).read_bytes(), type=DeviceProfile)
             if saved.format == FORMAT_VERSION:
                 latency.adopt(Costs(**saved.costs))
                 latency.is_profiled = True
@@ -78,7 +92,7 @@ class Profiles:
     def save(self, model: Item) -> None:
         with contextlib.suppress(OSError):
             self._folder.mkdir(exist_ok=True)
-            saved = Saved(FORMAT_VERSION, model.timing.costs._asdict())
+            saved = DeviceProfile(FORMAT_VERSION, model.timing.costs._asdict())
             self._path(model).write_bytes(msgspec.json.encode(saved))
             for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[:-MOST_KEPT]:
                 old.unlink()
@@ -137,7 +151,9 @@ class Profiler:
                 return True
         job.samples.append((model.timing.counts(parts), time.monotonic() - started_s))
         if len(job.samples) == len(job.steps):
-            model.timing.fit(job.samples[1:])  # the first one also woke the threads
+            # A step's first run may also wake the threads, or record a CUDA graph.
+            count = len(job.steps) // ROUNDS
+            model.timing.fit([min(job.samples[step::count]) for step in range(count)])
             self._profiles.save(model)
             self.give_up(model)
         return True
