@@ -4,7 +4,11 @@ The workload is sublet.simulation.workload's, on 20 LoRAs. Capacity is how fast 
 FCFS, drains the same calls when they all come at once. The simulator gets the same arrivals and
 the costs that the server had learned by the end of that first run.
 
-`--case simulator` starts no server, and uses the simulator's own device and capacity.
+streams: plain calls with the default SLO at three loads, beside what `sublet plan` predicts for
+them from the profile that the worker exports.
+
+simulator and sweep start no server, and use the simulator's own device and capacity. The sweep has
+four kinds of traffic, two loads, and devices from 1 to 4 times as slow.
 """
 
 import argparse
@@ -12,19 +16,25 @@ import statistics
 import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from load.rig import calls, report, servers
 from load.rig.inputs import Inputs
 from load.rig.rows import Row, compare, median, within
+from sublet.allocator.prediction.latency import Costs
 from sublet.cli import simulate
-from sublet.simulation import simulator, traces, workload
-from sublet.simulation.workload import WorkloadCall
+from sublet.simulation import planner, simulator, traces, workload
+from sublet.simulation.workload import Outcome, WorkloadCall
 from testbed.simulations import KnownLengths
 
 POLICIES = ("goodput", "fcfs", "edf", "shortest")
 LENGTHS_TOLERANCE, SIMULATOR_TOLERANCE = 0.1, 0.15
+SWEEP_LOADS, SLOWDOWNS = (1.5, 3), (1, 2, 4)
+STREAM_TARGETS = {0.7: 90, 1.5: None, 3: 80}  # by load, in % of the calls or else of the capacity
+PLAN_TOLERANCE_POINTS = 10
+FIRST_SWEEP_SEED = 100  # past those that the policy was tuned on
 
 Goodputs = dict[str, list[int]]  # by policy, one for each repeat
 
@@ -35,17 +45,19 @@ class Run(NamedTuple):
     length_coverage: float
 
 
-def workloads(options: argparse.Namespace, calls_per_s: float) -> list[list[WorkloadCall]]:
+def stretches(options: argparse.Namespace) -> list[list[workload.Row]]:
     """One for each repeat: the next stretch of the trace, or the generator's next seed."""
     count, seeds = options.calls, range(options.repeats)
-    if options.trace:
-        trace = traces.read(options.trace)
-        if len(trace) < count * options.repeats:
-            raise SystemExit(f"The trace has only {len(trace)} rows. Lower --calls or --repeats.")
-        stretches = [trace[seed * count :][:count] for seed in seeds]
-    else:
-        stretches = [workload.conversations(count, seed) for seed in seeds]
-    return [workload.mix(stretches[seed], calls_per_s, seed) for seed in seeds]
+    if not options.trace:
+        return [workload.conversations(count, seed) for seed in seeds]
+    trace = traces.read(options.trace)
+    if len(trace) < count * options.repeats:
+        raise SystemExit(f"The trace has only {len(trace)} rows. Lower --calls or --repeats.")
+    return [trace[seed * count :][:count] for seed in seeds]
+
+
+def workloads(options: argparse.Namespace, calls_per_s: float) -> list[list[WorkloadCall]]:
+    return [workload.mix(rows, calls_per_s, seed) for seed, rows in enumerate(stretches(options))]
 
 
 def backlog(options: argparse.Namespace) -> list[WorkloadCall]:
@@ -54,13 +66,24 @@ def backlog(options: argparse.Namespace) -> list[WorkloadCall]:
 
 def run(serve: servers.Serve, mixes: list[list[WorkloadCall]], policy: str, repeat: int) -> Run:
     with serve(SUBLET_POLICY=policy) as ours:
-        outcomes = calls.replay(ours.endpoint, mixes[repeat], str(repeat))
+        mix = mixes[repeat]
+        outcomes = calls.replay(ours.endpoint, mix, str(repeat), workload.last_due_s(mix))
         status = ours.server.worker_status()
     return Run(workload.goodput(outcomes), status["latency_error"], status["length_coverage"])
 
 
 def simulated(mixes: list[list[WorkloadCall]], device: simulator.Device, policy: str) -> list[int]:
-    return [workload.goodput(simulator.simulate(mix, device, policy)) for mix in mixes]
+    return [workload.goodput(outcomes_of(mix, device, policy)) for mix in mixes]
+
+
+def outcomes_of(mix: list[WorkloadCall], device: simulator.Device, policy: str) -> list[Outcome]:
+    simulation = simulator.Simulation(device._replace(yields=1), policy)
+    return simulation.replay(mix, workload.last_due_s(mix))
+
+
+def simulated_capacity(mix: list[WorkloadCall], device: simulator.Device) -> float:
+    sample = workload.backlog(mix)[: workload.CAPACITY_CALLS]
+    return workload.calls_per_s(simulator.simulate(sample, device._replace(yields=1), "fcfs"))
 
 
 def policy_rows(label: str, goodputs: Goodputs, mixes: list[list[WorkloadCall]]) -> Iterator[Row]:
@@ -72,7 +95,7 @@ def policy_rows(label: str, goodputs: Goodputs, mixes: list[list[WorkloadCall]])
         best = max(rivals, key=lambda policy: statistics.median(goodputs[policy]))
         notes = ", ".join(f"{policy} {median(goodputs[policy])}" for policy in rivals)
         measure = f"{label}goodput against the better of EDF and shortest first (tokens)"
-        yield compare(measure, ours, goodputs[best], at_least=1.2, notes=notes, key="rival")
+        yield compare(measure, ours, goodputs[best], at_least=1.3, notes=notes, key="rival")
 
 
 def chosen_policies(options: argparse.Namespace) -> list[str]:
@@ -115,8 +138,8 @@ def server_rows(options: argparse.Namespace) -> Iterator[Row]:
 
 def simulator_rows(options: argparse.Namespace) -> Iterator[Row]:
     policies = chosen_policies(options)
-    device = simulator.Device()
-    capacity = workload.calls_per_s(simulator.simulate(backlog(options), device, "fcfs"))
+    device = simulator.Device(yields=1)
+    capacity = simulated_capacity(backlog(options), device)
     yield capacity_row("simulated: ", capacity, options)
     mixes = workloads(options, options.load * capacity)
     goodputs = {policy: simulated(mixes, device, policy) for policy in policies}
@@ -124,14 +147,78 @@ def simulator_rows(options: argparse.Namespace) -> Iterator[Row]:
     yield compare(
         "simulated: goodput against the same policy given true lengths (tokens)",
         goodputs["goodput"],
-        [workload.goodput(KnownLengths(device).replay(mix)) for mix in mixes],
+        [workload.goodput(KnownLengths(device).replay(m, workload.last_due_s(m))) for m in mixes],
         at_least=1 - LENGTHS_TOLERANCE,
         key="oracle",
     )
 
 
+def sweep_rows(options: argparse.Namespace) -> Iterator[Row]:
+    """Every run has a seed of its own."""
+    generators = {"conversations": workload.conversations}
+    generators |= {shape: partial(workload.shaped, shape) for shape in workload.SHAPES}
+    usual, shares = simulator.Device(), []
+    for name, generate in generators.items():
+        capacity = simulated_capacity(workload.mix(generate(options.calls, 0), 1), usual)
+        ours, theirs = [], []
+        cases = product(range(options.repeats), SWEEP_LOADS, SLOWDOWNS)
+        for seed, (_, load, slowdown) in enumerate(cases, FIRST_SWEEP_SEED):
+            device = usual._replace(costs=Costs._make(slowdown * cost for cost in usual.costs))
+            mix = workload.mix(generate(options.calls, seed), load * capacity / slowdown, seed)
+            outcomes = outcomes_of(mix, device, "goodput")
+            ours.append(workload.goodput(outcomes))
+            theirs += simulated([mix], device, "shortest")
+            streams = [one for one in outcomes if workload.kind(one.call) == "streaming"]
+            if load == SWEEP_LOADS[0]:
+                possible = workload.possible_goodput(one.call for one in streams)
+                shares.append(100 * workload.goodput(streams) / possible)
+        row = compare(f"simulated, {name}: goodput against shortest first (tokens)", ours, theirs)
+        yield row
+        yield Row(f"simulated, {name}: the worst of those ratios", row.ratios[0], at_least=1.2)
+    measure = "simulated, at 1.5 times: streams' share of their possible tokens (%)"
+    yield Row(measure, statistics.median(shares), f"{min(shares):.0f} at worst", at_least=30)
+
+
+def stream_rows(options: argparse.Namespace) -> Iterator[Row]:
+    with servers.deployment(Inputs(options.work), workload.FUNCTIONS[:1]) as serve:
+        with serve(SUBLET_POLICY="fcfs") as ours:
+            sample = workload.backlog(workload.streams(stretches(options)[0], 1))
+            capacity = options.capacity or workload.calls_per_s(
+                calls.replay(ours.endpoint, sample, "capacity")
+            )
+            kind = planner.WorkerType("this", simulate.read_device(ours.profile()), 1.0)
+        yield capacity_row("", capacity, options)
+        for load, target in STREAM_TARGETS.items():
+            real, predicted = [], []
+            for rows in stretches(options):
+                sent = workload.streams(rows, load * capacity)
+                with serve() as ours:
+                    ours.endpoint.complete(sent[0].function, [calls.FORCED_TOKEN], 1)
+                    outcomes = calls.replay(ours.endpoint, sent, "", workload.last_due_s(sent))
+                real.append(100 * sum(map(workload.is_inside_slo, outcomes)) / len(sent))
+                predicted.append(100 * planner.Planner(sent, [kind], 1).attainment((1,)))
+            scale, whole = (load, "the capacity") if load > 1 else (1, "the calls")
+            yield Row(
+                f"at {load:g} times: calls inside the SLO (% of {whole})",
+                scale * statistics.median(real),
+                f"{scale * min(real):.0f} at worst" if options.repeats > 1 else "",
+                at_least=target,
+            )
+            yield Row(
+                f"at {load:g} times: the planner's error in attainment (points)",
+                max(abs(one - other) for one, other in zip(real, predicted, strict=True)),
+                f"{median(predicted)}% predicted, {median(real)}% measured",
+                at_most=PLAN_TOLERANCE_POINTS,
+            )
+
+
 def main() -> None:
-    cases = {"simulator": simulator_rows, "server": server_rows}
+    cases = {
+        "simulator": simulator_rows,
+        "sweep": sweep_rows,
+        "server": server_rows,
+        "streams": stream_rows,
+    }
     parser = report.parser(__doc__, cases, repeats=1)
     add = parser.add_argument
     add("--trace", type=Path, metavar="PATH", help="CSV in Azure's form (default: generated)")

@@ -10,6 +10,9 @@ long: the same with answers of the trace's own length.
 simulated: 4 AMX nodes and 4 A100s on the paper's latencies, with 128 models. The baseline gives a
 device to one model, batches by the same validation, and drops what can only be late.
 
+paper: the same in the paper's own setting. All models have one size, 7B, and the busiest tenth of
+them gets 73% of the calls.
+
 placement: the time of a decision and its bookkeeping, among 1,000 workers and 100,000 functions.
 """
 
@@ -41,7 +44,7 @@ from sublet.simulation.mesh_simulator import (
     OneModelEach,
     SimulatedRequest,
 )
-from sublet.simulation.workload import WorkloadCall
+from sublet.simulation.workload import WorkloadCall, is_inside_slo
 from testbed.server import Server
 
 BACKBONES = ("SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "SmolLM2-135M")
@@ -95,20 +98,16 @@ def _serve(folder: str, key: str, arrivals: Callable, sharing: str, seed: int) -
         with resources.every(0.05, lambda: sizes_mb.append(resources.pss_mb(worker.pid))):
             outcomes = calls.replay(endpoint, sent, f"{sharing}/{seed}")
         loads = server.worker_status()["counters"]["model_loads"]
-    answers = (
-        SimulatedRequest(
-            each.call, [at_s - each.sent_s + each.call.arrival_s for at_s in each.token_times_s]
-        )
-        for each in outcomes
-    )
-    inside = sum(answer.is_within_slo(forgives_cold=False) for answer in answers)
+    inside = sum(map(is_inside_slo, outcomes))
     return Served(inside, len(sent), max(sizes_mb), loads)
 
 
-def simulated(options: argparse.Namespace) -> Iterator[Row]:
+def simulated(
+    size_of: Callable[[int], str], exponent: float, options: argparse.Namespace
+) -> Iterator[Row]:
     def run(kind: type[Mesh], devices: tuple[str, ...], seed: int) -> list[SimulatedRequest]:
-        arrivals = mesh_workload.published(MODELS, 60 * options.minutes, seed)
-        nodes = [_node(device) for device in devices for _ in range(4)]
+        arrivals = mesh_workload.published(MODELS, 60 * options.minutes, seed, exponent)
+        nodes = [_node(device, size_of) for device in devices for _ in range(4)]
         return kind(nodes).run(
             [_call(a, str(a.model)) for a in arrivals], 60 * options.minutes + DRAIN_S
         )
@@ -138,8 +137,8 @@ def _call(arrival: Arrival, function: str) -> WorkloadCall:
     )
 
 
-def _node(device: str) -> Node:
-    models = {str(model): _model(mesh_workload.size_of(model), device) for model in range(MODELS)}
+def _node(device: str, size_of: Callable[[int], str]) -> Node:
+    models = {str(model): _model(size_of(model), device) for model in range(MODELS)}
     return Node(device, int(mesh_workload.MEMORY_BYTES[device]), models)
 
 
@@ -183,8 +182,9 @@ def placement(_: argparse.Namespace) -> Iterator[Row]:
 
 CASES = {
     "real": partial(served, "three backbones", mesh_workload.three_backbones, 2, 1.6),
-    "long": partial(served, "long answers", mesh_workload.long_answers, 1, None),
-    "simulated": simulated,
+    "long": partial(served, "long answers", mesh_workload.long_answers, 1, 1.47),
+    "simulated": partial(simulated, mesh_workload.size_of, mesh_workload.POPULARITY_EXPONENT),
+    "paper": partial(simulated, lambda _: "7B", mesh_workload.PAPER_EXPONENT),
     "placement": placement,
 }
 

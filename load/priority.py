@@ -89,7 +89,10 @@ def case_rows(options: argparse.Namespace, case: str) -> Iterator[Row]:
         runs = (partial(run, serve, options.seconds, environment) for environment in SIDES)
         ours, fcfs, passes = map(report.by_field, report.alternate(options.repeats, *runs))
     yield compare(
-        f"{case}: p95 TTFT, against the median when idle (ms)", ours.p95_ms, ours.idle_ms, at_most=2
+        f"{case}: p95 TTFT, against the median when idle (ms)",
+        ours.p95_ms,
+        ours.idle_ms,
+        at_most=1.3,
     )
     yield compare(
         f"{case}: mean TTFT, against FCFS (ms)",

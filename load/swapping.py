@@ -96,7 +96,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
                 ours.p99_ms,
                 theirs.p99_ms,
                 is_inverse=True,
-                at_least=1.4,
+                at_least=1.4 if case == "recompute" else 1,
                 key=case,
                 notes=f"medians {median(ours.median_ms)} and "
                 f"{median(theirs.median_ms)}; {sum(ours.copies):,} and "

@@ -33,27 +33,33 @@ def send(
     return Outcome(call, sent_s, times_s)
 
 
-def send_stages(endpoint: Endpoint, first: WorkloadCall, seed: str) -> list[Outcome]:
+def send_stages(
+    endpoint: Endpoint, first: WorkloadCall, seed: str, until_s: float = math.inf
+) -> list[Outcome]:
     """A call, then the later stages of its workflow, unless one is refused."""
     outcomes = []
     for stage in (first, *first.then):
         if outcomes:
             time.sleep(stage.arrival_s)
         prompt = random_prompt(stage.prompt_tokens, f"{seed}/{len(outcomes)}")
-        outcomes.append(send(endpoint, stage, prompt))
+        outcomes.append(send(endpoint, stage, prompt, until_s))
         if not outcomes[-1].complete:
             break
     return outcomes
 
 
-def replay(endpoint: Endpoint, calls: Sequence[WorkloadCall], seed: str) -> list[Outcome]:
-    """Sends each call on time, whatever has become of the others, and waits for them all."""
+def replay(
+    endpoint: Endpoint, calls: Sequence[WorkloadCall], seed: str, seconds: float = math.inf
+) -> list[Outcome]:
+    """Sends each call on time, whatever has become of the others. All hang up after `seconds`."""
     _forced_text(endpoint, calls[0].function)
     started_s, sent = time.perf_counter(), []
     with ThreadPoolExecutor(len(calls)) as callers:
         for index, call in enumerate(calls):
             sleep_until(started_s + call.arrival_s)
-            sent.append(callers.submit(send_stages, endpoint, call, f"{seed}/{index}"))
+            sent.append(
+                callers.submit(send_stages, endpoint, call, f"{seed}/{index}", started_s + seconds)
+            )
     return [outcome for each in sent for outcome in each.result()]
 
 

@@ -11,6 +11,7 @@ from sublet.simulation import workload
 
 # The busiest tenth of 128 models then gets about half of the calls.
 POPULARITY_EXPONENT = 0.9
+PAPER_EXPONENT = 1.25  # and with this one 73%, as in the paper's published traces
 MEAN_BURST_CALLS, MEAN_GAP_IN_BURST_S = 3, 2.0
 CALLS_PER_MODEL_PER_MINUTE = 2.4
 
@@ -48,9 +49,10 @@ def arrivals(
     seed: int,
     gap_in_burst_s: float = MEAN_GAP_IN_BURST_S,
     length_scale: float = 1.0,
+    exponent: float = POPULARITY_EXPONENT,
 ) -> list[Arrival]:
     draw = random.Random(f"mesh/{seed}")
-    popularity = [rank**-POPULARITY_EXPONENT for rank in range(1, models + 1)]
+    popularity = [rank**-exponent for rank in range(1, models + 1)]
     calls, start_s = [], 0.0
     while (start_s := start_s + draw.expovariate(calls_per_s / MEAN_BURST_CALLS)) < seconds:
         [model] = draw.choices(range(models), popularity)
@@ -65,9 +67,10 @@ def arrivals(
     ]
 
 
-def published(models: int, seconds: float, seed: int) -> list[Arrival]:
+def published(models: int, seconds: float, seed: int, exponent: float) -> list[Arrival]:
     """For 4 AMX nodes and 4 A100s."""
-    return arrivals(models, seconds, models * CALLS_PER_MODEL_PER_MINUTE / 60, seed)
+    calls_per_s = models * CALLS_PER_MODEL_PER_MINUTE / 60
+    return arrivals(models, seconds, calls_per_s, seed, exponent=exponent)
 
 
 def three_backbones(seconds: float, seed: int) -> list[Arrival]:
@@ -76,6 +79,6 @@ def three_backbones(seconds: float, seed: int) -> list[Arrival]:
 
 
 def long_answers(seconds: float, seed: int) -> list[Arrival]:
-    """The same with whole answers, at half the rate. It has no target."""
+    """The same with whole answers, at half the rate."""
     calls = arrivals(3, seconds, 0.6, seed, gap_in_burst_s=0.5)
     return [call._replace(prompt_tokens=max(1, call.prompt_tokens // 8)) for call in calls]
