@@ -134,6 +134,18 @@ def test_a_waiting_variant_starts_despite_endless_calls_to_the_loaded_one():
     assert ttft_s(next(o for o in simulation.outcomes if o.call is waiting)) < 7
 
 
+def test_a_late_calls_adapter_is_loaded_while_others_stream():
+    late = call(1.0, function="other", slo=Slo(deadline_ms=1))
+    assert ttft_s(outcome_of(late, [call(output=600)])) < 0.5
+
+
+def test_overload_stays_useful_when_several_tenants_have_late_calls():
+    calls = [call(index / 15, 200, 30, tenant=f"t{index % 4}") for index in range(150)]
+    outcomes = simulate(calls, DEVICE._replace(yields=1))
+    capacity = workload.calls_per_s(outcomes)
+    assert sum(map(workload.is_inside_slo, outcomes)) > 0.7 * capacity * calls[-1].arrival_s
+
+
 def test_a_batch_takes_few_large_deltas_groups_their_requests_and_starves_none():
     device = DEVICE._replace(
         variant_bytes=300_000_000, costs=DEVICE.costs._replace(variant_multiplies=0)

@@ -105,7 +105,8 @@ class BatchBuilder:
             return False
         # A warm one takes memory only to use it at once. A cold one starts loading meanwhile.
         may_load = len(self._loading) < MAX_LOADING
-        if not request.is_admitted:  # nothing is loaded for it while others have work
+        if not request.is_admitted and instance.runner.state != "ready":
+            # No model or process is loaded for it while others have work.
             may_load = not self._loading and not self.batch.work
         if not (self.batch.rows_for(request) if instance.is_loaded else may_load):
             return False

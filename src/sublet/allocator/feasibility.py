@@ -91,6 +91,7 @@ class FeasibilityCheck:
         self._prompts: list[Request] = []
         self._deadlines: list[Request] = []  # of the answers under way
         self._answers = self._all = Round()
+        self._lacking: dict[tuple[Item, ...], int] = {}  # tokens known not to fit, by the weights
         self._hasty: set[str] = set()  # tenants that ask for more than the default pace
         self._late_s: dict[Request, float] | None = None
         late = [r for r in capacity.running if not r.is_admitted and r.output_tokens]
@@ -111,9 +112,17 @@ class FeasibilityCheck:
                 self._deadlines.append(request)
 
     def admit(self, request: Request) -> bool:
-        if is_fit := not (self._time_harm_s(request, False) or self._memory_harm_s(request, [])):
-            self.extend([request])
-        return is_fit
+        """Add it if it fits."""
+        loads = tuple(item for item in request.instance.items if not item.pins)
+        kind, tokens = (request.instance.runner, *loads), request.prompt_tokens + request.length.median
+        is_too_large = not request.blocks and tokens >= self._lacking.get(kind, math.inf)
+        if is_too_large or self._time_harm_s(request, False):
+            return False
+        if self._memory_harm_s(request, []):
+            self._lacking[kind] = tokens
+            return False
+        self.extend([request])
+        return True
 
     def harm_s(
         self, request: Request, counts_load: bool = False, leaving: Sequence[Request] = ()
