@@ -114,7 +114,8 @@ class FeasibilityCheck:
     def admit(self, request: Request) -> bool:
         """Add it if it fits."""
         loads = tuple(item for item in request.instance.items if not item.pins)
-        kind, tokens = (request.instance.runner, *loads), request.prompt_tokens + request.length.median
+        kind = (request.instance.runner, *loads)
+        tokens = request.prompt_tokens + request.length.median
         is_too_large = not request.blocks and tokens >= self._lacking.get(kind, math.inf)
         if is_too_large or self._time_harm_s(request, False):
             return False

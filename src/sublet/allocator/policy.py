@@ -108,7 +108,7 @@ def _budgets_s(answers: list[Request], now_s: float) -> tuple[float, float]:
             spare_s = min(spare_s, request.due_s - now_s - SAFETY * request.period_s)
         if request.end_s < math.inf:
             left_s = request.end_s - now_s
-            budget_s = min(budget_s, left_s - (request.safe_tokens - 1) * round_s)
+            budget_s = min(budget_s, left_s - (request.safe_tokens - 1) * round_s / SAFETY)
             spare_s = min(spare_s, left_s / request.safe_tokens / RATE_MARGIN)
     return budget_s, spare_s / max(1, len(runners))
 
