@@ -5,7 +5,7 @@ FCFS, drains the same calls when they all come at once. The simulator gets the s
 the costs that the server had learned by the end of that first run.
 
 streams: plain calls with the default SLO at three loads, beside what `sublet plan` predicts for
-them from the profile that the worker exports.
+them from the worker's profile.
 
 simulator and sweep start no server, and use the simulator's own device and capacity. The sweep has
 four kinds of traffic, two loads, and devices from 1 to 4 times as slow.
