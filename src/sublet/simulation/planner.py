@@ -48,7 +48,7 @@ class Planner:
         ]
 
     def usd_per_hour(self, mix: Mix) -> float:
-        return sum(map(mul, mix, (one.usd_per_hour for one in self._types)))
+        return sum(n * one.usd_per_hour for n, one in zip(mix, self._types, strict=True))
 
     def cheapest(self) -> Mix | None:
         """First each type alone, which shows how full a worker may be. Then the cheaper mixes."""
