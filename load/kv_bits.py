@@ -1,6 +1,6 @@
 """8-bit KV against 16-bit, on SmolLM2-135M-Instruct with `exact` weights.
 
-The KL is over the whole vocabulary, at every position of 2,000 tokens of the speculation
+The KL is over the whole vocabulary, at every position of the speculation
 benchmark's texts, in this process. Memory and speed are through `sublet serve`, where the two are
 backbones of one server, and each is asked for 64 tokens after the same 4,000.
 """
@@ -24,7 +24,7 @@ from testbed import models
 from testbed.local import prompt_logits
 from testbed.server import wait_until
 
-SCORED_TOKENS, PROMPT_TOKENS, OUTPUT_TOKENS = 2000, 4000, 64
+PROMPT_TOKENS, OUTPUT_TOKENS = 4000, 64
 MOST_KL_NATS = 0.01
 NAMES = ("eight", servers.BACKBONE_NAME)
 
@@ -32,7 +32,7 @@ NAMES = ("eight", servers.BACKBONE_NAME)
 def divergence(inputs: Inputs) -> Row:
     text = "\n\n".join(texts.EDITS + texts.EXTRACTIONS + texts.SUMMARIES + texts.CHATS)
     tokenizer = Tokenizer.from_file(str(inputs.backbone / "tokenizer.json"))
-    tokens = tokenizer.encode(text).ids[:SCORED_TOKENS]
+    tokens = tokenizer.encode(text).ids
 
     def logits(kv_bits: int) -> np.ndarray:
         stored, _ = pack_model(inputs.backbone, "exact", artifacts, lambda _: None, kv_bits)
