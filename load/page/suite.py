@@ -42,7 +42,6 @@ PARTS = (
     _yardstick("135m", "int8", 2),
     _yardstick("135m", "int4", 3),
     _yardstick("135m", "bf16", 0.7),
-    Part("yardstick-vllm", "Against vLLM's build for CPUs", "yardstick --peer vllm", 3),
     _yardstick("360m", "exact", 2.7),
     _yardstick("360m", "int8", 2.2),
     _yardstick("1b", "exact", 3),

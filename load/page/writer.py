@@ -17,11 +17,15 @@ from load.rig.rows import HEADINGS, Row, heading, line
 FOLDER = Path("docs/benchmarks")  # the pages by topic, and the plots
 BLOCK = re.compile(r"(<!-- bench: (?!end )([^>]+) -->\n).*?(<!-- bench: end -->)", re.DOTALL)
 NOT_MEASURED = "not measured"
+INT4 = "yardstick-135m-int4"
 HEADLINE = (
     ("16 clients on 16 LoRAs (tokens/s)", "yardstick-135m-exact", "adapters"),
     ("16 clients on the bare backbone (tokens/s)", "yardstick-135m-exact", "backbone"),
     ("one client on a LoRA, 128 tokens in: the first token (ms)", "yardstick-135m-exact", "ttft"),
     ("each further token (ms)", "yardstick-135m-exact", "tpot"),
+    ("at 4 bits, against Q4_0, its fastest form: 16 LoRAs (tokens/s)", INT4, "adapters"),
+    ("at 4 bits: the bare backbone (tokens/s)", INT4, "backbone"),
+    ("at 4 bits: one client on a LoRA, each further token (ms)", INT4, "tpot"),
     ("nothing loaded, 16 tokens in: the first token (ms)", "cold-starts-nothing", "shared"),
 )
 
