@@ -84,6 +84,8 @@ PARTS = (
     _case(
         "goodput", "simulator", "Simulated: mixed SLOs at 1.5 times capacity", 0.3, needs_idle=False
     ),
+    _case("goodput", "sweep", "Simulated: four kinds of traffic on slower devices", 1, False),
+    _case("goodput", "streams", "Plain streams, and the planner's predictions", 10),
     Part("fairness", "Two backlogged tenants", "fairness", 1.6),
     _case("neighbours", "beside", "A tenant at the corners of the limits, beside a quiet one", 2.8),
     _case("neighbours", "alone", "Each corner alone", 1, needs_idle=False),
@@ -91,6 +93,7 @@ PARTS = (
     _case("mesh", "real", "One worker with memory for two of three backbones", 4),
     _case("mesh", "long", "Three backbones, with long answers", 3),
     _case("mesh", "simulated", "Simulated: 128 models, 4 AMX nodes, 4 A100s", 5, needs_idle=False),
+    _case("mesh", "paper", "Simulated: the paper's setting, with 7B models", 5, needs_idle=False),
     _case("mesh", "placement", "Simulated: 100,000 functions", 0.3),
     Part("gpu-host", "The host's share of a GPU's step", "gpu.host", 0.3),
     Part("gpu-engine", "Seeded 8B shapes, with no server", "gpu.engine", 3, needs_gpu=True),
