@@ -6,6 +6,8 @@ overhead  One-token calls, one at a time, to a tiny model, so that its own time 
           routing, the hold and the synced charge.
 rate      64 callers in one process each hold and then charge, over and over, for 8 tenants on
           SQLite with fsync. No HTTP and no model.
+records   The same with each call recorded, and with its tenants also refused as often as they are
+          answered, in turns with the ledger alone.
 size      GET /v1/usage for one month, which gives the balance too, on two servers side by side.
           One tenant has all the records, spread evenly over 360 days, 20 functions, 10 keys and
           3 tiers. They are written in bulk with their holds, entries and sums: about 9 GB,
@@ -19,12 +21,13 @@ import asyncio
 import contextlib
 import http.client
 import json
+import logging
 import shutil
 import sqlite3
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from load.rig import report
@@ -36,6 +39,9 @@ from sublet.billing.money import Prices
 from sublet.billing.usage import Usage
 from sublet.billing.verify import verify
 from sublet.functions import routing
+from sublet.platform.calls.recorder import Recorder
+from sublet.platform.calls.records import CallRecord
+from sublet.platform.observability.call_metrics import CallMetrics
 from sublet.platform.tenants import tenants
 from sublet.protocol.events import Outcome
 from sublet.protocol.requests import Add, Generate, Offer, encode_input, pack_tokens
@@ -134,7 +140,8 @@ async def _both_ways(server: Server, tenant: Tenant, calls: int) -> list[tuple[f
     return pairs
 
 
-def rate(options: argparse.Namespace) -> Iterator[Row]:
+@contextlib.contextmanager
+def _books(options: argparse.Namespace) -> Iterator[tuple[Database, list[str]]]:
     with contextlib.ExitStack() as stack:
         path = (
             Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.work))) / "sublet.db"
@@ -147,16 +154,37 @@ def rate(options: argparse.Namespace) -> Iterator[Row]:
                 for i in range(TENANTS)
             )
             ids = [tenant.id for tenant in made]
-        rates = [asyncio.run(_rate(database, ids, options.seconds)) for _ in range(options.repeats)]
+        yield database, ids
         with database.reading() as connection:
             assert verify(connection).ok
+
+
+def rate(options: argparse.Namespace) -> Iterator[Row]:
+    with _books(options) as books:
+        rates = [asyncio.run(_rate(*books, options.seconds)) for _ in range(options.repeats)]
     notes = f"{min(rates):,.0f} to {max(rates):,.0f}; {CALLERS} callers, without HTTP"
     yield Row("settled requests a second", statistics.median(rates), notes, at_least=1000)
 
 
-async def _rate(database: Database, tenant_ids: list[str], seconds: float) -> float:
-    ledger = Ledger(database, "bench")
+def records(options: argparse.Namespace) -> Iterator[Row]:
+    sides = ((), ("completed",), ("completed", "refused"))
+    logging.disable(logging.INFO)  # which would go to this terminal
+    with _books(options) as books:
+        turns = [
+            [asyncio.run(_rate(*books, options.seconds, outcomes)) for outcomes in sides]
+            for _ in range(options.repeats)
+        ]
+    alone, recorded, flooded = map(list, zip(*turns, strict=True))
+    yield compare("settled requests a second with each recorded, against none", recorded, alone)
+    yield compare("the same with as many refusals, against none", flooded, recorded)
+
+
+async def _rate(
+    database: Database, tenant_ids: list[str], seconds: float, outcomes: Sequence[str] = ()
+) -> float:
+    ledger, recorder = Ledger(database, "bench"), Recorder(database, CallMetrics())
     await ledger.start()
+    recording = asyncio.create_task(recorder.run())
     began_s = time.perf_counter()
 
     async def call_on(caller: int) -> int:
@@ -168,10 +196,13 @@ async def _rate(database: Database, tenant_ids: list[str], seconds: float) -> fl
             await ledger.hold(Hold(id=id, target_id="t", amount_picousd=10**7, **who))
             await ledger.post(id, usage)
             count += 1
+            for outcome in outcomes:
+                recorder.add(CallRecord(new_id("req"), "/v1/completions", outcome=outcome, **who))
         return count
 
     settled = sum(await asyncio.gather(*map(call_on, range(CALLERS))))
     elapsed_s = time.perf_counter() - began_s
+    recording.cancel()
     await ledger.stop()
     return settled / elapsed_s
 
@@ -216,14 +247,14 @@ def _fill(path: Path, count: int) -> None:
         plain.execute("PRAGMA journal_mode = WAL")
 
 
-CASES = {"overhead": overhead, "rate": rate, "size": size}
+CASES = {"overhead": overhead, "rate": rate, "records": records, "size": size}
 
 
 def main() -> None:
     parser = report.parser(__doc__, CASES, repeats=3)
     add = parser.add_argument
     add("--calls", type=int, default=1000, help="of each side in overhead; a tenth in size")
-    add("--seconds", type=float, default=5, help="of each run in rate")
+    add("--seconds", type=float, default=5, help="of each run in rate and records")
     add("--records", type=int, default=10_000_000, help="on the larger side in size")
     report.run(report.each(CASES), parser.parse_args())
 

@@ -2,12 +2,23 @@
 records does not matter. Anything finer reads the records of the days that were asked for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, ColumnElement, Connection, Select, cast, func, select, tuple_
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Select,
+    and_,
+    case,
+    cast,
+    func,
+    select,
+    tuple_,
+)
 
 from sublet.billing.money import join_halves, sum_halves
 from sublet.billing.transfers import IS_REFUND
@@ -24,6 +35,7 @@ _DERIVED: dict[str, ColumnElement[Any]] = {
 }
 
 Key = tuple[Any, ...]
+Columns = Callable[[str], ColumnElement[Any]]  # by name
 Query = Select[*tuple[Any, ...]]
 
 
@@ -68,11 +80,12 @@ def groups(
 
 def refunds(connection: Connection, selection: Selection, by: Sequence[str] = ()) -> dict[Key, int]:
     """What was refunded of each group's calls, whenever that was."""
-    sums = _grouped(selection, by, sum_halves(entries.c.amount_picousd), is_daily=False)
-    query = sums.join(entries, entries.c.request_id == usage_records.c.request_id).where(
-        IS_REFUND, entries.c.tenant_id == selection.tenant_id
-    )
-    return {tuple(key): join_halves(high, low) for *key, high, low in connection.execute(query)}
+    # As conditions of the query, they would lead SQLite from the many records to the few refunds.
+    amount = case((and_(*_conditions(selection, _column)), entries.c.amount_picousd), else_=0)
+    query = select(*(keys := _keys(by, _column)), *sum_halves(amount)).group_by(*keys)
+    query = query.join_from(WITH_TAGS, entries, entries.c.request_id == usage_records.c.request_id)
+    rows = connection.execute(query.where(IS_REFUND, entries.c.tenant_id == selection.tenant_id))
+    return {tuple(key): join_halves(high, low) for *key, high, low in rows}
 
 
 def _sums(selection: Selection, by: Sequence[str]) -> Query:
@@ -80,21 +93,21 @@ def _sums(selection: Selection, by: Sequence[str]) -> Query:
     table = daily_usage if is_daily else usage_records
     requests = func.sum(daily_usage.c.requests) if is_daily else func.count()
     sums = (requests, *(func.sum(table.c[name]) for name in TOKENS))
-    return _grouped(selection, by, (*sums, *sum_halves(table.c.cost_picousd)), is_daily)
-
-
-def _grouped(
-    selection: Selection, by: Sequence[str], sums: Sequence[ColumnElement[Any]], is_daily: bool
-) -> Query:
     column = daily_usage.c.__getitem__ if is_daily else _column
+    query = select(*(keys := _keys(by, column)), *sums, *sum_halves(table.c.cost_picousd))
+    query = query.select_from(daily_usage if is_daily else WITH_TAGS).group_by(*keys)
+    return query.where(*_conditions(selection, column))
+
+
+def _keys(by: Sequence[str], column: Columns) -> list[ColumnElement[Any]]:
+    return [column(name).label(f"key_{number}") for number, name in enumerate(by)]
+
+
+def _conditions(selection: Selection, column: Columns) -> list[ColumnElement[bool]]:
     equal = msgspec.structs.asdict(selection)
     days = equal.pop("first_day") or date.min, equal.pop("last_day") or date.max
-    keys = [column(name).label(f"key_{number}") for number, name in enumerate(by)]
-    query = select(*keys, *sums).select_from(daily_usage if is_daily else WITH_TAGS)
-    return query.group_by(*keys).where(
-        column("day").between(*days),
-        *(column(name) == value for name, value in equal.items() if value is not None),
-    )
+    given = (column(name) == value for name, value in equal.items() if value is not None)
+    return [column("day").between(*days), *given]
 
 
 def _column(name: str) -> ColumnElement[Any]:

@@ -3,13 +3,13 @@
 import csv
 import io
 import time
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import pytest
 from sqlalchemy.exc import IntegrityError
 
 from sublet import limits
-from sublet.billing import invoices
+from sublet.billing import invoices, reports
 from sublet.billing.accounts import SIDES
 from sublet.errors import InvalidInput
 from sublet.platform.calls import history
@@ -70,6 +70,28 @@ def test_usage_is_grouped_by_version_user_metadata_and_hour(plane):
 
     history.sweep(plane.database, time.time() + (limits.TAG_RETENTION_DAYS + 1) * 86_400)
     assert groups("user", "user") == [(None, "0.15", "0.004")]
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_totals_and_one_call_are_found_without_reading_the_other_records(plane):
+    plane.tenant(credit="5")
+    tenant_id, steps = plane.read(tenants.get, "acme").id, []
+    first = charge(plane, 1)
+    plane.admin.ok("POST", "tenants/acme/refunds", json={"request_id": first})
+    selection = reports.Selection(tenant_id, date(2020, 1, 1), date(2999, 1, 1), "m")
+
+    def count_steps(connection):
+        steps.clear()
+        connection.connection.driver_connection.set_progress_handler(lambda: steps.append(1), 1)
+        assert reports.refunds(connection, selection, ["model"]) == {("m",): CENT}
+        assert reports.totals(connection, selection).requests
+        assert history.find(connection, tenant_id, first)["outcome"] == "charged"
+        return len(steps)
+
+    few = plane.read(count_steps)
+    for _ in range(30):
+        charge(plane, 1)
+    assert plane.read(count_steps) < few + 30
 
 
 def test_this_months_invoice_has_prices_and_reversals_and_becomes_the_final_one(plane):

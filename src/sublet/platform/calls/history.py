@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, case, func, select
 from sublet import limits
 from sublet.billing import transfers
 from sublet.billing.money import join_halves, sum_halves
-from sublet.billing.usage import TOKENS, WITH_TAGS
+from sublet.billing.usage import TOKENS
 from sublet.platform.calls.records import Outcome
 from sublet.store.database import Database, first_id
 from sublet.store.tables.calls import calls
@@ -34,9 +34,9 @@ _HELD = select(
     _TENANT,
     *_CHARGE,
 ).select_from(
-    holds.join(tenants, tenants.c.id == holds.c.tenant_id).outerjoin(
-        WITH_TAGS, usage_records.c.request_id == holds.c.id
-    )
+    holds.join(tenants, tenants.c.id == holds.c.tenant_id)
+    .outerjoin(usage_records, usage_records.c.request_id == holds.c.id)
+    .outerjoin(usage_tags, usage_tags.c.request_id == holds.c.id)
 )
 
 Call = dict[str, Any]  # columns of `calls`, its `tenant`'s name, and its charge and refunds
