@@ -6,18 +6,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from load import programs
+from testbed import models
 from testbed.server import Server
-from tests.support.services import required
+from tests.support.console import PATIENCE_MS, open_browser
 
 PREFIX = "/some/prefix"
-PATIENCE_MS = 90_000
 HOP_HEADERS = {"host", "connection", "transfer-encoding", "date", "server"}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(browser, tmp_path_factory, tiny_llama):
     """Not the shared one: these tests drain its worker, write to its ledger and read its lists."""
     with Server(tmp_path_factory.mktemp("console")) as running:
@@ -26,7 +24,7 @@ def server(browser, tmp_path_factory, tiny_llama):
     assert "Traceback" not in running.log, running.log
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def proxy(server):
     """The server's URL through the proxy. What is not under the prefix gets 404."""
     upstream = httpx.Client(base_url=server.url, timeout=None, trust_env=False)
@@ -65,22 +63,23 @@ def proxy(server):
         relaying.shutdown()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
-    """Not for the session: Playwright runs an event loop, beside which asyncio.run fails."""
-    with required():
-        chromium = programs.find("chromium")
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+    with open_browser() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="package")
+def adapter(tmp_path_factory, tiny_llama):
+    return models.tiny_adapter(tmp_path_factory.mktemp("adapter"), tiny_llama)
 
 
 @pytest.fixture
 def page(browser, proxy):
     """Fails its test on any error, any request outside the prefix, and any key in a URL.
 
-    Chromium logs each refusal as an error, so a test adds those that it expects to `refusals`.
+    Chromium logs each refusal as an error, so a test adds those that it expects to `refusals`: a
+    status, or a network error's name.
     """
     with browser.new_context(base_url=f"{proxy}/") as context:
         context.set_default_timeout(PATIENCE_MS)
@@ -90,6 +89,7 @@ def page(browser, proxy):
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         context.on("request", lambda request: urls.append(request.url))
         yield page
-        assert not [e for e in errors if not any(f"status of {s}" in e for s in page.refusals)]
+        expected = [s if isinstance(s, str) else f"status of {s}" for s in page.refusals]
+        assert not [error for error in errors if not any(text in error for text in expected)]
         assert all(url.startswith(f"{proxy}/") and "sk-" not in url for url in urls), urls
         assert context.storage_state() == {"cookies": [], "origins": []}

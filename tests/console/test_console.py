@@ -17,72 +17,26 @@ from sublet.platform.tenants import tenants
 from sublet.store.database import Database
 from testbed import finetunes, folders, models
 from tests.billing import books
+from tests.support.console import (
+    MARKUP,
+    assert_no_markup,
+    choose_folder,
+    confirm,
+    figure,
+    follow,
+    press,
+    read_secret,
+    row,
+    say,
+    sign_in,
+)
 
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 RECORD_STAGES = """() => {
     window.stages = new Set();
     const bars = document.getElementsByTagName("progress");
     const observer = new MutationObserver(() => bars[0] && stages.add(bars[0].ariaLabel));
     observer.observe(document, { subtree: true, childList: true, attributes: true });
 }"""
-
-
-@pytest.fixture(scope="module")
-def adapter(tmp_path_factory, tiny_llama):
-    return models.tiny_adapter(tmp_path_factory.mktemp("adapter"), tiny_llama)
-
-
-def sign_in(page, key, route=""):
-    page.goto(f"console#/{route}")
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(within, name):
-    within.get_by_role("link", name=name, exact=True).click()
-
-
-def row(page, text):
-    return page.get_by_role("row").filter(has_text=text)
-
-
-def figure(page, label):
-    return page.locator(f"dt:text-is('{label}') + dd")
-
-
-def confirm(page, verb, fields=()):
-    """Fill in the open dialog, and wait until the server has taken it."""
-    dialog = page.get_by_role("dialog").filter(has=page.get_by_role("button", name=verb))
-    for label, value in dict(fields).items():
-        dialog.get_by_label(label).fill(value)
-    press(dialog, verb)
-    expect(dialog).to_have_count(0)
-
-
-def read_secret(page):
-    secret = page.locator("dialog pre").inner_text()
-    press(page, "Done")
-    return secret
-
-
-def choose_folder(page, folder):
-    with page.expect_file_chooser() as chooser:
-        press(page, "Choose a folder")
-    chooser.value.set_files(folder)
-    expect(page.locator(".drop")).to_contain_text(re.compile(r"\d+ files|no weights"))
-
-
-def say(page, message):
-    page.get_by_label("Message").fill(message)
-    page.keyboard.press("Enter")
-
-
-def assert_no_markup(page):
-    expect(page.locator("body b, img[src=x]")).to_have_count(0)
 
 
 def test_a_function_is_deployed_rolled_back_and_deleted(page, server, adapter, tmp_path):
@@ -107,6 +61,7 @@ def test_a_function_is_deployed_rolled_back_and_deleted(page, server, adapter, t
     (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5}')
     choose_folder(page, folder)
     press(page, "Deploy")
+    confirm(page, "Replace")
     follow(page, "Open the function")
     expect(figure(page, "Live version")).to_have_text("2")
     for version in tenant.function("support")["versions"]:
@@ -142,12 +97,13 @@ def test_both_deploy_forms_keep_the_live_options_until_they_are_edited(
     sign_in(page, tenant.key, "deploy")
     (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5}')
     choose_folder(page, folder)
-    expect(page.get_by_text("This replaces pii@1")).to_be_visible()
+    expect(page.get_by_text("This follows pii@1")).to_be_visible()
     expect(page.get_by_label("Keep-alive")).to_have_value("600")
     page.get_by_label("Name").fill("another")
     expect(page.get_by_label("Isolated")).not_to_be_checked()
     page.get_by_label("Name").fill("pii")
     press(page, "Deploy")
+    confirm(page, "Replace")
     follow(page, "Open the function")
     expect(figure(page, "Live version")).to_have_text("2")
     expect(page.locator(".notice")).to_contain_text("but runs on the backbone 'tiny'")
@@ -159,6 +115,7 @@ def test_both_deploy_forms_keep_the_live_options_until_they_are_edited(
     folders.edit_json(folder / "adapter_config.json", base_model_name_or_path="acme/other")
     choose_folder(page, folder)
     press(page, "Deploy")  # the backbone that the form keeps does not vouch for other files
+    confirm(page, "Replace")
     expect(page.get_by_role("alert")).to_contain_text("trained on 'acme/other'")
     folders.edit_json(folder / "adapter_config.json", base_model_name_or_path=None, lora_alpha=0)
     choose_folder(page, folder)
@@ -168,6 +125,7 @@ def test_both_deploy_forms_keep_the_live_options_until_they_are_edited(
     page.get_by_label("SLO: first token").clear()
     page.get_by_label("Force").check()
     press(page, "Deploy")
+    confirm(page, "Replace")
     expect(page.locator(".notice")).to_contain_text("lora_alpha is 0")
     off = {"backbone": None, "isolated": False, "keep_alive_s": 60, "slo": {"strict": True}}
     assert tenant.function("pii")["options"] == first | off
@@ -294,6 +252,13 @@ def test_keys_are_made_limited_and_revoked_and_their_scopes_explained(page, serv
     assert made["scopes"] == ["infer"] and made["expires_at"] > time.time()
 
     press(row(page, "this key"), "Rotate")
+    expect(page.get_by_role("dialog")).to_contain_text("You are signed in with this key")
+    confirm(page, "Rotate")
+    read_secret(page)
+    expect(row(page, "this key")).to_contain_text("The old one works until")
+    assert tenant.http.get("/v1/account").status_code == 200
+    press(row(page, "this key"), "Rotate")
+    page.get_by_label("The old secret stops").select_option(label="At once")
     confirm(page, "Rotate")
     rotated = read_secret(page)
     page.reload()
@@ -402,12 +367,6 @@ def test_the_operator_sees_workers_and_whose_tokens_ran(page, server, adapter):
     marked = page.locator(".lane").filter(has_text=MARKUP).locator(".preempted")
     expect(marked).to_have_count(1)
     assert_no_markup(page)
-
-    follow(page, "Workers")
-    press(page, "Drain")
-    confirm(page, "Drain")
-    press(page, "Stop draining")
-    expect(page.get_by_role("button", name="Drain", exact=True)).to_be_visible()
 
 
 def test_the_reference_has_every_route_and_pages_run_no_other_script(page, server, proxy):

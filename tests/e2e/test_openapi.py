@@ -30,7 +30,6 @@ CLOSED = {"additionalProperties": False}
 UNREACHED = re.compile(
     r"POST /v1/files"  # a form, as in test_fuzz.py
     r"|POST .*/cancel"  # the batch and the build have ended
-    r"|DELETE .*/versions/{version}"  # an edge of keep_versions has deleted it
     r"|GET /admin/backbones/.*/builds/{id}|DELETE /admin/backbones/{name}"
 )
 FRESH = "<fresh>"  # becomes a name that no request has had
@@ -97,7 +96,8 @@ def test_no_edge_of_any_field_gets_a_5xx(alone, document, prefix, tiny_llama, tm
         if path.startswith(prefix)
     ]
     # What deletes comes last, and the longer paths first, so that each finds its subject.
-    routes.sort(key=lambda route: (True, -len(route[1])) if route[0] == "DELETE" else (False, 0))
+    deleting = {(m, p) for m, p, _ in routes if m == "DELETE"} | {("PATCH", "/v1/functions/{name}")}
+    routes.sort(key=lambda route: (True, -len(route[1])) if route[:2] in deleting else (False, 0))
     statuses, faults, numbers = defaultdict(Counter), [], itertools.count()
     for method, path, operation in routes:
         for url, body in _requests(path, operation, known):

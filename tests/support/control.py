@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import time
 
 import pytest
@@ -106,10 +107,13 @@ def open_plane(data, **fields):
 
 
 @pytest.fixture
-def plane(tmp_path_factory, monkeypatch, database_url):
+def plane(tmp_path_factory, monkeypatch, database_url, sqlite_template):
     """On each database in turn."""
     monkeypatch.delenv(admin_key.VARIABLE, raising=False)
-    with open_plane(tmp_path_factory.mktemp("data"), database_url=database_url) as opened:
+    data = tmp_path_factory.mktemp("data")
+    if database_url is None:  # migrating would take as long as all the rest
+        shutil.copy(sqlite_template, data / "sublet.db")
+    with open_plane(data, database_url=database_url) as opened:
         yield opened
 
 

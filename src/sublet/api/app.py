@@ -56,7 +56,8 @@ def create_app(settings: Settings) -> FastAPI:
 
     app = Gateway(
         title="Sublet",
-        description="Every /v1 route is also at /t/{tenant}/v1, for the key's own tenant.",
+        description="Every /v1 route is also at /t/{tenant}/v1, for the key's own tenant. The "
+        "operator has those of functions and builds under /admin/tenants/{tenant}.",
         lifespan=lifespan,
         docs_url=None,  # the console has a page that needs no CDN
         redoc_url=None,
@@ -103,7 +104,12 @@ def create_app(settings: Settings) -> FastAPI:
     ):
         app.include_router(router, dependencies=[auth.for_the_operator()])
     as_a_tenant = [auth.for_the_operator(), auth.for_the_operator_as_a_tenant()]
-    app.include_router(functions.router, prefix="/admin/tenants/{tenant}", dependencies=as_a_tenant)
+    app.include_router(
+        functions.router,
+        prefix="/admin/tenants/{tenant}",
+        dependencies=as_a_tenant,
+        include_in_schema=False,
+    )
     app.include_router(operations.public_router)
     app.include_router(console.router)
     return app

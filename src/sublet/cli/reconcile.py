@@ -59,7 +59,7 @@ def _addition(server: Client, name: str, fields: Table) -> Change | None:
     source = fields["source"]
     if now := _find(server, f"{BACKBONES}/{name}"):
         fixed = given(source=None if Path(source).is_absolute() else source)
-        fixed |= given(context_tokens=fields.get("context_tokens"))
+        fixed |= given(**{field: fields.get(field) for field in ("context_tokens", "kv_bits")})
         fixed |= (
             {} if fields.get("precision", "auto") == "auto" else {"precision": fields["precision"]}
         )

@@ -4,16 +4,28 @@ const STORED_KEY = "sublet-key";
 const PAGE_ITEMS = 1000;
 
 export class ApiError extends Error {
-  constructor({ message, code }, status = 0) {
+  constructor({ message, code, param }, status = 0) {
     super(message);
-    Object.assign(this, { code, status });
+    Object.assign(this, { code, param, status });
+  }
+
+  /** Sublet itself gave no answer, so what was asked for may have happened all the same. */
+  get isUnanswered() {
+    return this.code === "unanswered";
   }
 }
 
 export const key = {
   get: () => sessionStorage.getItem(STORED_KEY),
   set: (secret) => sessionStorage.setItem(STORED_KEY, secret),
-  forget: () => sessionStorage.removeItem(STORED_KEY),
+  forget: () => sessionStorage.clear(),
+};
+
+/** What a tab remembers under a name, until it signs out. */
+export const memory = {
+  get: (name) => JSON.parse(sessionStorage.getItem(name)),
+  set: (name, value) => sessionStorage.setItem(name, JSON.stringify(value)),
+  forget: (name) => sessionStorage.removeItem(name),
 };
 
 /** A template tag that escapes each value as one part of a URL. */
@@ -38,7 +50,8 @@ export async function request(method, url, { body, query = {}, headers, signal }
 }
 
 export async function call(method, url, body, headers) {
-  return (await request(method, url, { body, headers })).json();
+  const response = await request(method, url, { body, headers });
+  return response.json().catch(() => Promise.reject(unreachable()));
 }
 
 export async function get(url, query) {
@@ -105,7 +118,7 @@ function authorization() {
 }
 
 function unreachable() {
-  return new ApiError({ message: "The server cannot be reached.", code: "unreachable" });
+  return new ApiError({ message: "The server cannot be reached.", code: "unanswered" });
 }
 
 function refusal(status, text) {
@@ -113,7 +126,8 @@ function refusal(status, text) {
   try {
     error = new ApiError(JSON.parse(text).error, status);
   } catch {
-    error = new ApiError({ message: `The server, or a proxy, answered ${status}.` }, status);
+    const message = `The server, or a proxy, answered ${status}.`;
+    error = new ApiError({ message, code: status >= 500 ? "unanswered" : null }, status);
   }
   if (status === 401) dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
   return error;

@@ -1,21 +1,41 @@
 // The operator's backbones and their prices.
 
-import { call, get, path } from "./api.js";
+import { all, call, get, path } from "./api.js";
 import { buildForm } from "./build.js";
+import { openBuilds } from "./builds.js";
 import { h } from "./dom.js";
 import { bytes, count, usd } from "./format.js";
-import { ask, input, select, USD } from "./forms.js";
-import { back, button, card, empty, heading, pager, table } from "./ui.js";
-
-const PRICES = { price_input: "Input", price_cached: "Cached", price_output: "Output" };
+import { ask, changed, input, select, USD } from "./forms.js";
+import { inForce, PRICES } from "./prices.js";
+import { back, button, card, empty, heading, live, pager, table } from "./ui.js";
 
 export async function backbones(page) {
-  const found = await get("admin/backbones", { after: page.query.get("after") });
+  const list = await live(page, 2000, async () => {
+    const builds = await openBuilds(page);
+    const found = await get("admin/backbones", { after: page.query.get("after") });
+    const none = empty("No backbones yet", "Add the base model that your tenants fine-tune.");
+    return [
+      builds,
+      card(null, found.data.length ? rows(page, found.data) : none, pager(page, found)),
+    ];
+  });
+  return [
+    heading(
+      "Backbones",
+      "The base models that tenants share. Prices are for a million tokens.",
+      h("a.button", { href: "#/builds" }, "Builds"),
+      h("a.button.primary", { href: "#/backbones/new" }, "Add a backbone"),
+    ),
+    list,
+  ];
+}
+
+function rows(page, found) {
   const prices = Object.entries(PRICES).map(([field, label]) => [
     `#${label}`,
     (row) => usd(row[field]),
   ]);
-  const rows = table(found.data, {
+  return table(found, {
     Name: ({ name, source }) => [h("span.name", name), h("small.muted.wrap", source ?? "Upload")],
     Model: ({ architecture, precision }) => `${architecture}, ${precision}`,
     "#Size": ({ size_bytes }) => bytes(size_bytes),
@@ -26,16 +46,6 @@ export async function backbones(page) {
       button("Remove", () => remove(page, row), "small.danger"),
     ],
   });
-  const summary = "The base models that tenants share. Prices are for a million tokens.";
-  const none = empty("No backbones yet", "Add the base model that your tenants fine-tune.");
-  return [
-    heading(
-      "Backbones",
-      summary,
-      h("a.button.primary", { href: "#/backbones/new" }, "Add a backbone"),
-    ),
-    card(null, found.data.length ? rows : none, pager(page, found)),
-  ];
 }
 
 export function addBackbone(page) {
@@ -44,14 +54,17 @@ export function addBackbone(page) {
     url: "admin/backbones",
     verb: "Add",
     nameHint: "Every tenant can call it by this name.",
-    fields: select("Precision", "precision", ["auto", "exact", "bf16", "int8", "int4"]),
+    fields: [
+      select("Precision", "precision", ["auto", "exact", "bf16", "int8", "int4"]),
+      priceFields(),
+    ],
     more: [
       input("Context in tokens", "context_tokens", { type: "number", min: 2 }),
+      select("KV bits", "kv_bits", [["", "Default (16)"], "8"]),
       input("Origin", "origin", {
         placeholder: "owner/name",
         hint: "The model that it is, if its folder’s name does not say.",
       }),
-      priceFields(),
     ],
     adjust: (given, folder) => (folder ? { origin: folder, ...given } : given),
     result: ({ name }) =>
@@ -75,15 +88,28 @@ function priceFields(backbone) {
   return Object.entries(PRICES).map(field);
 }
 
-function setPrices(page, backbone) {
-  const text = "They hold for later calls, to it and to the functions on it.";
-  ask(
-    { title: `Prices of ${backbone.name}`, text, fields: priceFields(backbone), verb: "Save" },
-    async (given) => {
-      await call("PATCH", path`admin/backbones/${backbone.name}`, given);
-      page.reload();
-    },
+async function setPrices(page, backbone) {
+  const url = path`admin/backbones/${backbone.name}`;
+  const narrower = inForce(await all("admin/prices", "id")).filter(
+    (rule) =>
+      rule.price_input &&
+      (rule.backbone ? rule.backbone === backbone.name && (rule.tenant || rule.tier) : rule.tenant),
   );
+  const who = new Set(narrower.map(({ tenant, tier }) => tenant ?? `the ${tier} tier`));
+  const question = {
+    title: `Prices of ${backbone.name}`,
+    text: "They hold for later calls, to it and to the functions on it.",
+    warning: who.size > 0 && `Rules in the price book overrule them for ${[...who].join(", ")}.`,
+    fields: priceFields(backbone),
+    verb: "Save",
+  };
+  ask(question, async (given) => {
+    const changes = changed(given, backbone);
+    // The server would take an input price alone for cached tokens too.
+    if (changes.price_input) changes.price_cached ??= (await get(url)).price_cached;
+    await call("PATCH", url, changes);
+    page.reload();
+  });
 }
 
 function remove(page, { name }) {

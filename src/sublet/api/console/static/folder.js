@@ -35,7 +35,8 @@ export function wanted(paths) {
   const settings = within("", (name) => SETTINGS.has(name));
   const weights = within("", (name) => WEIGHTS.test(name));
   const prefix = ["", "onnx/"].find((prefix) => paths.includes(`${prefix}model.onnx`));
-  const embeds = paths.includes("modules.json") && !paths.some((path) => ADAPTER_WEIGHTS.test(path));
+  const embeds =
+    paths.includes("modules.json") && !paths.some((path) => ADAPTER_WEIGHTS.test(path));
   if (prefix === undefined || (weights.length && !embeds)) {
     const found = ["", adapterPrefix(paths)].flatMap((prefix) => [
       ...within(prefix, (name) => SETTINGS.has(name) || WEIGHTS.test(name)),
@@ -52,13 +53,14 @@ export function wanted(paths) {
 
 /** The subfolder of the one adapter, where the top has no model of its own. */
 function adapterPrefix(paths) {
-  const isOwn = (path) => path === "adapter_config.json" || WEIGHTS.test(path) || PICKLED.test(path);
+  const isOwn = (path) =>
+    path === "adapter_config.json" || WEIGHTS.test(path) || PICKLED.test(path);
   const found = paths.flatMap((path) => path.match(ADAPTER_SUBFOLDER)?.[1] ?? []);
   const isSingle = found.length === 1 && !/^checkpoint-\d+\/$/.test(found[0]);
   return isSingle && !paths.some(isOwn) ? found[0] : "";
 }
 
-/** To drop or choose a folder. `onChosen` gets [name, file] pairs, and the folder's name. */
+/** To drop or choose a folder. `onChosen` gets [name, file] pairs, its name, and any problem. */
 export function folderPicker(onChosen) {
   const summary = h("p.muted", { role: "status" }, NOTHING_CHOSEN);
 
@@ -84,8 +86,10 @@ export function folderPicker(onChosen) {
         : NO_WEIGHTS,
     );
     if (!entries.length) fill(summary, NOTHING_CHOSEN);
-    clear.hidden = !chosen.length;
-    onChosen(chosen, root.slice(0, -1));
+    const isUseless = entries.length > 0 && !chosen.length;
+    summary.className = isUseless ? "mistaken" : "muted";
+    clear.hidden = !entries.length;
+    onChosen(chosen, root.slice(0, -1), isUseless ? NO_WEIGHTS : null);
   }
 
   function chooser(text, attribute) {

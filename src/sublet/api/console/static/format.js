@@ -39,11 +39,12 @@ export function bytes(size) {
 }
 
 export function duration(ms) {
+  if (ms === null) return "–";
   return ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(2)} s`;
 }
 
-export function when(unixSeconds) {
+export function when(unixSeconds, timeStyle = "short") {
   const date = new Date(1000 * unixSeconds);
-  const text = date.toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  const text = date.toLocaleString(undefined, { dateStyle: "medium", timeStyle });
   return h("time", { datetime: date.toISOString() }, text);
 }

@@ -1,10 +1,12 @@
 // One function: its live version, its compression report, and all its versions.
 
 import { call, get, path } from "./api.js";
+import { openBuilds } from "./builds.js";
 import { h } from "./dom.js";
 import { bytes, count, duration, percent, when } from "./format.js";
-import { ask } from "./forms.js";
-import { kindOf } from "./functions.js";
+import { ask, input } from "./forms.js";
+import { kindOf, serving } from "./functions.js";
+import { traffic } from "./traffic.js";
 import {
   back,
   badge,
@@ -19,31 +21,44 @@ import {
   toast,
 } from "./ui.js";
 
+const STATS_EVERY_MS = 10_000;
+const DIGEST_CHARS = 8;
+
 export async function oneFunction(page, name) {
   const url = path`v1/functions/${name}`;
+  let stats = await get(`${url}/stats`);
+  let statsMs = performance.now();
   return live(page, 2000, async () => {
+    if (performance.now() - statsMs > STATS_EVERY_MS) {
+      [stats, statsMs] = [await get(`${url}/stats`), performance.now()];
+    }
+    const builds = await openBuilds(page, name);
     const found = await get(url);
     const asked = found.versions.find(
       ({ version }) => String(version) === page.query.get("report"),
     );
+    const callable = found.live ? name : `${name}@${found.version}`;
     return [
       back("Functions", "#/functions"),
       heading(
         [name, badge(found.state)],
         null,
         button("Delete", () => remove(url, name), "danger"),
-        canAnswer(found) && h("a.button", { href: path`#/playground?model=${name}` }, "Try it"),
+        canAnswer(found) && h("a.button", { href: path`#/playground?model=${callable}` }, "Try it"),
         h("a.button.primary", { href: path`#/deploy?name=${name}` }, "Deploy a new version"),
       ),
+      builds,
       card(null, details(found)),
       found.hint && h("p.notice", found.hint),
       report(asked ?? found),
-      card("Versions", versions(page, url, found)),
+      traffic(page, url, found, stats.data),
+      card([h("h2", "Versions"), keeping(page, url, found)], versions(page, url, found)),
       card("Call it", copyable(example(page.user.base_url, found))),
     ];
   });
 }
 
+const abridged = (id) => id.replace(/(?<=^key_).+(?=.{6})/, "…");
 const canAnswer = ({ kind }) => kind !== "embedding";
 
 function details(live) {
@@ -55,7 +70,7 @@ function details(live) {
     limit(deadline_ms, "all"),
   ];
   return facts({
-    "Live version": live.version,
+    "Live version": serving(live),
     Kind: kindOf(live),
     Backbone: live.backbone,
     Context: `${count(live.context_tokens)} tokens`,
@@ -92,10 +107,11 @@ function versions(page, url, found) {
     page.reload();
   }
   function makeLive(version) {
-    const text = `New calls go to version ${version} at once. Running calls finish as they are.`;
-    const verb = version < found.version ? "Roll back" : "Make live";
+    const text = `All new calls go to version ${version} at once. Running calls finish as they are.`;
+    const isBack = found.live && version < found.version;
+    const verb = isBack ? "Roll back" : "Make live";
     const question = { title: `Make ${name}@${version} live?`, text, verb };
-    const submit = () => change("POST", `${url}/rollback`, { version });
+    const submit = () => change("POST", `${url}/${isBack ? "rollback" : "promote"}`, { version });
     return button(verb, () => ask(question, submit), "small");
   }
   function removeVersion(version) {
@@ -115,23 +131,47 @@ function versions(page, url, found) {
     {
       Version: (row) => h("span.name", `${name}@${row.version}`, row.live && badge("live")),
       State: ({ state }) => badge(state),
-      Kind: kindOf,
-      Source: ({ source, hint, live }) => [
+      Kind: (row) => [kindOf(row), h("small.muted.wrap", bytes(row.size_bytes))],
+      Source: ({ source, digest, labels, hint, version }) => [
         h("span.wrap", source ?? "Upload"),
-        !live && hint && h("small.muted.wrap", hint),
+        h("small.muted.wrap", { title: digest }, `sha256 ${digest.slice(0, DIGEST_CHARS)}`),
+        Object.entries(labels).map((pair) => h("small.wrap", pair.join("="))),
+        version !== found.version && hint && h("small.muted.wrap", hint),
       ],
-      "#Size": ({ size_bytes }) => bytes(size_bytes),
-      Deployed: ({ created_at }) => when(created_at),
-      Actions: (row) =>
-        !row.live && [
-          canAnswer(row) && h("a.button.small", { href: compare(row.version) }, "Compare"),
-          row.report &&
-            h("a.button.small", { href: `${page.href}?report=${row.version}` }, "Report"),
-          makeLive(row.version),
-          removeVersion(row.version),
-        ],
+      Deployed: ({ created_at, deployed_by }) => [
+        when(created_at),
+        deployed_by && h("small.muted.wrap", { title: deployed_by }, `by ${abridged(deployed_by)}`),
+      ],
+      Actions: (row) => [
+        found.live &&
+          !row.live && [
+            canAnswer(row) && h("a.button.small", { href: compare(row.version) }, "Compare"),
+            row.report &&
+              h("a.button.small", { href: `${page.href}?report=${row.version}` }, "Report"),
+          ],
+        row.traffic_percent < 100 && makeLive(row.version),
+        !row.live && !row.traffic_percent && removeVersion(row.version),
+      ],
     },
   );
+}
+
+function keeping(page, url, { name, keep_versions: value }) {
+  const text = "Older ones are deleted, now and after each deploy, unless they take traffic.";
+  const fields = () =>
+    input("Versions to keep", "keep_versions", {
+      type: "number",
+      min: 1,
+      value,
+      placeholder: "All",
+    });
+  const submit = async ({ keep_versions = null }) => {
+    await call("PATCH", url, { keep_versions });
+    page.reload();
+  };
+  const open = () =>
+    ask({ title: `Old versions of ${name}`, text, fields: fields(), verb: "Save" }, submit);
+  return button(value ? `Keeping the newest ${value}` : "Keeping all", open, "small");
 }
 
 function remove(url, name) {

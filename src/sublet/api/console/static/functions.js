@@ -1,6 +1,7 @@
 // A tenant's functions.
 
 import { get, path } from "./api.js";
+import { openBuilds } from "./builds.js";
 import { h } from "./dom.js";
 import { bytes, when } from "./format.js";
 import { badge, card, empty, heading, live, pager, table } from "./ui.js";
@@ -14,14 +15,27 @@ const KINDS = {
 
 export const kindOf = (version) => KINDS[version.kind] ?? version.kind;
 
+/** The versions that take a function's calls. */
+export function serving({ version, live, split }) {
+  if (!split) return live ? version : "None live";
+  const shares = Object.entries(split).map(([number, share]) => `${number} (${share}%)`);
+  return shares.join(", ");
+}
+
 export async function functions(page) {
   const list = await live(page, 2000, async () => {
+    const builds = await openBuilds(page); // first, so that one that ends is in either list
     const found = await get("v1/functions", { after: page.query.get("after") });
-    return card(null, found.data.length ? rows(found.data) : none(), pager(page, found));
+    return [builds, card(null, found.data.length ? rows(found.data) : none(), pager(page, found))];
   });
   const summary = "Your models. Each goes cold when idle, and costs nothing until it is called.";
   return [
-    heading("Functions", summary, h("a.button.primary", { href: "#/deploy" }, "Deploy")),
+    heading(
+      "Functions",
+      summary,
+      h("a.button", { href: "#/builds" }, "Builds"),
+      h("a.button.primary", { href: "#/deploy" }, "Deploy"),
+    ),
     list,
   ];
 }
@@ -31,8 +45,8 @@ function rows(versions) {
     Name: ({ name }) => h("a.name", { href: path`#/functions/${name}` }, name),
     State: ({ state }) => badge(state),
     Kind: kindOf,
-    Backbone: ({ backbone }) => backbone ?? "–",
-    "#Version": ({ version }) => version,
+    Backbone: ({ backbone }) => h("span.wrap", backbone ?? "–"),
+    "#Version": serving,
     "#Size": ({ size_bytes }) => bytes(size_bytes),
     Deployed: ({ created_at }) => when(created_at),
   });

@@ -13,9 +13,9 @@ const SCOPES = {
 };
 const DAY_S = 86_400;
 const GRACES = [
-  ["0", "At once"],
   ["3600", "In an hour"],
   [String(DAY_S), "In a day"],
+  ["0", "At once"],
 ];
 const PERIODS = [
   ["month", "Each month"],
@@ -28,28 +28,32 @@ export async function keys(page) {
     api.get(`${page.root}/keys`),
     seesMoney ? api.all(`${page.root}/budgets`, "key_id") : [],
   ]);
+  const mayChange = page.tenant?.status !== "deleted";
   const budgetOf = (key) => budgets.find(({ key_id }) => key_id === key.id);
   const rows = table(data, {
     Name: (key) =>
       h("span.name", h("span.wrap", nameOf(key)), isOwn(page, key) && badge("this key")),
-    Secret: ({ hint }) => h("code", `…${hint}`),
-    Scopes: ({ scopes }) => scopes.join(", "),
+    Secret: ({ hint, previous_expires_at: until }) => [
+      h("code", `…${hint}`),
+      1000 * until > Date.now() && h("small.muted.wrap", "The old one works until ", when(until)),
+    ],
+    Scopes: ({ scopes, functions }) => [
+      scopes.join(", "),
+      functions && h("small.muted.wrap", `Only ${functions.join(", ")}`),
+    ],
     Expires: ({ expires_at: at }) =>
       at ? (1000 * at < Date.now() ? badge("expired") : when(at)) : "Never",
     ...(seesMoney && { Budget: (key) => spending(budgetOf(key)) }),
-    Actions: (key) => [
-      seesMoney && button("Budget", () => setBudget(page, key, budgetOf(key)), "small"),
-      !page.user.isOperator && button("Rotate", () => rotate(page, key), "small"),
-      button("Revoke", () => revoke(page, key), "small.danger"),
-    ],
+    Actions: (key) =>
+      mayChange && [
+        seesMoney && button("Budget", () => setBudget(page, key, budgetOf(key)), "small"),
+        !page.user.isOperator && button("Rotate", () => rotate(page, key), "small"),
+        button("Revoke", () => revoke(page, key), "small.danger"),
+      ],
   });
   const summary = "Give each application a key of its own, with only the scopes that it needs.";
   return [
-    page.heading(
-      "Keys",
-      summary,
-      button("New key", () => create(page), "primary"),
-    ),
+    page.heading("Keys", summary, mayChange && button("New key", () => create(page), "primary")),
     card(
       null,
       data.length ? rows : empty("No keys", "Nobody can use this tenant until it has one."),
@@ -80,6 +84,10 @@ function create(page) {
         checkbox(scope, scope, { hint: SCOPES[scope], checked: scope === "infer" }),
       ),
     ),
+    input("Only these functions", "functions", {
+      placeholder: key?.functions?.join(", ") ?? "All",
+      hint: "With commas between them. Such a key cannot have the scope billing.",
+    }),
     input("Days until it expires", "days", {
       type: "number",
       min: 1,
@@ -93,6 +101,7 @@ function create(page) {
     const made = await api.call("POST", `${page.root}/keys`, {
       name: given.name,
       scopes,
+      functions: given.functions?.split(/[\s,]+/).filter(Boolean),
       expires_at,
     });
     showSecret("The new key", made.api_key);
@@ -103,7 +112,12 @@ function create(page) {
 function rotate(page, key) {
   const text = "It gets a new secret, and keeps its scopes, expiry and budget.";
   const fields = select("The old secret stops", "grace_s", GRACES);
-  ask({ title: `Rotate ${nameOf(key)}?`, text, fields, verb: "Rotate" }, async ({ grace_s }) => {
+  const warning =
+    isOwn(page, key) &&
+    "You are signed in with this key. If the reply is lost, nobody has the new secret, and once " +
+      "the old one stops you will need another key or the operator.";
+  const question = { title: `Rotate ${nameOf(key)}?`, text, warning, fields, verb: "Rotate" };
+  ask(question, async ({ grace_s }) => {
     const made = await api.call("POST", `${page.root}/keys/${key.id}/rotate`, {
       grace_s: Number(grace_s),
     });

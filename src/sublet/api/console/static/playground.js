@@ -1,9 +1,9 @@
 // Sends each message to one model or two, and streams their answers side by side.
 
-import { chunks, get, path, request } from "./api.js";
-import { fill, h } from "./dom.js";
+import { chunks, get, key, memory, path, request } from "./api.js";
+import { fill, h, patch } from "./dom.js";
 import { count, duration, money } from "./format.js";
-import { input, labelled, select, values } from "./forms.js";
+import { input, labelled, select, validate, values } from "./forms.js";
 import { badge, button, card, empty, heading, problem } from "./ui.js";
 
 const MODES = [
@@ -11,6 +11,11 @@ const MODES = [
   ["completion", "Completion"],
 ];
 const TIERS = ["default", "priority", "flex"];
+const SETTINGS = { mode: "chat", tier: "default", temperature: 0, max_tokens: 128 };
+const MEMORY = "playground";
+const STOPPED = "Stopped. The work so far is charged.";
+const SETTLE_TRIES = 20;
+const SETTLE_MS = 250;
 
 export async function playground(page) {
   const title = heading(
@@ -19,16 +24,19 @@ export async function playground(page) {
   );
   const listed = (await get("v1/models")).data.toSorted((a, b) => !a.version - !b.version);
   const asked = [page.query.get("model"), page.query.get("other")]; // either may name a version
-  const models = [...new Set([...listed.map(({ id }) => id), ...asked.filter(Boolean)])];
+  const state = recall(asked);
+  const chosen = state.panes.map(({ model }) => model).filter(Boolean);
+  const models = [...new Set([...listed.map(({ id }) => id), ...chosen])];
   if (!models.length) {
     return [
       title,
       card(null, empty("No models yet", "Deploy one, or ask the operator to add a backbone.")),
     ];
   }
+  const save = () => remember(state);
   const panes = [
-    pane("Model", models, asked[0]),
-    pane("Compare with", [["", "Nothing"], ...models], asked[1]),
+    pane("Model", models, state.panes[0], save),
+    pane("Compare with", [["", "Nothing"], ...models], state.panes[1], save),
   ];
   return [
     title,
@@ -36,11 +44,28 @@ export async function playground(page) {
       "div.panes",
       panes.map(({ element }) => element),
     ),
-    card(null, composer(page, panes)),
+    card(null, composer(page, panes, state, save)),
   ];
 }
 
-function composer(page, panes) {
+/** The tab's last conversation, unless the address now asks for other models. */
+function recall(asked) {
+  const last = memory.get(MEMORY);
+  if (last && (!asked[0] || String(asked) === String(last.asked))) return last;
+  const panes = asked.map((model) => ({ model, turns: [] }));
+  return { asked, panes, settings: last?.settings ?? SETTINGS };
+}
+
+function remember(state) {
+  try {
+    if (key.get()) memory.set(MEMORY, state);
+  } catch {
+    memory.forget(MEMORY); // it has outgrown the browser's quota
+  }
+}
+
+function composer(page, panes, state, save) {
+  const { mode, tier, temperature, max_tokens, system } = state.settings;
   let running = null;
   const clear = () => panes.forEach((pane) => pane.clear());
   const onkeydown = (event) => {
@@ -51,7 +76,6 @@ function composer(page, panes) {
   const message = h("textarea", {
     name: "message",
     rows: 2,
-    required: true,
     placeholder: "Enter sends. Shift and Enter starts a new line.",
     onkeydown,
   });
@@ -60,20 +84,33 @@ function composer(page, panes) {
   stop.hidden = true;
   const settings = h(
     "div.fields.tight",
-    select("Mode", "mode", MODES, { onchange: clear }),
-    select("Tier", "tier", TIERS),
-    input("Temperature", "temperature", { type: "number", min: 0, max: 2, step: "any", value: 0 }),
-    input("Max tokens", "max_tokens", { type: "number", min: 1, value: 128 }),
-    input("System prompt", "system", { placeholder: "None" }),
+    select("Mode", "mode", MODES, { value: mode, onchange: clear }),
+    select("Tier", "tier", TIERS, { value: tier }),
+    input("Temperature", "temperature", {
+      type: "number",
+      min: 0,
+      max: 2,
+      step: "any",
+      value: temperature,
+    }),
+    input("Max tokens", "max_tokens", { type: "number", min: 1, value: max_tokens }),
+    input("System prompt", "system", { value: system, placeholder: "None" }),
   );
   const element = h(
     "form.stack",
+    { novalidate: true, onchange: keepSettings },
     labelled("Message", message),
     h("div.composer", settings, h("div.actions", button("Clear", clear), stop, send)),
   );
+  function keepSettings() {
+    state.settings = { ...values(element), message: undefined };
+    save();
+  }
   element.onsubmit = async (event) => {
     event.preventDefault();
+    if (!message.value.trim() || !validate(element)) return;
     const given = values(element);
+    keepSettings();
     message.value = "";
     message.focus();
     running = new AbortController();
@@ -87,60 +124,74 @@ function composer(page, panes) {
   return element;
 }
 
-/** One model's conversation. */
-function pane(label, models, value) {
-  let history = [];
+/** One model's conversation. `own` has its model and its turns, as plain data. */
+function pane(label, models, own, save) {
   const log = h("div.log", { role: "log", tabindex: 0, "aria-label": `Answers: ${label}` });
-  const field = select(label, "model", models, { value, onchange: clear });
+  const field = select(label, "model", models, { value: own.model, onchange: clear });
   const choice = field.querySelector("select");
+  own.model = choice.value;
+
+  function draw() {
+    const hint = own.model ? "Its answers appear here." : "Choose a model to ask it the same.";
+    const turn = (each) => [h("p.question", each.question), h("div.answer", answerOf(each))];
+    fill(log, own.turns.length ? own.turns.map(turn) : h("p.placeholder.muted", hint));
+  }
 
   function clear() {
-    history = [];
-    const hint = choice.value ? "Its answers appear here." : "Choose a model to ask it the same.";
-    fill(log, h("p.placeholder.muted", hint));
+    Object.assign(own, { model: choice.value, turns: [] });
+    save();
+    draw();
   }
 
   /** Gives whether anything was answered. */
   async function send(given, signal, user) {
-    if (!choice.value) return false;
-    const earlier = history; // `clear` may replace it meanwhile
-    const question = { role: "user", content: given.message };
-    const [thought, text, footer] = [h("span.thought"), h("span"), h("div.measures")];
-    const answer = h("div.answer", { "aria-busy": true }, h("p", thought, text), footer);
-    log.querySelector(".placeholder")?.remove();
-    log.append(h("p.question", given.message), answer);
-    log.scrollTop = log.scrollHeight;
+    if (!own.model) return false;
+    const earlier = own.turns.filter(({ text }) => text);
+    const turn = { question: given.message, thought: "", text: "" };
+    own.turns.push(turn);
+    draw();
+    const answer = log.lastChild;
+    let frame;
+    const showSoon = () => (frame ??= requestAnimationFrame(show)); // each showing needs a layout
+    const show = () => {
+      frame = null;
+      const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+      patch(answer, answerOf(turn));
+      if (isAtEnd) log.scrollTop = log.scrollHeight;
+    };
+    [answer.ariaBusy, log.scrollTop] = ["true", log.scrollHeight];
     try {
-      for await (const call of stream(choice.value, given, [...earlier, question], signal, user)) {
-        const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-        [thought.textContent, text.textContent] = [call.thought, call.text];
-        fill(footer, measures(call));
-        if (isAtEnd) log.scrollTop = log.scrollHeight;
-      }
+      await stream(own.model, given, earlier, turn, signal, showSoon);
     } catch (error) {
-      footer.append(
-        signal.aborted ? h("span", "Stopped. The work so far is charged.") : problem(error),
-      );
+      if (signal.aborted) turn.note = STOPPED;
+      else turn.error = error.message;
     }
     answer.ariaBusy = null;
-    if (text.textContent) earlier.push(question, { role: "assistant", content: text.textContent });
-    return Boolean(text.textContent);
+    save();
+    show();
+    if (turn.id) await settle(turn, user);
+    save();
+    show();
+    return Boolean(turn.text);
   }
 
-  clear();
+  draw();
   return { element: card(field, log), clear, send };
 }
 
-/** The state of the call after each chunk, and once more with its cost. */
-async function* stream(model, given, messages, signal, user) {
+/** Fills `turn` in as its answer arrives. */
+async function stream(model, given, earlier, turn, signal, show) {
   const { mode, system, message, tier, temperature, max_tokens } = given;
+  const said = (role, content) => ({ role, content });
+  const messages = [
+    ...(system ? [said("system", system)] : []),
+    ...earlier.flatMap(({ question, text }) => [said("user", question), said("assistant", text)]),
+    said("user", message),
+  ];
   const [url, input] =
     mode === "chat"
-      ? [
-          "v1/chat/completions",
-          { messages: system ? [{ role: "system", content: system }, ...messages] : messages },
-        ]
-      : ["v1/completions", { prompt: message }];
+      ? ["v1/chat/completions", { messages }]
+      : ["v1/completions", { prompt: system ? `${system}\n\n${message}` : message }];
   const options = {
     service_tier: tier,
     temperature,
@@ -152,38 +203,78 @@ async function* stream(model, given, messages, signal, user) {
     body: { model, ...input, ...options, stream: true },
     signal,
   });
-  const call = { thought: "", text: "" };
-  for await (const {
-    choices: [choice],
-    usage,
-    sublet,
-  } of chunks(response)) {
+  turn.id = response.headers.get("x-request-id");
+  turn.lowCredit = response.headers.get("x-sublet-low-credit");
+  for await (const { choices, usage, sublet } of chunks(response)) {
+    const [choice] = choices;
     if (choice) {
-      call.lastMs = performance.now() - sentMs;
-      call.firstMs ??= call.lastMs; // a stream begins with its first token
-      call.thought += choice.delta?.reasoning_content ?? "";
-      call.text += choice.delta?.content ?? choice.text ?? "";
+      turn.lastMs = performance.now() - sentMs;
+      turn.firstMs ??= turn.lastMs; // a stream begins with its first token
+      turn.thought += choice.delta?.reasoning_content ?? "";
+      turn.text += choice.delta?.content ?? choice.text ?? "";
     }
-    call.isCold ||= sublet?.cold;
-    call.usage = usage;
-    yield call;
+    if (usage) {
+      turn.tokens = [
+        usage.prompt_tokens,
+        usage.prompt_tokens_details.cached_tokens,
+        usage.completion_tokens,
+      ];
+    }
+    turn.isCold ||= sublet?.cold;
+    turn.version ??= sublet?.version;
+    show();
   }
-  const record = path`v1/usage/${response.headers.get("x-request-id")}`;
-  const maySee = user.scopes.includes("billing");
-  yield { ...call, cost: maySee ? money((await get(record)).cost) : "needs the scope “billing”" };
 }
 
-function measures({ firstMs, lastMs, usage, cost, isCold }) {
+/** Adds the charge, which for a stopped answer comes a moment later. */
+async function settle(turn, user) {
+  if (user.scopes.every((scope) => scope === "infer")) {
+    turn.isCostHidden = true;
+    return;
+  }
+  for (let tries = 0; tries < SETTLE_TRIES && key.get(); tries++) {
+    const call = await get(path`v1/calls/${turn.id}`).catch(() => null);
+    if (call && call.outcome !== "running") {
+      turn.cost = call.cost;
+      if (call.input_tokens)
+        turn.tokens = [call.input_tokens, call.cached_tokens, call.output_tokens];
+      return;
+    }
+    await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
+  }
+}
+
+function answerOf(turn) {
+  const text = h("p", h("span.thought", turn.thought), h("span", turn.text));
+  return [text, h("div.measures", measures(turn), turn.error && problem({ message: turn.error }))];
+}
+
+function measures({
+  firstMs,
+  lastMs,
+  tokens,
+  version,
+  cost,
+  isCostHidden,
+  isCold,
+  lowCredit,
+  note,
+}) {
   const measure = (label, value) => h("span", `${label} `, h("strong", value));
-  const later = usage?.completion_tokens - 1;
+  const [input, cached, output] = tokens ?? [];
   return [
+    version && measure("Version", version),
     firstMs && measure("TTFT", duration(firstMs)),
-    later > 0 &&
+    output > 1 &&
       lastMs > firstMs &&
-      measure("Speed", `${((1000 * later) / (lastMs - firstMs)).toFixed(0)} tokens/s`),
-    usage &&
-      measure("Tokens", `${count(usage.prompt_tokens)} in, ${count(usage.completion_tokens)} out`),
-    cost && measure("Cost", cost),
+      !note &&
+      measure("Speed", `${((1000 * (output - 1)) / (lastMs - firstMs)).toFixed(0)} tokens/s`),
+    tokens &&
+      measure("Tokens", `${count(input)} in (${count(cached)} cached), ${count(output)} out`),
+    cost && measure("Cost", money(cost)),
+    isCostHidden && measure("Cost", "needs the scope “billing”"),
     isCold && badge("cold start"),
+    lowCredit && measure("Low credit:", money(lowCredit)),
+    note && h("span", note),
   ];
 }

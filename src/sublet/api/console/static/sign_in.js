@@ -13,7 +13,7 @@ export function signIn(enter, error) {
   const field = input("API key", "key", { type: "password", required: true, hint });
   const submit = async ({ key }) => {
     reason?.remove();
-    enter(await identify(key.trim()));
+    enter(await identify(unwrapped(key)));
   };
   return h(
     "main.gate",
@@ -24,6 +24,16 @@ export function signIn(enter, error) {
       ["No key yet? ", h("code", "sublet serve --demo"), " prints one. The admin key is the file "],
       [h("code", "admin-key"), " in the server’s data folder."],
     ),
+  );
+}
+
+/** A key is often copied with its header, its variable or its quotes. */
+function unwrapped(pasted) {
+  const tenants = pasted.match(/sk-sublet-\w+/)?.[0];
+  const bare = (text) => text.replace(/^["'`“‘](.*)["'`”’]$/, "$1").trim();
+  return (
+    tenants ??
+    bare(bare(pasted).replace(/^(authorization:\s*)?bearer\s+|^(export )?SUBLET_\w+=/i, ""))
   );
 }
 
@@ -40,6 +50,9 @@ export async function identify(secret) {
     return { name: "Operator", isOperator: true, scopes: ["infer", "deploy", "billing"] };
   } catch (error) {
     if (error.status === 401 || error.status === 403) api.key.forget();
+    if (error.status === 401 && !secret.startsWith(TENANT_PREFIX)) {
+      error.message = `This is not the admin key, and a tenant’s key begins with ${TENANT_PREFIX}.`;
+    }
     throw error;
   }
 }

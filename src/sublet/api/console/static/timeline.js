@@ -5,7 +5,7 @@ import { colour } from "./chart.js";
 import { h, s } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 import { button, card, empty, heading, live, problem } from "./ui.js";
-import { noWorkers, title } from "./workers.js";
+import { holding, noWorkers, title } from "./workers.js";
 
 const SPANS_S = [5, 30, 120];
 const MAX_LANES = 24;
@@ -18,19 +18,21 @@ export async function timeline(page) {
   const feeds = new Map();
   const tenants = []; // in the order seen, so that each keeps its colour
   const only = page.query.get("worker");
-  let [spanS, isPaused, workers] = [SPANS_S[1], false, []];
+  let [spanS, isPaused, workers, listed, drawnS] = [SPANS_S[1], false, [], null, 0];
 
   const cards = await live(page, 500, async () => {
     if (!isPaused) {
-      workers = (await get("admin/workers")).data.filter(({ name }) => !only || name === only);
+      listed = await get("admin/workers");
+      workers = listed.data.filter(({ name }) => !only || name === only);
       for (const { name } of workers)
         feeds.set(name, feeds.get(name) ?? { events: [], knownFrom: 0 });
       await Promise.all(
         workers.map(({ name, status }) => status && advance(name, feeds.get(name))),
       );
+      drawnS = performance.now() / 1000;
     }
-    const draw = (worker) => device(worker, feeds.get(worker.name), spanS, tenants);
-    return workers.length ? workers.map(draw) : noWorkers();
+    const draw = (worker) => device(worker, feeds.get(worker.name), drawnS, spanS, tenants);
+    return [holding(listed), workers.length ? workers.map(draw) : noWorkers()];
   });
 
   const spans = SPANS_S.map((seconds) => {
@@ -67,7 +69,7 @@ async function advance(name, feed) {
       Object.assign(feed, {
         events: [...kept, ...found.data],
         cursor: found.cursor,
-        now: found.now,
+        aheadS: found.now - performance.now() / 1000, // the worker's clock, of the page's
         error: null,
       });
       // Before a gap, or before a first page that is full, the device is unknown and not idle.
@@ -82,8 +84,9 @@ async function advance(name, feed) {
 
 const endOf = (event) => event.start + event.duration_ms / 1000;
 
-function device(worker, feed, spanS, tenants) {
-  const from = feed.now - spanS;
+/** Time moves on by the page's clock, so that it does for a worker that has hung. */
+function device(worker, feed, nowS, spanS, tenants) {
+  const from = nowS + (feed.aheadS ?? 0) - spanS;
   const events = feed.events.filter((event) => endOf(event) > from);
   const place = (time) => Math.max(time - from, 0) / spanS;
   const lanes = lanesOf(events);
@@ -96,15 +99,17 @@ function device(worker, feed, spanS, tenants) {
       if (!tenants.includes(lane.tenant)) tenants.push(lane.tenant);
       return row(lane, place, colour(tenants.indexOf(lane.tenant)));
     });
-  const work = events.filter(({ kind }) => kind === "pass" || kind === "parked");
+  const isSilent = !worker.status || feed.error;
+  const counted = isSilent ? [] : events.filter(({ start }) => start >= feed.knownFrom);
+  const work = counted.filter(({ kind }) => kind === "pass" || kind === "parked");
   const busy = work.reduce((sum, event) => sum + place(endOf(event)) - place(event.start), 0);
-  const output = lanes.reduce((sum, lane) => sum + lane.output, 0);
+  const output = lanesOf(counted).reduce((sum, lane) => sum + lane.output, 0);
   const known = Math.max(1 - place(feed.knownFrom), 1 / WIDTH); // the share of the span
   const rate = count(Math.round(output / known / spanS));
   const summary = `${percent(Math.min(busy / known, 1))} busy · ${rate} output tokens/s`;
   const ticks = [5, 4, 3, 2, 1].map((fifths) => h("span", `−${(spanS * fifths) / 5} s`));
   return card(
-    [title(worker), rows.length > 0 && h("span.muted", summary)],
+    [title(worker), h("span.muted", summary)],
     feed.error && problem(feed.error),
     rows.length
       ? [
@@ -115,7 +120,9 @@ function device(worker, feed, spanS, tenants) {
           known < 1 &&
             h("p.muted", `Only the last ${duration(1000 * known * spanS)} are complete.`),
         ]
-      : empty("Idle", `Nothing ran in the last ${spanS} seconds. Calls show here as they run.`),
+      : isSilent
+        ? empty("No answer", "This worker does not say what it runs.")
+        : empty("Idle", `Nothing ran in the last ${spanS} seconds. Calls show here as they run.`),
   );
 }
 

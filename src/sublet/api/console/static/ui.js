@@ -4,9 +4,9 @@ import { fill, h, patch } from "./dom.js";
 
 const TOAST_MS = 6000;
 const TONES = {
-  good: ["warm", "live", "active", "up"],
-  warn: ["loading", "draining", "suspended"],
-  bad: ["down", "expired"],
+  good: ["warm", "live", "active", "up", "ready", "completed", "ok"],
+  warn: ["loading", "draining", "suspended", "building", "in_progress", "refused", "low"],
+  bad: ["down", "expired", "failed", "lost", "deleted"],
 };
 
 export function heading(title, summary, ...actions) {
@@ -28,7 +28,7 @@ export function back(text, href) {
 
 export function badge(state) {
   const tone = Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "";
-  return h(`span.badge.${tone}`, state);
+  return h(`span.badge.${tone}`, state.replaceAll("_", " "));
 }
 
 /** Large figures. Each is [label, value, note]. */
@@ -59,17 +59,37 @@ export function table(rows, columns) {
     "tbody",
     rows.map((row) => h("tr", line(row))),
   );
-  return h("div.scroll", h("table", h("thead", h("tr", Object.keys(columns).map(head))), body));
+  const labels = Object.keys(columns);
+  const style = `--columns: ${Math.max(labels.length, 5)}`; // by which the style sheet folds it
+  return h("div.scroll", { style }, h("table", h("thead", h("tr", labels.map(head))), body));
 }
 
-/** Links to the first page and the next of a list that is in order of name. */
-export function pager(page, list) {
+/** The page's own address, with some of its query changed. */
+export function link(page, changes) {
+  const pairs = Object.entries({ ...Object.fromEntries(page.query), ...changes });
+  const query = new URLSearchParams(pairs.filter(([, value]) => value));
+  return query.size ? `${page.href}?${query}` : page.href;
+}
+
+/** Links that each set `name` in the page's query. `choices` has the text for each value. */
+export function segments(page, label, name, choices, chosen) {
+  const choice = ([value, text]) =>
+    h(
+      "a",
+      { href: link(page, { [name]: value, after: null }), "aria-current": value === chosen },
+      text,
+    );
+  return h("nav.segments", { "aria-label": label }, Object.entries(choices).map(choice));
+}
+
+/** Links to the first page and the next of a list. `cursor` names the field that `after` takes. */
+export function pager(page, list, cursor = "name") {
   const isFirst = !page.query.get("after");
   if (isFirst && !list.has_more) return null;
-  const next = `${page.href}?${new URLSearchParams({ after: list.data.at(-1)?.name })}`;
+  const next = link(page, { after: list.data.at(-1)?.[cursor] });
   return h(
     "footer.actions",
-    !isFirst && h("a.button", { href: page.href }, "First page"),
+    !isFirst && h("a.button", { href: link(page, { after: null }) }, "First page"),
     list.has_more && h("a.button", { href: next }, "Next page"),
   );
 }
@@ -82,10 +102,11 @@ export function problem(error) {
   return h("p.notice.bad", { role: "alert" }, error.message);
 }
 
-export function toast(text) {
-  const note = h("p", text);
+/** One whose `tone` is "bad" stays until it is clicked away. */
+export function toast(text, tone = "") {
+  const note = h(`p.${tone}`, { onclick: () => note.remove() }, text);
   document.getElementById("toasts").append(note);
-  setTimeout(() => note.remove(), TOAST_MS);
+  if (!tone) setTimeout(() => note.remove(), TOAST_MS);
 }
 
 /** `kind` is a class or several, such as "primary" or "small.danger". */

@@ -12,22 +12,38 @@ export const noWorkers = () =>
 
 export async function workers(page) {
   const cards = await live(page, 1000, async () => {
-    const { data } = await get("admin/workers");
-    return data.length ? data.map(worker) : noWorkers();
+    const found = await get("admin/workers");
+    const cards = found.data.map((one) => worker(one, found.data));
+    return [holding(found), cards.length ? cards : noWorkers()];
   });
   return [heading("Workers", "Each serves one device."), cards];
+}
+
+const takesCalls = ({ status }) => status && !status.is_draining;
+
+/** Calls that no worker can run wait in the gateways, and so in no worker's queue. */
+export function holding({ data, held_choices: held }) {
+  const notes = [
+    data.length > 0 && !data.some(takesCalls) && "No worker takes calls.",
+    held > 0 && `${plural(held, "call")} held for a worker. They fail if none comes in time.`,
+  ].filter(Boolean);
+  return h("div.stack", notes.length > 0 && h("p.notice.bad", { role: "status" }, notes.join(" ")));
 }
 
 export function title({ name, status }) {
   return h("h2", name, badge(status ? (status.is_draining ? "draining" : "up") : "down"));
 }
 
-function worker({ name, status }) {
+function worker({ name, status }, all) {
   if (!status) return card(title({ name }), h("p.muted", "It does not answer, and gets no calls."));
   const actions = h(
     "div.actions",
     h("a.button.small", { href: path`#/timeline?worker=${name}` }, "Timeline"),
-    drain(name, status.is_draining),
+    drain(
+      name,
+      status.is_draining,
+      all.some((other) => other.name !== name && takesCalls(other)),
+    ),
   );
   const { device, isa, threads, kernels, instances, counters } = status;
   const figures = facts({
@@ -74,10 +90,12 @@ function memory(status) {
   );
 }
 
-function drain(name, isDraining) {
+function drain(name, isDraining, hasOthers) {
   const url = path`admin/workers/${name}/drain`;
   if (isDraining) return button("Stop draining", () => call("DELETE", url), "small");
-  const text = "Its running calls go on, and new ones need another worker.";
-  const question = { title: `Drain ${name}?`, text, verb: "Drain", isDangerous: true };
+  const text = "Its running calls go on, and new ones need another worker, even after it restarts.";
+  const warning =
+    !hasOthers && "No other worker takes calls. New ones will be held, and then fail.";
+  const question = { title: `Drain ${name}?`, text, warning, verb: "Drain", isDangerous: true };
   return button("Drain", () => ask(question, () => call("POST", url)), "small");
 }
