@@ -37,7 +37,7 @@ def test_bash_completes_commands_flags_and_choices():
         echo "${COMPREPLY[@]}"
     }
     offer function ro
-    offer deploy . --keep
+    offer deploy . --keep-
     offer serve --device c
     """
     assert bash(script).splitlines() == ["rollback", "--keep-alive", "cpu cuda"]
