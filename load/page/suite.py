@@ -62,6 +62,7 @@ PARTS = (
     _case("accuracy", "experts", "granite-3.1-1b-a400m-instruct", 1, needs_idle=False),
     Part("moe", "granite-3.1-1b-a400m-instruct, a mixture of experts", "moe", 0.8),
     Part("speculation", "Speculation against none", "speculation --repeats 2", 2.8),
+    Part("kv-bits", "8-bit KV against 16-bit", "kv_bits", 1.3),
     _case("cold_starts", "adapter", "A cold adapter", 0.4),
     _case("cold_starts", "nothing", "Nothing loaded", 0.7),
     _case("cold_starts", "isolated", "Isolation", 0.3, needs_idle=False),
