@@ -81,7 +81,7 @@ class Queues:
         """Tiles of pairs with equal keys, which are sorted. Spare tiles are empty."""
         at = torch.arange(len(keys), device=keys.device)
         is_within = (at - torch.searchsorted(keys, keys)) % self.height != 0
-        first = is_within.argsort(stable=True)[: most_keys + len(keys) // self.height]
+        first = is_within.int().argsort(stable=True)[: most_keys + len(keys) // self.height]
         end = torch.searchsorted(keys, keys[first], right=True).minimum(first + self.height)
         return first, torch.where(is_within[first], first, end)
 

@@ -7,7 +7,9 @@ hands out memory that kernels in that queue may still use.
 
 import contextlib
 import itertools
+import mmap
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
@@ -39,7 +41,7 @@ class Runtime:
         # The numbers by which the tables of all variants name params, and kinds of jobs.
         self.numbers = defaultdict[str, int](itertools.count().__next__)
         self.kinds = defaultdict[Hashable, int](itertools.count(1).__next__)
-        self.capturing = threading.Lock()  # nothing may wait for the whole GPU meanwhile
+        self._capturing = threading.RLock()  # nothing may wait for the whole GPU meanwhile
         self._first_graph: Any = None
         self._compiled: set[Hashable] = set()
         self._compiling = threading.Lock()
@@ -49,6 +51,24 @@ class Runtime:
 
     def pinned(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=self.is_real)
+
+    def pinned_while_held(self, size_bytes: int) -> Tensor:
+        """Torch would keep its own pinned memory for good."""
+
+        def call(name: str, *arguments: int) -> None:
+            with self._capturing:
+                self._api.check_error(getattr(self._api.cudart(), name)(address, *arguments))
+
+        def unpin(_: mmap.mmap) -> None:
+            call("cudaHostUnregister")
+
+        memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        data = torch.frombuffer(memory, dtype=torch.uint8)
+        address = data.data_ptr()
+        if self.is_real:
+            call("cudaHostRegister", size_bytes, 0)
+            weakref.finalize(data, unpin, memory).atexit = False
+        return data
 
     def send(self, values: ArrayLike, dtype: type = np.int64) -> Tensor:
         """A pass's small table, with no wait. A copy from unpinned memory would drain the queue."""
@@ -110,7 +130,7 @@ class Runtime:
         if not self.is_real:
             return launch
         graph, pool = torch.cuda.CUDAGraph(), self._first_graph and self._first_graph.pool()
-        with self.capturing, torch.cuda.stream(self._captures):
+        with self._capturing, torch.cuda.stream(self._captures):
             torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
             graph.capture_begin(pool, "relaxed")  # loaders and the copier go on
             try:

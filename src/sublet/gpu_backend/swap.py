@@ -1,8 +1,6 @@
 """Swapped KV, in pinned host memory. It is copied on a side stream, from the copier's thread."""
 
-import mmap
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +10,6 @@ from sublet.gpu_backend.kv import PagedKvCache
 from sublet.gpu_backend.runtime import Runtime
 
 CHUNK_BYTES = 16 << 20
-
-_cudart: Callable[[], Any] = torch.cuda.cudart
 
 
 class PinnedSwap:
@@ -45,25 +41,13 @@ class PinnedSwap:
             copied.synchronize()
 
     def discard(self) -> None:
-        while self._chunks:
-            _, chunk = self._chunks.popitem()
-            if self._runtime.is_real:
-                with self._runtime.capturing:
-                    torch.cuda.check_error(_cudart().cudaHostUnregister(chunk.data_ptr()))
-
-    def _pinned_chunk(self) -> Tensor:
-        """Torch would keep its own pinned memory for good."""
-        chunk = torch.frombuffer(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE), dtype=torch.uint8)
-        if self._runtime.is_real:
-            with self._runtime.capturing:
-                torch.cuda.check_error(_cudart().cudaHostRegister(chunk.data_ptr(), CHUNK_BYTES, 0))
-        return chunk
+        self._chunks.clear()
 
     def _pieces(self, offset_bytes: int, size_bytes: int) -> Iterator[Tensor]:
         while size_bytes:
             index, at = divmod(offset_bytes, CHUNK_BYTES)
             if index not in self._chunks:
-                self._chunks[index] = self._pinned_chunk()
+                self._chunks[index] = self._runtime.pinned_while_held(CHUNK_BYTES)
             piece = self._chunks[index][at : at + size_bytes]
             yield piece
             offset_bytes, size_bytes = offset_bytes + len(piece), size_bytes - len(piece)
