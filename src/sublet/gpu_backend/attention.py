@@ -70,8 +70,10 @@ class AttentionGroup:
                 fits = start >= 0 and rows > 0 and end - stride + at < len(span.blocks)
                 fits = fits and ABSENT not in span.blocks[oldest + at : end : stride]
                 require(fits, "positions lie outside the sequence's blocks")
-            tiles += [(first, len(places), start, rows, q) for q in range(0, rows * share, queries)]
-            places += [(first, position, span.is_long) for position in range(start, start + rows)]
+            for query in range(0, rows * share, queries):
+                tiles.append((first, len(places), start, rows, query))
+            for position in range(start, start + rows):
+                places.append((first, position, span.is_long))
         sent = (
             send(padded(places, size.rows, (-1, 0, 0))),
             send(padded(tiles, size.tiles(queries, share), (0,) * 5)),

@@ -1,6 +1,7 @@
 """How a pass's small tables of integers get to the GPU."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,11 @@ class Size(NamedTuple):
 
 
 def padded(entries: Sequence[Any], count: int, spare: Any) -> NDArray[np.int64]:
-    table = np.array([*entries, *[spare] * (count - len(entries))], np.int64)
-    return table.reshape(count, *np.shape(spare))
+    """Each entry is an integer, or else as many as `spare` has."""
+    entries = [*entries, *[spare] * (count - len(entries))]
+    if isinstance(spare, int):
+        return np.array(entries, np.int64)
+    return np.fromiter(chain.from_iterable(entries), np.int64).reshape(count, len(spare))
 
 
 class IndexBuffer:

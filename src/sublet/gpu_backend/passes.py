@@ -93,7 +93,8 @@ def _sizes(inputs: ForwardInputs) -> tuple[Size, Size]:
 
 def _graph_sizes(inputs: ForwardInputs) -> tuple[Size, Size] | None:
     (rows, sequences), (wanted, _) = _sizes(inputs)
-    blocks = sum(len(one) for span in inputs.spans for one in (span.blocks, *span.states.values()))
+    states = [state for span in inputs.spans if span.states for state in span.states.values()]
+    blocks = sum(map(len, [span.blocks for span in inputs.spans] + states))
     if (
         rows > GRAPH_ROWS[-1]
         or max(sequences, wanted) > GRAPH_SEQUENCES[-1]
@@ -114,10 +115,12 @@ def _batch(
     """Sends the indices now, and gives what works out the rest on the GPU."""
     tokens, spans, variants, wanted = inputs
     wanted_rows = [row for rows in wanted for row in rows]
-    require(all(0 <= row < len(tokens) for row in wanted_rows), "no such row")
+    require(max(wanted_rows, default=-1) < len(tokens), "no such row")
     ids, rows = send(padded(tokens, size.rows, 0)), send(padded(wanted_rows, last.rows, 0))
-    whole = Segments.of(zip((span.rows for span in spans), variants, strict=True), size, plan, send)
-    final = Segments.of(zip(map(len, wanted), variants, strict=True), last, plan, send)
+    whole = Segments.of(
+        [*zip([one.rows for one in spans], variants, strict=True)], size, plan, send
+    )
+    final = Segments.of([*zip(map(len, wanted), variants, strict=True)], last, plan, send)
     groups = cache.tables(spans, size, send)
     return lambda: ForwardBatch(ids, whole, [group() for group in groups], rows, final)
 

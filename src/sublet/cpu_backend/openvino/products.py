@@ -85,7 +85,9 @@ class Group:
             self._inputs[rows] = runtime.library().Tensor(self.staging[:rows], shape, self._type)
         request.set_input_tensor(index, self._inputs[rows])
         try:
-            outputs: Floats = request.infer(share_outputs=True)[index]
+            # The wrapper's own `infer` would look through every input and name every output.
+            super(type(request), request).infer({}, share_outputs=True, decode_strings=False)
+            outputs: Floats = request.get_output_tensor(index).data
         finally:
             request.set_input_tensor(index, self._empty)
         if is_new:
