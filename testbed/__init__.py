@@ -1,3 +1,1 @@
 """What tests and benchmarks share: seeded models, and a real server to run them on."""
-
-from sublet.loader import seeded as seeded

@@ -5,11 +5,11 @@ from typing import get_args
 import numpy as np
 
 from sublet.engine.runner import LoadedVariant, ModelRunner
+from sublet.loader import seeded
 from sublet.loader.matrix import CodedFormat, pack_codes, pack_exact, unpack
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
 from sublet.models.spec import EMBED
-from testbed import seeded
 
 DELTA_FORMATS = get_args(CodedFormat)
 RANDOM = np.random.default_rng(0)

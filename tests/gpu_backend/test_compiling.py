@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from sublet.engine.cache import cache_layout
 from sublet.engine.step import Slice, finish
+from sublet.loader import seeded
 from sublet.models.spec import DeltaRule, Experts, Layer, ShortConv
 from sublet.store.artifacts import FolderArtifacts
-from testbed import seeded
 from testbed.backends import Backend
 
 CAPABILITIES = (80, 90)

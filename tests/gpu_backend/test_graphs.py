@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from sublet.cpu_backend.device import CpuDevice
 from sublet.engine.cache import cache_layout
 from sublet.engine.step import Slice, finish
+from sublet.loader import seeded
 from sublet.models.spec import DeltaRule, Experts, Layer
-from testbed import seeded
 from testbed.backends import Backend
 
 DENSE = seeded.llama(40, 32, 16, 1, 2, 1, 16)

@@ -8,9 +8,9 @@ import pytest
 from sublet.allocator.cache.layout import ABSENT
 from sublet.engine.cache import Span
 from sublet.engine.step import Slice, finish
+from sublet.loader import seeded
 from sublet.loader.matrix import GROUPS, UNORDERED, Matrix, pack_bf16, pack_exact, pack_int8, unpack
 from sublet.models.spec import Experts
-from testbed import seeded
 from testbed.backends import DELTA_FORMATS, attention_shape, normal, random_delta
 from tests.conformance.test_attention import reference
 from tests.support import gpu

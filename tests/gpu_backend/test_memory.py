@@ -9,7 +9,7 @@ import pytest
 
 from sublet.allocator.cache.swap import Run
 from sublet.engine.step import Slice, finish
-from testbed import seeded
+from sublet.loader import seeded
 
 SHAPE = seeded.llama(32, 16, 16, 2, 1, 1, 6)
 BLOCK_BYTES, SLAB_BLOCKS = 768, 3

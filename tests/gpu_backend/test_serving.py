@@ -9,12 +9,13 @@ from sublet.allocator.cache.swap import Swap
 from sublet.allocator.residency.memory import Memory
 from sublet.cpu_backend.device import CpuDevice
 from sublet.engine.request_state import Session
+from sublet.loader import seeded
 from sublet.protocol.requests import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
 from sublet.text.config_build import pack_text
 from sublet.worker.profiles import Profiler
-from testbed import models, seeded
+from testbed import models
 from tests.support.workers import OneChoice, native_loop, received
 
 SHAPE = seeded.llama(models.VOCAB_SIZE, 16, 16, 1, 1, 1, 16)
