@@ -86,7 +86,8 @@ class Group:
         request.set_input_tensor(index, self._inputs[rows])
         try:
             # The wrapper's own `infer` would look through every input and name every output.
-            type(request).__base__.infer(request, {}, share_outputs=True, decode_strings=False)
+            unwrapped: Any = type(request).__base__
+            unwrapped.infer(request, {}, share_outputs=True, decode_strings=False)
             outputs: Floats = request.get_output_tensor(index).data
         finally:
             request.set_input_tensor(index, self._empty)
