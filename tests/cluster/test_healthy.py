@@ -6,12 +6,14 @@ Each file starts a cluster of its own when files run side by side, so these shar
 import asyncio
 import contextlib
 from decimal import Decimal
+from functools import partial
 
 import grpc
 import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from msgspec.structs import replace
+from playwright.sync_api import expect
 
 from load import receipts
 from load.cluster import certify
@@ -27,6 +29,7 @@ from sublet.worker.rpc.client import WorkerClient
 from testbed import batches, models
 from testbed.server import wait_until
 from tests.support.cluster import drained, held, through, total
+from tests.support.console import PATIENCE_MS, confirm, figure, follow, open_browser, press, sign_in
 
 
 def test_what_one_gateway_deploys_and_deletes_holds_on_the_other(cluster, tiny_llama, adapter):
@@ -159,3 +162,46 @@ def test_a_worker_answers_the_standard_health_check(cluster):
             assert check("") == reply.NOT_SERVING
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             check("another")
+
+
+def test_the_console_releases_from_s3_and_a_gated_hub_and_finds_the_other_gateways_calls(
+    cluster, hub, adapter, tiny_llama, tmp_path
+):
+    bucket, second = (
+        cluster.minio.create_bucket(),
+        models.tiny_adapter(tmp_path, tiny_llama, seed=8),
+    )
+    for path in adapter.iterdir():
+        cluster.minio.client().upload_file(
+            str(path), bucket.removeprefix("s3://"), f"a/{path.name}"
+        )
+    hub.add("acme/gated", second, token="hf_granted", gated=True)
+    tenant = cluster.tenant(s3_prefix=f"{bucket}/a")
+    other = through(cluster.gateways[1], tenant)
+    with open_browser() as browser:
+        page = browser.new_page(base_url=cluster.url)
+        page.set_default_timeout(PATIENCE_MS)
+        sign_in(page, tenant.key, "deploy?name=f")
+        page.get_by_label("Or a source").fill(f"{bucket}/a ")
+        press(page, "Deploy")
+        follow(page, "Open the function")
+        follow(page, "Deploy a new version")
+        page.get_by_label("Or a source").fill("acme/gated ")
+        page.get_by_label("Hold it back").check()
+        press(page, "Deploy")
+        expect(page.get_by_role("alert")).to_contain_text("gated")
+        page.get_by_label("Hub token").fill("hf_granted")
+        press(page, "Deploy")
+        follow(page, "Open the function")
+        press(page, "Split traffic")
+        confirm(page, "Split", {"Version 1": "50", "Version 2": "50"})
+
+        def versions(client):
+            ask = partial(client.openai.completions.create, model="f", prompt=[5], max_tokens=1)
+            return [ask(user=f"u{number}").sublet["version"] for number in range(20)]
+
+        assert (reached := versions(other)) == versions(tenant) and {*reached} == {1, 2}
+        refused = other.http.post("/v1/completions", json={"model": "f@3", "prompt": "a"})
+        page.goto(f"console#/calls/{refused.headers['x-request-id']}")
+        expect(figure(page, "Error code")).to_have_text("model_not_found")
+    assert sum(row["calls"] for row in tenant.get("/v1/functions/f/stats")["data"]) == 40
