@@ -60,7 +60,11 @@ export function table(rows, columns) {
     rows.map((row) => h("tr", line(row))),
   );
   const labels = Object.keys(columns);
-  const style = `--columns: ${Math.max(labels.length, 5)}`; // by which the style sheet folds it
+  // The style sheet folds it by this. A column of long amounts counts for more, as none may break.
+  const chars = (row, index) => row.cells[index].querySelector(".money")?.textContent.length ?? 0;
+  const width = (index) => Math.max(1, ...[...body.rows].map((row) => chars(row, index) / 12));
+  const total = labels.reduce((sum, _, index) => sum + width(index), 0);
+  const style = `--columns: ${Math.max(total, 5).toFixed(1)}`;
   return h("div.scroll", { style }, h("table", h("thead", h("tr", labels.map(head))), body));
 }
 
