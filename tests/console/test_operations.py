@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from playwright.sync_api import expect
 
+from sublet.platform.tenants import tenants
+from sublet.store.database import Database
 from testbed import models
 from testbed.batches import jsonl, submit, wait_for
 from testbed.server import wait_until
+from tests.billing import books
 from tests.support.console import (
     MARKUP,
     assert_no_markup,
@@ -24,6 +27,19 @@ from tests.support.console import (
 )
 
 LOST = "net::ERR_FAILED"
+# What sticks out of the window or of its table, and numbers that are on two lines.
+OUT_OF_SIGHT = """() => {
+    const lines = (node) => {
+        const range = document.createRange();
+        range.selectNodeContents(node);
+        const boxes = [...range.getClientRects()];
+        return boxes.some((box) => box.top >= boxes[0].bottom);
+    };
+    const all = (selector) => [...document.querySelectorAll(selector)];
+    const wide = all("html, .scroll").filter((node) => node.scrollWidth > node.clientWidth + 1);
+    const broken = all(".money, .alone td:not(:first-child)").filter(lines);
+    return [...wide, ...broken].map((node) => node.innerText.slice(0, 80));
+}"""
 STOP_AT_THE_FIRST_TOKEN = """() => new MutationObserver((_, observer) => {
     if (!document.querySelector(".answer[aria-busy] .measures strong")) return;
     observer.disconnect();
@@ -335,6 +351,40 @@ def test_the_playground_keeps_its_conversation_and_shows_what_each_answer_cost(
     expect(answers.nth(2)).to_contain_text(re.compile("Cost.*Stopped"))
     [stopped] = tenant.get("/v1/calls", outcome="cancelled")["data"]
     expect(answers.nth(2).locator(".money")).to_have_text(f"${stopped['cost']}")
+
+
+def test_long_names_and_amounts_stay_in_sight_and_whole(page, server, adapter):
+    name = "W" * 64
+    tenant = server.tenant("w" * 64, credit="0")
+    for seconds in (1, 2):
+        tenant.deploy(adapter, name, keep_alive_s=seconds)
+    server.admin.call("PUT", f"/admin/tenants/{tenant.name}/terms", json={"monthly_limit": 9e6})
+    tenant.openai.completions.create(model=name, prompt="Hi", max_tokens=1, user=name)
+    with contextlib.closing(Database(server.data / "sublet.db")) as database:
+        id = books.read(database, tenants.get, tenant.name).id
+        books.charge(
+            database, "wide", id, 8_765_432_100_000_000_001, model=name, output_picousd=123_456_789
+        )
+    page.set_viewport_size({"width": 1024, "height": 768})
+    own = ("functions", f"functions/{name}", "calls", "usage", "invoices/current", "keys", "audit")
+    for key, routes in (
+        (tenant.key, own),
+        (server.admin_key, ("tenants", f"tenants/{tenant.name}/usage")),
+    ):
+        sign_in(page, key)
+        for route in routes:
+            expect(page.locator("aside")).to_be_visible()
+            page.goto(f"console#/{route}")
+            page.reload()
+            expect(page.locator("tbody tr").first).to_be_visible()
+            assert page.evaluate(OUT_OF_SIGHT) == [], route
+        press(page, "Sign out")
+    page.goto("about:blank")
+    page.set_viewport_size({"width": 940, "height": 680})  # a page on its side, within its margins
+    page.emulate_media(media="print")
+    page.set_content(tenant.download("/v1/invoices/current", format="html").decode())
+    page.evaluate("document.body.className = 'alone'")
+    assert page.evaluate(OUT_OF_SIGHT) == []
 
 
 def test_a_hung_or_drained_worker_is_shown_as_it_is_and_a_restart_keeps_the_drain(page, server):

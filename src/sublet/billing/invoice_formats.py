@@ -21,7 +21,8 @@ th, td { padding: .3em .5em; border-bottom: 1px solid #ccc; text-align: right }
 td { white-space: nowrap } h1, p { overflow-wrap: anywhere }
 th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
 td:first-child { min-width: 7em } @media print { table { font-size: 10px } body { padding: 0 } }
-tr { break-inside: avoid } h2 { break-after: avoid } @page { margin: 1.5cm }
+tr { break-inside: avoid } h2 { break-after: avoid }
+@page { size: landscape; margin: 1.5cm }
 """
 
 
