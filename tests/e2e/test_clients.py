@@ -234,6 +234,7 @@ def test_every_id_of_a_call_finds_its_charge_and_refunds_it_once(server):
             )
             assert wrong.status_code == 404
             assert (right.json()["amount"], right.json()["balance"]) == (record["cost"], "10.00")
+            record["refunded"] = record["cost"]
     assert Decimal(record["cost"]) > 0
 
     id = call(tenant, CHAT)["id"]

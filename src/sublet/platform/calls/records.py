@@ -62,6 +62,8 @@ class CallRecord(msgspec.Struct):
             self.metadata = _fitting(pairs) or None
 
     def fail(self, error: SubletError) -> None:
+        if error.code == "model_not_found":  # so what was sent as its name could be any text
+            self.model = self.version = None
         if self.status != CLIENT_LEFT:
             self.error_code = error.code
             if self.outcome != "cancelled":
