@@ -341,6 +341,12 @@ def a_functions_life(neighbour, choose):
             neighbour.ask, "GET", "/v1/functions/{name}/builds/{id}", path=build
         )
         wait_until(lambda look=look: look()["status"] in ("ready", "failed"))
+    neighbour.send("POST", "/v1/functions/{name}/builds/{id}/cancel", path=build, status=409)
+    neighbour.send("GET", "/v1/builds", params={"limit": limits.MAX_PAGE_ITEMS})
+    neighbour.send("POST", "/v1/functions/{name}/split", {"split": {1: 99, 2: 1}}, path=path)
+    neighbour.send("GET", "/v1/functions/{name}/stats", params={"since": 0}, path=path)
+    neighbour.send("POST", "/v1/functions/{name}/promote", {"version": 2}, path=path)
+    neighbour.send("PATCH", "/v1/functions/{name}", {"keep_versions": 2}, path=path)
     neighbour.send("POST", "/v1/functions/{name}/rollback", {"version": 1}, path=path)
     neighbour.send("DELETE", "/v1/functions/{name}/versions/{version}", path=path | {"version": 2})
     neighbour.send("GET", "/v1/functions/{name}", path=path)
@@ -371,11 +377,15 @@ def a_keys_life(neighbour, choose):
 def the_longest_reports(neighbour, choose):
     path = {"request_id": neighbour.respond({"input": "Hi", "store": False})}
     neighbour.send("GET", "/v1/usage/{request_id}", path=path)
+    neighbour.send("GET", "/v1/calls/{id}", path={"id": path["request_id"]})
     page, always = {"limit": limits.MAX_PAGE_ITEMS}, {"start": "0001-01-01", "end": "9999-12-31"}
     for route, query in {
         "/v1/usage": always | {"model": "m" * choose(1, limits.MAX_HEAD_BYTES // 2)},
         "/v1/usage/groups": always | page | {"group_by": "day,model,key,tier"},
         "/v1/usage/records": page,
+        "/v1/calls": page | {"since": 0},
+        "/v1/transfers": page,
+        "/v1/prices": page,
         "/v1/audit": page,
         "/v1/invoices": page,
         "/v1/terms": {},

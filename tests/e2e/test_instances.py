@@ -102,7 +102,8 @@ def test_an_isolated_function_is_confined_and_gives_the_same_tokens(own, adapter
 def test_an_isolated_crash_touches_nobody_else_and_its_stream_goes_on(own, adapters):
     tenant, neighbour = own.tenant(), own.tenant()
     tenant.deploy(adapters[2], "alone", isolated=True, keep_alive_s=2)
-    expected, bystander = text(tenant, "alone", 2000), text(neighbour, "tiny", 2000)
+    # In this order, or its keep-alive could end during the neighbour's call.
+    bystander, expected = text(neighbour, "tiny", 2000), text(tenant, "alone", 2000)
     process, worker = instance_process(own), own.child("worker")
     streams = call(tenant, "alone", 2000, stream=True), call(neighbour, "tiny", 2000, stream=True)
     process.parent().kill()  # the template
