@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from load.rig.inputs import Inputs
+from load.rig.inputs import Inputs, appearing_whole
 from sublet.loader.config import read_architecture
 
 LLAMA_8B = {
@@ -40,25 +40,23 @@ TINY = LLAMA_8B | {
 NOISE_VALUES = 1 << 22  # drawing 8 billion would take minutes, so each matrix repeats some of these
 
 
-class Seeded(Inputs):
+class Offline(Inputs):
+    """Unlike the models of load/rig/seeded.py, it borrows no tokenizer from the hub."""
+
     def __init__(self, work: Path, config: dict) -> None:
         super().__init__(work, "seeded")
         self.config = config
 
     @cached_property
     def backbone(self) -> Path:
-        folder = self.work / "backbone"
-        if not (folder / "tokenizer.json").exists():
-            folder.mkdir(exist_ok=True)
-            (folder / "config.json").write_text(json.dumps(self.config))
-            self._write_weights(folder)
-            self._write_tokenizer(folder)
-        return folder
-
-    @cached_property
-    def _projections(self) -> dict[str, list[int]]:
-        modules = read_architecture(self.backbone).modules().items()
-        return {name: list(module.shape) for name, module in modules if name.endswith("_proj")}
+        path = self.work / "backbone"
+        if not path.exists():
+            with appearing_whole(path) as folder:
+                folder.mkdir(exist_ok=True)
+                (folder / "config.json").write_text(json.dumps(self.config))
+                self._write_weights(folder)
+                self._write_tokenizer(folder)
+        return path
 
     def _write_weights(self, folder: Path) -> None:
         random, files = np.random.default_rng(0), {}

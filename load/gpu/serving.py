@@ -72,7 +72,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
     config, loras, scale = (
         (inputs.TINY, 2, 32) if options.interpreter else (inputs.LLAMA_8B, LORAS, 1)
     )
-    seeded = inputs.Seeded(options.work / f"gpu-{config['hidden_size']}", config)
+    seeded = inputs.Offline(options.work / f"gpu-{config['hidden_size']}", config)
     names, started_s = [adapter_name(index) for index in range(loras)], time.monotonic()
 
     def say(stage: str) -> None:
