@@ -49,7 +49,7 @@ def test_every_refusal_is_counted_logged_and_found(plane, caplog):
     assert {(call["id"], call["status"], call["error_code"]) for call in listed} == expected
     assert [call["id"] for call in listed] == sorted((call["id"] for call in listed), reverse=True)
     first = tenant.ok("GET", f"calls/{replies[0].headers['x-request-id']}")
-    assert (first["model"], first["user"], first["outcome"]) == ("absent", "a\ufffdnn", "refused")
+    assert (first["model"], first["user"], first["outcome"]) == (None, "a\ufffdnn", "refused")
     assert len(tenant.ok("GET", "calls?status=429")["data"]) == 4
     assert tenant.ok("GET", f"calls?limit=2&after={listed[1]['id']}")["data"] == listed[2:4]
     assert [call["id"] for call in other.ok("GET", "calls")["data"]] == [
