@@ -68,6 +68,7 @@ locust: $(VENV)/.installed-load
 
 dist: $(VENV)/.installed-dev
 	$(BIN)/python -m build
+	$(BIN)/python -m build --outdir dist client
 
 # Keeps every pin that still fits. To renew them all: ARGS=--upgrade.
 lock: | $(BIN)/pip

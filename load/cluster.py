@@ -16,9 +16,9 @@ from pathlib import Path
 
 from load.programs import Missing
 from load.services import HOST, Minio, Postgres, Redis, Service
-from sublet.cli.client import Client
-from sublet.cli.credentials import Credentials
 from sublet.worker.rpc.security import CERTIFICATE_NAME
+from sublet_client.credentials import Credentials
+from sublet_client.rest import RestClient
 from testbed.server import SUBLET, Server, wait_until
 
 START_S = 120
@@ -48,8 +48,8 @@ class Gateway(Node):
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
-    def client(self, key: str) -> Client:
-        return Client(Credentials(self.url, key))
+    def client(self, key: str) -> RestClient:
+        return RestClient(Credentials(self.url, key))
 
     def _command(self) -> list:
         return [*super()._command(), "--port", str(self.port)]

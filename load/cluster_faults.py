@@ -23,7 +23,7 @@ from load.cluster import BACKBONE_NAME, Cluster, serving
 from load.receipts import Plan, Receipt
 from load.rig import report
 from load.rig.rows import Row, none
-from sublet.cli import builds
+from sublet_client import builds
 from testbed import models
 from testbed.server import Tenant
 

@@ -36,7 +36,7 @@ from sublet.allocator.placement.router import Need, Placement
 from sublet.allocator.prediction.latency import Costs
 from sublet.limits import MAX_STOP_CHARS
 from sublet.protocol.events import LoadReport
-from sublet.settings import Settings, parse_size
+from sublet.settings import Settings
 from sublet.simulation.mesh_simulator import (
     Mesh,
     ModelOnDevice,
@@ -45,6 +45,7 @@ from sublet.simulation.mesh_simulator import (
     SimulatedRequest,
 )
 from sublet.simulation.workload import WorkloadCall, is_inside_slo
+from sublet_client.sizes import parse_size
 from testbed.server import Server
 
 BACKBONES = ("SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "SmolLM2-135M")

@@ -19,7 +19,7 @@ import msgspec
 
 from load.rig.client import Endpoint
 from load.rig.rows import Row, none
-from sublet.cli.client import Client
+from sublet_client.rest import RestClient
 
 PLAN_VARIABLE = "SUBLET_TRAFFIC"
 TIMEOUT_S = 120
@@ -112,7 +112,7 @@ def locust(plan: Plan, users: int) -> Iterator[list[Receipt]]:
         receipts += msgspec.json.Decoder(Receipt).decode_lines(file.read())
 
 
-def mischarged(admin: Client, receipts: Sequence[Receipt]) -> list[Receipt]:
+def mischarged(admin: RestClient, receipts: Sequence[Receipt]) -> list[Receipt]:
     """The finished calls that lack exactly one charge, equal to their usage at its prices."""
     records: dict[str, list] = {}
     for record in admin.items("/admin/usage/records", by="cursor"):
@@ -132,7 +132,7 @@ def mischarged(admin: Client, receipts: Sequence[Receipt]) -> list[Receipt]:
     return [r for r in receipts if r.usage and not is_right(r.usage, records.get(r.id, []))]
 
 
-def audit(admin: Client, receipts: Sequence[Receipt]) -> Iterator[Row]:
+def audit(admin: RestClient, receipts: Sequence[Receipt]) -> Iterator[Row]:
     """Call it when the traffic has ended."""
     ledger_rows = list(settled(admin))
     finished = sum(receipt.usage is not None for receipt in receipts)
@@ -145,7 +145,7 @@ def audit(admin: Client, receipts: Sequence[Receipt]) -> Iterator[Row]:
     yield from ledger_rows
 
 
-def settled(admin: Client) -> Iterator[Row]:
+def settled(admin: RestClient) -> Iterator[Row]:
     deadline = time.monotonic() + SETTLE_S
     while (ledger := admin.get("/admin/ledger"))["open_holds"] and time.monotonic() < deadline:
         time.sleep(1)

@@ -21,10 +21,11 @@ from pathlib import Path
 
 import psutil
 
-from sublet.cli import builds, lock
-from sublet.cli.backbones import folder_origin
-from sublet.cli.client import Client, given
-from sublet.cli.credentials import Credentials
+from sublet_client import builds
+from sublet_client.cli.backbones import folder_origin
+from sublet_client.credentials import Credentials
+from sublet_client.local import holder_url
+from sublet_client.rest import RestClient, given
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
 TIMEOUT_S = 120
@@ -48,7 +49,7 @@ def is_gone(process: psutil.Process) -> bool:
         return True
 
 
-class Tenant(Client):
+class Tenant(RestClient):
     def __init__(self, url, name, key):
         super().__init__(Credentials(url, key))
         self.name, self.key, self.base_url = name, key, f"{url}/t/{name}/v1"
@@ -109,8 +110,8 @@ class Server:
             self.process = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
         self.pid = self.process.pid
         try:
-            wait_until(lambda: self.process.poll() is not None or lock.holder_url(self.data))
-            self.url = lock.holder_url(self.data)
+            wait_until(lambda: self.process.poll() is not None or holder_url(self.data))
+            self.url = holder_url(self.data)
             assert self.url, f"The server did not start:\n{self.log}"
         except BaseException:
             self.kill()
@@ -118,7 +119,7 @@ class Server:
         self.port = int(self.url.rpartition(":")[2])
         key = self.environment.get("SUBLET_ADMIN_KEY") or (self.data / "admin-key").read_text()
         self.admin_key = key.strip()
-        self.admin = Client(Credentials(self.url, self.admin_key))
+        self.admin = RestClient(Credentials(self.url, self.admin_key))
         return self
 
     def stop(self) -> int:

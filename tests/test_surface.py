@@ -9,12 +9,13 @@ from pathlib import Path
 import typer
 from fastapi.routing import iter_route_contexts
 
+import sublet_client
 from sublet import settings
 from sublet.api.app import create_app
 from sublet.cli.main import app
 
 RECORD = Path(__file__).with_name("surface.txt")
-SOURCE = Path(settings.__file__).parent
+SOURCES = [Path(module.__file__).parent for module in (settings, sublet_client)]
 # These are read where they are used, and are no fields of Settings.
 OTHER_VARIABLES = ("ADMIN_KEY", "API_KEY", "CONFIG", "HF_TOKEN", "METRICS_KEY", "URL")
 OTHER_VARIABLES += ("WEBHOOK_SECRET", "WEBHOOK_URL")
@@ -38,12 +39,13 @@ def commands(command, words):
 def variables():
     names = {*settings.Settings.__struct_fields__} - {*settings.BASELINES, "worker_addresses"}
     yield from (f"SUBLET_{name.upper()}" for name in names)
-    source = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
+    source = "".join(path.read_text() for source in SOURCES for path in source.rglob("*.py"))
     yield from (f"SUBLET_{name}" for name in OTHER_VARIABLES if f'"SUBLET_{name}"' in source)
 
 
 def offered():
-    return {*routes(), *commands(typer.main.get_command(app), "sublet"), *variables()}
+    names = (f"sublet_client.{name}" for name in sublet_client.__all__)
+    return {*routes(), *names, *commands(typer.main.get_command(app), "sublet"), *variables()}
 
 
 def recorded():

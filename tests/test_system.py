@@ -6,7 +6,8 @@ import pytest
 
 from sublet import system
 from sublet.errors import InvalidInput
-from sublet.settings import Settings, parse_size
+from sublet.settings import Settings
+from sublet_client.sizes import parse_size
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ SOURCES = (
     "CMakeLists.txt",
     "README.md",
     "pyproject.toml",
+    "client",
     "docs",
     "load",
     "src",

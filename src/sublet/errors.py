@@ -1,63 +1,18 @@
 """Every failure that a user is told about. Anything else that is raised is a bug.
 
-The attributes are those of OpenAI's error object. The message names the cause, and the cure
-where there is one.
+The client defines those that have a status of their own, as it raises them again.
 """
 
-
-class SubletError(Exception):
-    status = 500
-    type = "server_error"
-    code = "internal_error"
-
-    def __init__(
-        self,
-        message: str,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        retry_after_s: float | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.param = param
-        self.code = code or self.code
-        self.retry_after_s = retry_after_s
-
-    def fields(self) -> dict[str, str | None]:
-        return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
-
-
-class InvalidInput(SubletError):
-    status, type, code = 400, "invalid_request_error", "invalid_value"
-
-
-class Unauthorized(SubletError):
-    status, type, code = 401, "invalid_request_error", "invalid_api_key"
-
-
-class Forbidden(SubletError):
-    status, type, code = 403, "invalid_request_error", "permission_denied"
-
-
-class NotFound(SubletError):
-    status, type, code = 404, "invalid_request_error", "not_found"
-
-
-class Conflict(SubletError):
-    status, type, code = 409, "invalid_request_error", "conflict"
-
-
-class TooLarge(SubletError):
-    status, type, code = 413, "invalid_request_error", "too_large"
-
-
-class InsufficientQuota(SubletError):
-    status, type, code = 429, "insufficient_quota", "insufficient_quota"
-
-
-class Overloaded(SubletError):
-    status, type, code = 429, "rate_limit_error", "rate_limit_exceeded"
+from sublet_client.errors import Conflict as Conflict
+from sublet_client.errors import Forbidden as Forbidden
+from sublet_client.errors import InsufficientQuota as InsufficientQuota
+from sublet_client.errors import InvalidInput as InvalidInput
+from sublet_client.errors import NotFound as NotFound
+from sublet_client.errors import Overloaded as Overloaded
+from sublet_client.errors import SubletError as SubletError
+from sublet_client.errors import TooLarge as TooLarge
+from sublet_client.errors import Unauthorized as Unauthorized
+from sublet_client.errors import Unavailable as Unavailable
 
 
 class CreditHeld(Overloaded):
@@ -68,7 +23,3 @@ class CreditHeld(Overloaded):
 
 class DamagedArtifact(SubletError):
     code = "damaged_artifact"
-
-
-class Unavailable(SubletError):
-    status, code = 503, "service_unavailable"

@@ -1,5 +1,7 @@
 """The bounds on what users send. docs/limits.md lists them; each is refused quickly."""
 
+from sublet_client import limits as shared
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # One gateway's connections
@@ -17,7 +19,7 @@ MAX_TENANT_BUFFERED_BYTES = 256 * MIB
 MAX_UNSENT_BYTES = 512 * MIB
 
 # Calls
-MAX_BODY_BYTES = 8 * MIB
+MAX_BODY_BYTES = shared.MAX_BODY_BYTES
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 1 << 19
 MAX_JSON_DIGITS = 400  # of a number in a large body
@@ -80,13 +82,13 @@ MAX_LOADED_TOKENIZERS = 8  # by one gateway: of backbones, and as many of functi
 MAX_PROMPT_PROCESSES = 64  # that one gateway keeps between calls
 
 # Deploys
-MAX_NAME_CHARS = 64
+MAX_NAME_CHARS = shared.MAX_NAME_CHARS
 MAX_UPLOAD_BYTES = 256 * GIB
 MAX_UPLOAD_FILES = 1024
 HUB_SILENCE_S = 30
 HUB_STALL_S = 90
 HUB_RETRY_AFTER_S = 300
-MAX_CONFIG_BYTES = 16 * MIB  # any JSON file but the tokenizer
+MAX_CONFIG_BYTES = shared.MAX_CONFIG_BYTES
 MAX_TOKENIZER_BYTES = 128 * MIB
 MAX_VOCAB_SIZE = 1 << 20
 MAX_LORA_RANK = 512
@@ -131,7 +133,7 @@ DISK_FLOOR_BYTES = 32 * MIB  # under it, calls and changes are refused
 SNAPSHOT_RETENTION_S = 30 * 86_400  # of the database from before a migration
 
 # Management
-MAX_PAGE_ITEMS = 1000
+MAX_PAGE_ITEMS = shared.MAX_PAGE_ITEMS
 MAX_TIMELINE_ROWS = 32_768  # of work, in the events that a worker keeps; the oldest are dropped
 MAX_KEYS = 1000  # of one tenant
 MAX_KEY_FUNCTIONS = 256

@@ -2,9 +2,8 @@
 
 import os
 import re
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -12,11 +11,12 @@ from msgspec import Meta
 from sublet import system
 from sublet.errors import InvalidInput
 from sublet.limits import MAX_CONFIG_BYTES
+from sublet_client.config import CONFIG_VARIABLE, read_toml
+from sublet_client.local import DEFAULT_DATA
+from sublet_client.sizes import parse_size
 
 # The rest is left to the operating system and to Sublet's own processes.
 DEFAULT_MEMORY_SHARE = 0.75
-CONFIG_VARIABLE = "SUBLET_CONFIG"
-SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 DeviceName = Literal["auto", "cpu", "openvino", "cuda", "vllm"]
 
@@ -27,7 +27,7 @@ KEYS = ("admin_key", "metrics_key", "webhook_url", "webhook_secret")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    data: str = ".sublet"
+    data: str = DEFAULT_DATA
     host: str = "127.0.0.1"
     port: int = 8000
     device: DeviceName = "auto"
@@ -119,29 +119,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def artifacts_folder(self) -> Path:
         return Path(self.data) / "artifacts"
-
-
-def parse_size(text: str) -> int:
-    """Bytes in a size such as 4096, 500MB (powers of 1000) or 2GiB (powers of 1024)."""
-    match = SIZE.fullmatch(text.strip())
-    if match is None:
-        raise InvalidInput(f"{text!r} is not a size. Write it like 500MB or 2GiB.")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
-
-
-def read_toml(path: Path, max_bytes: int) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
-        if len(data) > max_bytes:
-            raise InvalidInput(f"{path} is larger than {max_bytes:,} bytes.")
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{path} is not in UTF-8, as TOML must be. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"{path} cannot be read as TOML: {error}.") from None
 
 
 def _read_config(path: Path) -> dict[str, str]:

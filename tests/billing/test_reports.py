@@ -9,10 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 from sublet.billing import invoices, transfers
-from sublet.cli.client import Client
-from sublet.cli.credentials import Credentials
 from sublet.cli.main import app
 from sublet.platform.tenants import tenants
+from sublet_client.credentials import Credentials
+from sublet_client.rest import RestClient
 from tests.billing.books import at, charge
 from tests.support.control import Account, plane
 
@@ -136,11 +136,11 @@ def test_a_budget_is_set_by_another_of_the_tenants_own_keys(plane, acme):
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 def test_the_operators_commands_print_for_people(plane, acme, monkeypatch):
-    operator = Client(Credentials("http://testserver", plane.admin.key))
+    operator = RestClient(Credentials("http://testserver", plane.admin.key))
     plane.client.headers.update(operator.http.headers)
     operator.http = plane.client
-    for module in ("billing", "client", "prices"):
-        monkeypatch.setattr(f"sublet.cli.{module}.as_operator", lambda: operator)
+    for module in ("cli.billing", "rest", "cli.prices"):
+        monkeypatch.setattr(f"sublet_client.{module}.as_operator", lambda: operator)
     invoices.close_months(plane.database, time.time())
     for command, expected in {
         "invoice list --tenant acme": "acme-2020-01",

@@ -14,8 +14,8 @@ import pytest
 from load import receipts
 from load.rig.client import Endpoint
 from load.services import HOST, Nginx
-from sublet.cli import builds
 from sublet.errors import SubletError
+from sublet_client import builds
 from testbed import models
 from testbed.server import wait_until
 from tests.support.cluster import PUBLIC_URL, drained, frozen_workers, held, through, total

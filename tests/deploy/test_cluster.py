@@ -17,9 +17,9 @@ import psutil
 import pytest
 
 from load.services import HOST, free_port
-from sublet.cli import builds
-from sublet.cli.client import Client
-from sublet.cli.credentials import Credentials
+from sublet_client import builds
+from sublet_client.credentials import Credentials
+from sublet_client.rest import RestClient
 from testbed.server import SUBLET, Tenant, wait_until
 from tests.support.kubernetes import CHART, DEPLOY, EVERYTHING, NAMESPACE, one, pods, render
 from tests.support.observers import Collector, Prometheus
@@ -131,7 +131,7 @@ def cluster(tmp_path_factory, shared_postgres, shared_redis, shared_minio, tiny_
             running.prometheus = running.enter_context(watch(running, ports, scrapers_key))
             wait_until(lambda: all(map(is_open, ports)), 60)
             urls = [f"http://{HOST}:{port}" for port in ports]
-            admin = running.admin = Client(Credentials(urls[0], key))
+            admin = running.admin = RestClient(Credentials(urls[0], key))
             builds.build(admin, "/admin/backbones", str(tiny_llama), {"name": "tiny"}, print)
             made = admin.call("POST", "/admin/tenants", json={"name": "acme", "credit": "1"})
             running.tenants = [Tenant(url, "acme", made["api_key"]) for url in urls]

@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from sublet.cli import builds
 from sublet.errors import SubletError
+from sublet_client import builds
 from testbed import models
 from testbed.hub import MockHub
 from testbed.server import Server, Tenant, wait_until

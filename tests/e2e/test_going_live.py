@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from sublet.cli import builds
 from sublet.errors import SubletError
+from sublet_client import builds
 from testbed import finetunes, graphs, models
 from testbed.folders import edit_json, edit_tensors
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from sublet.cli import builds
 from sublet.errors import SubletError
 from sublet.platform.jobs.jobs import MAX_KILLS
+from sublet_client import builds
 from testbed import models
 from testbed.hub import MockHub
 from testbed.server import Server, is_gone, wait_until

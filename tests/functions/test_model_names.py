@@ -1,6 +1,6 @@
 import pytest
 
-from sublet.functions import model_names
+from sublet_client import model_names
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"

@@ -22,6 +22,8 @@ from testbed.server import Server, Tenant
 ROOT = Path(__file__).parents[2]
 TIMEOUT_S = 1800
 JUNK = re.compile(r"\.(so|pyc|db|env)$|/(\.git|\.venv|\.sublet|\.\w+_cache|build|dist)/")
+IN_PACKAGE = "sublet(_client)?/.*[^/]"
+MOST_CLIENT_BYTES = 20 << 20  # with all that it requires, unpacked
 
 pytestmark = pytest.mark.timeout(TIMEOUT_S)
 
@@ -65,9 +67,13 @@ def test_the_wheel_holds_the_whole_package_and_its_sdist_no_junk(wheel, sdist):
     with tarfile.open(sdist) as archive:
         assert not list(filter(JUNK.search, archive.getnames()))
     with zipfile.ZipFile(wheel) as archive:
-        packed = {name for name in archive.namelist() if re.fullmatch("sublet/.*[^/]", name)}
-    source = ROOT / "src"
-    files = {str(path.relative_to(source)) for path in source.glob("sublet/**/*") if path.is_file()}
+        packed = {name for name in archive.namelist() if re.fullmatch(IN_PACKAGE, name)}
+    files = {
+        str(path.relative_to(source))
+        for source in (ROOT / "src", ROOT / "client")
+        for path in source.glob("sublet*/**/*")
+        if path.is_file()
+    }
     wanted = {name for name in files if not JUNK.search(name) and "/native/" not in name}
     kernels = f"sublet/cpu_backend/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
     assert packed == wanted | {kernels}
@@ -80,6 +86,7 @@ def test_an_install_serves_and_bills(way, request, tmp_path, monkeypatch, tiny_l
     run(programs / "pip", "install", "--no-cache-dir", "--no-compile", request.getfixturevalue(way))
     installed = {line.partition("==")[0] for line in run(programs / "pip", "freeze").splitlines()}
     assert "numpy" in installed and not installed & {"torch", "transformers"}
+    assert "sublet-client" not in run(programs / "pip", "freeze").replace("_", "-")
 
     adapter = models.tiny_adapter(tmp_path / "adapter", tiny_llama)
     monkeypatch.setattr("testbed.server.SUBLET", str(programs / "sublet"))
@@ -99,3 +106,45 @@ def test_an_install_serves_and_bills(way, request, tmp_path, monkeypatch, tiny_l
     cost = Decimal(answer["input_tokens"] + 3 * answer["output_tokens"]) / 1000
     assert (Decimal(usage["cost"]), Decimal(usage["balance"])) == (cost, 5 - cost)
     assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def client_folder():
+    return ROOT / "client"
+
+
+@pytest.fixture
+def client_wheel(tmp_path, client_folder):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, client_folder)
+    return next(tmp_path.glob("*.whl"))
+
+
+@pytest.fixture
+def client_git(git):
+    return f"{git}#subdirectory=client"
+
+
+@pytest.mark.parametrize("way", ["client_wheel", "client_folder", "client_git"])
+def test_the_client_alone_deploys_and_calls(
+    way, request, tmp_path, monkeypatch, server, tiny_llama
+):
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = (sys.executable, "-m", "pip", "--python", venv / "bin" / "python")
+    run(*pip, "install", "--no-compile", request.getfixturevalue(way))
+    size_bytes = sum(path.stat().st_size for path in (venv / "lib").rglob("*") if path.is_file())
+    print(f"The client takes {size_bytes:,} bytes.")
+    assert size_bytes < MOST_CLIENT_BYTES
+
+    monkeypatch.setattr("testbed.server.SUBLET", str(venv / "bin" / "sublet"))
+    made = server.cli_json("tenant", "create", way, "--credit", "5")
+    tenant = Tenant(server.url, way, made["api_key"])
+    adapter = models.tiny_adapter(tmp_path / "adapter", tiny_llama)
+    server.cli_json("deploy", adapter, "--name", "support", tenant=tenant)
+    answer = server.cli_json("chat", "support", "Hello", "--max-tokens", 8, tenant=tenant)
+    script = "import sys, sublet_client; print(sublet_client.Client(*sys.argv[1:]).usage().cost)"
+    cost = run(venv / "bin" / "python", "-c", script, server.url, tenant.key)
+    assert Decimal(cost) == Decimal(answer["cost"]) > 0
+    assert "deploy" in server.cli("--help").stdout
+    refused = server.cli("serve")
+    assert refused.returncode == 1 and "pip install ." in refused.stderr

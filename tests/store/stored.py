@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 from sublet.billing import holds, invoices, journal
-from sublet.cli.client import once
 from sublet.loader import packed
 from sublet.platform.backups import manifest
 from sublet.platform.batch import batches
@@ -26,6 +25,7 @@ from sublet.store.database import Database
 from sublet.store.tables.batches import results
 from sublet.store.tables.ledger import credit_alerts
 from sublet.text import config
+from sublet_client.rest import once
 from testbed import finetunes, graphs, models
 from testbed.batches import COMPLETIONS, jsonl, submit, wait_for
 from testbed.server import Server

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sublet.cli import output
-from sublet.cli.options import Json
+from sublet_client.cli import output
+from sublet_client.cli.options import Json
 
 
 def apply(

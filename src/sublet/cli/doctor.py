@@ -12,12 +12,15 @@ import msgspec
 import typer
 
 from sublet import system
-from sublet.cli import options, output
-from sublet.cli.options import Config, Json
-from sublet.cli.output import Record
+from sublet.cli import options
+from sublet.cli.options import Config
 from sublet.cli.processes import topology
 from sublet.errors import SubletError, Unavailable
 from sublet.settings import Settings
+from sublet_client.cli import output
+from sublet_client.cli.options import Json
+from sublet_client.cli.output import Record
+from sublet_client.sizes import format_size
 
 if TYPE_CHECKING:
     from sublet.engine.device import Device
@@ -47,7 +50,7 @@ def doctor(
     else:
         lists = {name: ", ".join(machine[name]) for name in ("instruction_sets", "gpus")}
         speeds = {
-            "bandwidth": f"{output.size(machine.pop('read_bytes_per_s'))}/s, measured",
+            "bandwidth": f"{format_size(machine.pop('read_bytes_per_s'))}/s, measured",
             "arithmetic": f"{machine.pop('flops_per_s') / 1e9:.0f} GFLOP/s in float32, measured",
         }
         output.result(machine | lists | speeds, as_json)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self, TextIO
 
 from sublet.errors import Conflict
+from sublet_client.local import LOCK_FILE
 
-FILE = "lock"
 # The children of a server that was killed hold the lock for a moment longer.
 PATIENCE_S = 2.0
 RETRY_S = 0.05
@@ -42,7 +42,7 @@ class Lock:
     def announce(self, url: str) -> None:
         """Call it now and then, to make up for a deleted file or a disk that was full."""
         with contextlib.suppress(OSError, Conflict):
-            if not (self._data / FILE).exists():
+            if not (self._data / LOCK_FILE).exists():
                 deleted, self._file = self._file, self._open_file()
                 deleted.close()
             if not os.fstat(self._file.fileno()).st_size:
@@ -53,7 +53,7 @@ class Lock:
 
     def _open_file(self) -> TextIO:
         with contextlib.ExitStack() as undo:
-            file = undo.enter_context((self._data / FILE).open("a"))
+            file = undo.enter_context((self._data / LOCK_FILE).open("a"))
             self._take(file.fileno())
             file.truncate(0)
             undo.pop_all()
@@ -61,28 +61,16 @@ class Lock:
 
     def _take(self, descriptor: int) -> None:
         deadline = time.monotonic() + PATIENCE_S
-        while not _try(descriptor, fcntl.LOCK_EX):
+        while not _try(descriptor):
             if time.monotonic() > deadline:
                 cure = "Stop it, or choose another --data"
                 raise Conflict(f"Another server is using {self._data}. {cure}.")
             time.sleep(RETRY_S)
 
 
-def holder_url(data: Path) -> str | None:
-    """The URL of the server that runs on `data` now. A stopped one's port may be anybody's."""
+def _try(descriptor: int) -> bool:
     try:
-        with (data / FILE).open() as file:
-            pid, url = file.read().split()
-            # The lock alone would also vouch for the last server's line, until the next clears it.
-            os.kill(int(pid), 0)
-            return None if _try(file.fileno(), fcntl.LOCK_SH) else url
-    except (OSError, ValueError):
-        return None
-
-
-def _try(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

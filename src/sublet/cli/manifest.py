@@ -15,11 +15,12 @@ from sublet.api.management.functions import Deploy
 from sublet.api.management.prices import NewRule
 from sublet.api.management.tenants import NewTenant
 from sublet.billing import money
-from sublet.cli import builds
-from sublet.cli.options import unix_s
 from sublet.errors import InvalidInput, SubletError
-from sublet.functions.names import check_name
-from sublet.settings import parse_size, read_toml
+from sublet_client import builds
+from sublet_client.cli.options import unix_s
+from sublet_client.config import read_toml
+from sublet_client.names import check_name
+from sublet_client.sizes import parse_size
 
 Table = dict[str, Any]
 TERMS = ("monthly_limit", "low_credit")

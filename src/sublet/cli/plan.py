@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from sublet import limits
-from sublet.cli import output
-from sublet.cli.options import Json
 from sublet.cli.simulate import TRACE_HELP, read_device
 from sublet.errors import InvalidInput
 from sublet.protocol.slo import Slo
+from sublet_client.cli import output
+from sublet_client.cli.options import Json
 
 if TYPE_CHECKING:
     from sublet.simulation.planner import WorkerType

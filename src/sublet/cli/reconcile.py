@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sublet.cli import builds, prices
-from sublet.cli.backbones import folder_origin
-from sublet.cli.client import Client, account_of, as_operator, given, item_path
 from sublet.cli.manifest import SCOPE, TERMS, Function, Manifest, Table
 from sublet.errors import InvalidInput, NotFound, SubletError
 from sublet.functions.fingerprints import files_digest
 from sublet.functions.options import DEFAULTS
+from sublet_client import builds
+from sublet_client.cli import prices
+from sublet_client.cli.backbones import folder_origin
+from sublet_client.cli.progress import progress
+from sublet_client.rest import RestClient, account_of, as_operator, given, item_path
 
 BACKBONES, TENANTS = "/admin/backbones", "/admin/tenants"
 AMOUNTS = prices.PRICES[1:]
@@ -47,7 +49,7 @@ def changes(wanted: Manifest) -> Iterator[Change]:
         yield from _function(function)
 
 
-def _check_names(server: Client, wanted: Manifest) -> None:
+def _check_names(server: RestClient, wanted: Manifest) -> None:
     """So that a dry run finds a misspelt name too."""
     for fields in (*wanted.prices, *(function.fields for function in wanted.functions)):
         for kind, listed in (("backbone", wanted.backbones), ("tenant", wanted.tenants)):
@@ -55,7 +57,7 @@ def _check_names(server: Client, wanted: Manifest) -> None:
                 server.get(item_path(f"/admin/{kind}s", name))
 
 
-def _addition(server: Client, name: str, fields: Table) -> Change | None:
+def _addition(server: RestClient, name: str, fields: Table) -> Change | None:
     source = fields["source"]
     if now := _find(server, f"{BACKBONES}/{name}"):
         fixed = given(source=None if Path(source).is_absolute() else source)
@@ -74,14 +76,14 @@ def _addition(server: Client, name: str, fields: Table) -> Change | None:
     del body["source"]
 
     def add() -> Table:
-        with builds.progress(name) as show:
+        with progress(name) as show:
             builds.build(server, BACKBONES, source, body, show)
         return {}
 
     return Change("add", "backbone", name, [], add)
 
 
-def _tenant(server: Client, name: str, fields: Table) -> Iterator[Change]:
+def _tenant(server: RestClient, name: str, fields: Table) -> Iterator[Change]:
     path = f"{TENANTS}/{name}"
     caps = {field: value for field, value in fields.items() if field not in (*TERMS, "credit")}
     if (now := _find(server, path)) is None:
@@ -97,7 +99,7 @@ def _tenant(server: Client, name: str, fields: Table) -> Iterator[Change]:
         )
 
 
-def _rules(server: Client, wanted: list[Table]) -> Iterator[Change]:
+def _rules(server: RestClient, wanted: list[Table]) -> Iterator[Change]:
     now, book = time.time(), list(server.items(prices.PATH, "id"))
 
     def in_force(rules: list[Table], like: Table, at: float) -> Table:
@@ -125,7 +127,7 @@ def _function(function: Function) -> Iterator[Change]:
     def deploy() -> Table:
         body = fields | {"name": name} | ({} if calibration else {"calibration": None})
         token = os.environ.get("SUBLET_HF_TOKEN")
-        with builds.progress(title) as show:
+        with progress(title) as show:
             built = builds.build(server, path, source, body, show, token, calibration)
         return given(version=built["version"], hint=built["hint"])
 
@@ -157,7 +159,7 @@ def _differing(wanted: Table, now: Table) -> list[str]:
     return [name for name, value in wanted.items() if value != now.get(name)]
 
 
-def _find(server: Client, path: str) -> Table | None:
+def _find(server: RestClient, path: str) -> Table | None:
     try:
         return server.get(path)
     except SubletError as error:
@@ -166,7 +168,9 @@ def _find(server: Client, path: str) -> Table | None:
         raise
 
 
-def _send(server: Client, method: str, path: str, body: Table, *told: str) -> Callable[[], Table]:
+def _send(
+    server: RestClient, method: str, path: str, body: Table, *told: str
+) -> Callable[[], Table]:
     def send() -> Table:
         reply = server.call(method, path, json=body)
         return {name: reply[name] for name in told}

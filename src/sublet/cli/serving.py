@@ -10,7 +10,8 @@ from typer import Option
 from sublet.cli.options import Config, Data, Device, read_settings
 from sublet.errors import InvalidInput
 from sublet.platform.tenants import admin_key
-from sublet.settings import CONFIG_VARIABLE, Settings
+from sublet.settings import Settings
+from sublet_client.config import CONFIG_VARIABLE
 
 Host = Annotated[str | None, Option(help="The address to bind.  [default: 127.0.0.1]")]
 Port = Annotated[int | None, Option(help="0 takes any free port.  [default: 8000]")]

@@ -7,10 +7,10 @@ import msgspec
 from typer import Option
 
 from sublet import limits
-from sublet.cli import output
-from sublet.cli.options import Json
 from sublet.errors import InvalidInput
 from sublet.protocol.slo import Slo
+from sublet_client.cli import output
+from sublet_client.cli.options import Json
 
 if TYPE_CHECKING:
     from sublet.simulation.simulator import Device

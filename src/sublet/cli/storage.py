@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, Typer
 
-from sublet.cli import lock, output
-from sublet.cli.options import Config, Data, Json, read_settings
+from sublet.cli import lock
+from sublet.cli.options import Config, Data, read_settings
 from sublet.errors import SubletError
 from sublet.platform.tenants import admin_key
+from sublet_client.cli import output
+from sublet_client.cli.options import Json
+from sublet_client.sizes import format_size
 
 if TYPE_CHECKING:
     from sublet.platform.backups.manifest import Manifest
@@ -69,7 +72,7 @@ def reset(data: Data = None, config: Config = None, as_json: Json = False) -> No
 
 def _report(saved: "Manifest", done: str, as_json: bool) -> None:
     summary = msgspec.structs.asdict(saved) | {"files": len(saved.files)}
-    message = f"{done}: {len(saved.files)} files, {output.size(saved.size_bytes)}."
+    message = f"{done}: {len(saved.files)} files, {format_size(saved.size_bytes)}."
     output.result(summary | {"size_bytes": saved.size_bytes}, as_json, message)
     if saved.lost:
         raise SubletError(

@@ -1,13 +1,13 @@
 """How far a full fine-tune is compressed, and the report of what that cost.
 
-The API and the CLI import this, so it stays free of tensor libraries.
+The API imports this, so it stays free of tensor libraries.
 """
 
 from typing import Literal
 
 import msgspec
 
-Preset = Literal["quality", "balanced", "smallest"]
+from sublet_client.builds import Preset as Preset
 
 DEFAULT_PRESET: Preset = "balanced"
 # In nats a token. Several times what a real instruction fine-tune loses, so ordinary ones pass.

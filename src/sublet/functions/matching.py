@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sublet.deltas import foreign_lora, lora
 from sublet.errors import DamagedArtifact, InvalidInput
-from sublet.functions import adapter_model_config, model_names
+from sublet.functions import adapter_model_config
 from sublet.functions.backbones import Backbone
 from sublet.functions.options import Resolved
 from sublet.loader import files
@@ -16,6 +16,7 @@ from sublet.loader.config import read_architecture
 from sublet.loader.passthrough import read_passthrough
 from sublet.models.spec import Foreign
 from sublet.store.artifacts import Artifacts
+from sublet_client import model_names
 
 BACKBONES_SHOWN = 5
 

@@ -4,10 +4,11 @@ import tempfile
 from pathlib import Path
 
 from sublet.errors import InvalidInput, SubletError
-from sublet.functions import matching, model_names
+from sublet.functions import matching
 from sublet.functions.options import Declared, Resolved
 from sublet.loader import files, graphs
 from sublet.loader.graphs import Readout, Recipe
+from sublet_client import model_names
 
 TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # Neither is trained to tell texts apart: a classifier's or a language model's head, and BERT's.

@@ -11,7 +11,6 @@ from sublet import limits
 from sublet.billing.money import Prices
 from sublet.errors import NotFound
 from sublet.functions import traffic
-from sublet.functions.names import NAME
 from sublet.models.spec import Foreign
 from sublet.models.version1 import decode_architecture
 from sublet.protocol.requests import Target
@@ -19,6 +18,7 @@ from sublet.protocol.slo import Slo
 from sublet.store.prepared import Prepared
 from sublet.store.tables.functions import backbones, functions, versions
 from sublet.text.config import TextConfig
+from sublet_client.names import NAME
 
 REFERENCE = re.compile(rf"({NAME.pattern})(?:@([0-9]{{1,9}}))?")
 

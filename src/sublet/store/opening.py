@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from sublet.settings import Settings, parse_size
+from sublet.settings import Settings
 from sublet.store.artifact_cache import CachedArtifacts
 from sublet.store.artifacts import FolderArtifacts, Store
 from sublet.store.blobs import Blobs, FolderBlobs
 from sublet.store.bucket import Bucket
+from sublet_client.sizes import parse_size
 
 
 def open_artifacts(settings: Settings) -> Store:

@@ -23,7 +23,7 @@ from sublet.errors import SubletError
 from sublet.protocol.control import InstanceStatus, Status
 from sublet.protocol.events import LoadReport, OnTrial
 from sublet.protocol.requests import Embed, Input
-from sublet.settings import Settings, parse_size
+from sublet.settings import Settings
 from sublet.store.artifacts import Store
 from sublet.worker.copier import Copier
 from sublet.worker.executor import ModelExecutor
@@ -31,6 +31,7 @@ from sublet.worker.grammar.masks import Masks
 from sublet.worker.intake import check_caps, fit
 from sublet.worker.model_registry import Loaded, ModelRegistry
 from sublet.worker.profiles import Profiler, Profiles
+from sublet_client.sizes import parse_size
 
 REVIEW_EVERY_S = 0.5
 

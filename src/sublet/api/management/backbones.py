@@ -26,13 +26,14 @@ from sublet.api.management.shapes import (
 from sublet.billing import prices
 from sublet.billing.money import Prices, format_price, parse_price
 from sublet.deltas.presets import CompressionReport
-from sublet.functions import backbones, model_names
+from sublet.functions import backbones
 from sublet.functions.backbones import Backbone
 from sublet.functions.specs import BackboneSpec
 from sublet.loader.weights import Precision
 from sublet.models.spec import Architecture, KvBits
 from sublet.platform.building import deploys
 from sublet.platform.jobs import jobs
+from sublet_client import model_names
 
 router = APIRouter(prefix="/admin/backbones", tags=["backbones"])
 builds_router = APIRouter(prefix="/admin/builds", tags=["backbones"])

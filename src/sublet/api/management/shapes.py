@@ -9,8 +9,8 @@ from fastapi import Query, Response
 from sublet import limits
 from sublet.api.common.bodies import json_response
 from sublet.deltas.presets import CompressionReport
-from sublet.functions.names import NAME
 from sublet.platform.jobs.jobs import Job
+from sublet_client.names import NAME
 
 # A JSON number is taken as the shortest decimal that gives it.
 Money = str | int | float

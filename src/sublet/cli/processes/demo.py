@@ -6,10 +6,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from sublet.cli import backbones, builds, credentials, tenants
-from sublet.cli.client import Client
-from sublet.cli.credentials import Credentials
 from sublet.errors import SubletError
+from sublet_client import builds, credentials
+from sublet_client.cli import backbones, tenants
+from sublet_client.cli.progress import progress
+from sublet_client.credentials import Credentials
+from sublet_client.rest import RestClient
 
 BACKBONE, SOURCE = "smol", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TENANT, CREDIT_USD = "demo", "10"
@@ -38,11 +40,11 @@ Or open {url}/console, and paste the key {key}
 
 
 def set_up() -> None:
-    operator = Client(credentials.for_operator())
+    operator = RestClient(credentials.for_operator())
     if not _has(operator, backbones.PATH, BACKBONE):
         print(f"Adding {SOURCE} as the backbone {BACKBONE} (270 MB, once).", flush=True)
         try:
-            with builds.progress(BACKBONE) as show:
+            with progress(BACKBONE) as show:
                 builds.build(operator, backbones.PATH, SOURCE, {"name": BACKBONE}, show)
         except SubletError:
             # A build that an interrupted run left behind may have taken the name first.
@@ -61,17 +63,17 @@ def set_up() -> None:
     print(steps, flush=True)
 
 
-def _has(operator: Client, collection: str, name: str) -> bool:
+def _has(operator: RestClient, collection: str, name: str) -> bool:
     return any(item["name"] == name for item in operator.items(collection))
 
 
-def _tenant_key(operator: Client) -> str:
+def _tenant_key(operator: RestClient) -> str:
     """The server keeps only hashes, so the last run's key can come only from the login."""
     if not _has(operator, tenants.PATH, TENANT):
         made = operator.call("POST", tenants.PATH, json={"name": TENANT, "credit": CREDIT_USD})
         return str(made["api_key"])
     if stored := credentials.read_login():
         with contextlib.suppress(SubletError):
-            Client(Credentials(operator.url, stored.key)).get(f"/t/{TENANT}/v1/usage")
+            RestClient(Credentials(operator.url, stored.key)).get(f"/t/{TENANT}/v1/usage")
             return stored.key
     return str(operator.call("POST", f"{tenants.PATH}/{TENANT}/keys")["api_key"])

@@ -14,7 +14,8 @@ from sublet.cli.processes.children import CORES_VARIABLE, Child, Signals, log
 from sublet.cli.processes.topology import Slot
 from sublet.errors import InvalidInput, SubletError, Unavailable
 from sublet.platform.observability import log_format
-from sublet.settings import Settings, parse_size
+from sublet.settings import Settings
+from sublet_client.sizes import parse_size
 
 # A worker runs tenants' weights, so it inherits only these variables, and no credential of ours.
 WORKER_VARIABLES = (

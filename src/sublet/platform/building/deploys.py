@@ -11,7 +11,6 @@ from sqlalchemy import Connection
 from sublet import limits
 from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
 from sublet.functions import backbones, options, releases, succession
-from sublet.functions.names import check_name
 from sublet.functions.options import Contents
 from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
 from sublet.loader import files
@@ -21,6 +20,7 @@ from sublet.platform.jobs import jobs, staging
 from sublet.platform.jobs.jobs import Job
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants
+from sublet_client.names import check_name
 
 
 class Arrival(NamedTuple):

@@ -8,22 +8,18 @@ from pathlib import Path
 from sublet import system
 from sublet.errors import InvalidInput, Unauthorized
 from sublet.settings import Settings
+from sublet_client import local
 
 VARIABLE = "SUBLET_ADMIN_KEY"
 
 
 def path(settings: Settings) -> Path:
-    return Path(settings.data) / "admin-key"
+    return Path(settings.data) / local.ADMIN_KEY_FILE
 
 
 def current(settings: Settings) -> str | None:
     """Read each time, so that a reset needs no restart."""
-    if key := os.environ.get(VARIABLE, "").strip():
-        return key
-    try:
-        return path(settings).read_text().strip() or None
-    except FileNotFoundError:
-        return None
+    return os.environ.get(VARIABLE, "").strip() or local.stored_admin_key(Path(settings.data))
 
 
 def reset(settings: Settings) -> str:

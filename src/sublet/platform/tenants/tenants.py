@@ -11,7 +11,6 @@ from sublet import limits
 from sublet.billing import accounts, transfers
 from sublet.errors import Conflict, NotFound
 from sublet.functions import releases
-from sublet.functions.names import check_name
 from sublet.protocol import requests
 from sublet.protocol.slo import TIERS, Tier
 from sublet.store.bucket import split_url
@@ -19,6 +18,7 @@ from sublet.store.database import new_id, upsert
 from sublet.store.tables.functions import functions
 from sublet.store.tables.jobs import jobs
 from sublet.store.tables.tenancy import tenants
+from sublet_client.names import check_name
 
 Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
 Seconds = Annotated[float, Meta(ge=0, le=limits.MAX_KEEP_ALIVE_S)]

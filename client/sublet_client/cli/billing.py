@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer, echo
 
-from sublet import limits
-from sublet.cli import output, prices
-from sublet.cli.client import account_of, as_operator, given, item_path, once
-from sublet.cli.options import Json, Newest, Tier, Whose
-from sublet.errors import InvalidInput
+from sublet_client import limits
+from sublet_client.cli import output, prices
+from sublet_client.cli.options import Json, Newest, Tier, Whose
+from sublet_client.errors import InvalidInput
+from sublet_client.rest import account_of, as_operator, given, item_path, once
 
 SUMS = ("requests", "input_tokens", "cached_tokens", "output_tokens", "cost")
 INVOICE_COLUMNS = ("month", "number", "total", "closing_balance", "issued_at")

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from sublet import limits
-from sublet.cli import credentials
-from sublet.cli.credentials import Credentials
-from sublet.errors import InvalidInput, SubletError, Unavailable
-from sublet.functions.names import check_name
+from sublet_client import credentials, errors, limits
+from sublet_client.credentials import Credentials
+from sublet_client.errors import InvalidInput, SubletError, Unavailable
+from sublet_client.names import check_name
 
 if TYPE_CHECKING:
     import httpx
@@ -19,9 +18,20 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT_S = 10.0
 TIMEOUT_S = 600.0  # syncing a large upload or verifying a large ledger takes a while
 LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
+# The most general of each type comes first.
+REFUSALS = (
+    *(SubletError, Unavailable, InvalidInput, errors.Unauthorized, errors.Forbidden),
+    *(
+        errors.NotFound,
+        errors.Conflict,
+        errors.TooLarge,
+        errors.InsufficientQuota,
+        errors.Overloaded,
+    ),
+)
 
 
-class Client:
+class RestClient:
     def __init__(self, login: Credentials) -> None:
         import httpx  # alone, it would use up the time that `sublet --help` has
 
@@ -75,7 +85,7 @@ class Client:
             with self.http.stream(method, path, **options) as response:
                 try:
                     if not response.is_success:
-                        raise refusal(json.loads(response.read())["error"])
+                        raise refusal(json.loads(response.read())["error"], response)
                     yield response
                 except (ValueError, KeyError, TypeError):
                     raise Unavailable(
@@ -87,23 +97,34 @@ class Client:
             ) from None
 
 
-def as_tenant() -> Client:
-    return Client(credentials.for_tenant())
+def as_tenant() -> RestClient:
+    return RestClient(credentials.for_tenant())
 
 
-def as_operator() -> Client:
-    return Client(credentials.for_operator())
+def as_operator() -> RestClient:
+    return RestClient(credentials.for_operator())
 
 
-def account_of(tenant: str | None) -> tuple[Client, str]:
+def account_of(tenant: str | None) -> tuple[RestClient, str]:
     """Whom to ask as, and the path that a tenant's routes begin with: your own, or this one's."""
     if tenant is None:
         return as_tenant(), "/v1"
     return as_operator(), item_path("/admin/tenants", tenant)
 
 
-def refusal(error: dict[str, Any]) -> SubletError:
-    return SubletError(error["message"], param=error["param"], code=error["code"])
+def refusal(error: dict[str, Any], response: "httpx.Response | None" = None) -> SubletError:
+    """A failed build, or an error in a stream, has no response of its own. Its type must do."""
+    kinds = [kind for kind in REFUSALS if kind.type == error.get("type")]
+    if response:
+        kinds = [kind for kind in kinds if kind.status == response.status_code]
+    named = [kind for kind in kinds if kind.code == error["code"]]
+    wait = response.headers.get("retry-after", "") if response else ""
+    return (named or kinds or [SubletError])[0](
+        error["message"],
+        param=error["param"],
+        code=error["code"],
+        retry_after_s=int(wait) if wait.isdecimal() else None,
+    )
 
 
 def item_path(collection: str, name: str) -> str:

@@ -10,6 +10,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from sublet_client.sizes import format_size
+
 Record = dict[str, Any]
 # Not printable to Python, yet part of ordinary writing: layout, fixed spaces and joiners.
 PROSE_CHARS = "\n\t\u00a0\u202f\u3000\u200c\u200d"
@@ -50,13 +52,6 @@ def prose(text: str) -> str:
     return plain(text, PROSE_CHARS)
 
 
-def size(count: int) -> str:
-    for unit, unit_bytes in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= unit_bytes:
-            return f"{count / unit_bytes:.1f} {unit}"
-    return f"{count} B"
-
-
 def _print_rows(rows: list[list[str]]) -> None:
     """Columns are never wrapped or cut, so that a key or an id can be copied whole."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -72,7 +67,7 @@ def _cell(name: str, value: Any) -> str:
     if value in (None, "", {}):
         return "-"
     if name.endswith("_bytes"):
-        return size(value)
+        return format_size(value)
     if name.endswith("_at") or name == "hour":
         return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(value))
     if name.endswith("_attainment"):

@@ -9,12 +9,15 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from sublet.cli import builds, output
-from sublet.cli.client import Client, as_operator, as_tenant, given, item_path
-from sublet.cli.options import Json, Newest, Since, past_s
-from sublet.deltas.presets import Preset
-from sublet.errors import InvalidInput
-from sublet.loader.files import Pooling
+from sublet_client import builds
+from sublet_client.builds import Preset
+from sublet_client.cli import output
+from sublet_client.cli.options import Json, Newest, Since, past_s
+from sublet_client.cli.progress import progress
+from sublet_client.errors import InvalidInput
+from sublet_client.folders import Pooling
+from sublet_client.rest import RestClient, as_operator, as_tenant, given, item_path
+from sublet_client.sizes import format_size
 
 PATH = "/v1/functions"
 COLUMNS = ("name", "version", "kind", "backbone", "state", "isolated", "size_bytes")
@@ -125,7 +128,7 @@ def deploy(
     fields |= given(pooling=pooling, normalize=normalize)
     fields |= given(promote=None if promote else False, labels=_labels(label) if label else None)
     fields |= {} if keep is None else {"keep_versions": _count(keep)}
-    with builds.progress(name) as on_progress:
+    with progress(name) as on_progress:
         built = builds.build(as_tenant(), PATH, source, fields, on_progress, hf_token, calibration)
     result = {field: built[field] for field in DEPLOY_FIELDS}
     result |= given(report=built["report"], hint=built["hint"])
@@ -244,7 +247,7 @@ def cancel(id: str, backbones: OfBackbones = False, as_json: Json = False) -> No
     output.result(server.call("POST", f"{build['status_url']}/cancel"), as_json, f"Cancelled {id}.")
 
 
-def _builds(of_backbones: bool) -> tuple[Client, Iterator[dict[str, Any]]]:
+def _builds(of_backbones: bool) -> tuple[RestClient, Iterator[dict[str, Any]]]:
     server, root = (as_operator(), "/admin") if of_backbones else (as_tenant(), "/v1")
     return server, server.items(f"{root}/builds", "id")
 
@@ -272,7 +275,7 @@ def _resets(options: list[str], slo: dict[str, Any]) -> dict[str, Any]:
 
 
 def _summary(built: dict[str, Any]) -> str:
-    name, size = built["name"], output.size(built["size_bytes"])
+    name, size = built["name"], format_size(built["size_bytes"])
     what = f"a {built['kind']} of {size} on {built['backbone']}"
     if built["kind"] == "model":
         what = f"a whole model of {size}"

@@ -10,10 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from sublet.cli import lock
-from sublet.errors import InvalidInput, Unauthorized
-from sublet.platform.tenants import admin_key
-from sublet.settings import Settings
+from sublet_client import config, local
+from sublet_client.errors import InvalidInput, Unauthorized
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 LOGIN_FORMAT = 1
@@ -26,28 +24,28 @@ class Credentials(NamedTuple):
     key: str
 
 
-def for_tenant() -> Credentials:
+def for_tenant(url: str | None = None, key: str | None = None) -> Credentials:
     stored = read_login()
-    url = given_url() or (stored.url if stored else local_url())
-    if key := os.environ.get("SUBLET_API_KEY", "").strip():
-        return Credentials(url, key)
-    if stored and _is_same_server(url, stored.url):
+    url = server_url(url) if url else given_url() or (stored.url if stored else local_url())
+    if given := (os.environ.get("SUBLET_API_KEY", "") if key is None else key).strip():
+        return Credentials(url, given)
+    if key is None and stored and _is_same_server(url, stored.url):
         return stored
     raise Unauthorized(f"No key for {url}. Set SUBLET_API_KEY, or run `sublet login`.")
 
 
 def for_operator() -> Credentials:
     url = given_url()
-    if key := os.environ.get(admin_key.VARIABLE, "").strip():
+    if key := os.environ.get("SUBLET_ADMIN_KEY", "").strip():
         return Credentials(url or local_url(), key)
-    settings = Settings.from_environment()
-    running = lock.holder_url(Path(settings.data))
+    data = _data_folder()
+    running = local.holder_url(data)
     if running and _is_same_server(url or running, running):
-        if stored := admin_key.current(settings):
+        if stored := config.setting("admin_key").strip() or local.stored_admin_key(data):
             return Credentials(running, stored)
         raise Unauthorized("The server was started with SUBLET_ADMIN_KEY. Set it here too.")
     raise Unauthorized(
-        f"No server{f' at {url}' if url else ''} is running on the data folder {settings.data}. "
+        f"No server{f' at {url}' if url else ''} is running on the data folder {data}. "
         "Name its folder with SUBLET_DATA, or set SUBLET_URL and SUBLET_ADMIN_KEY."
     )
 
@@ -58,7 +56,7 @@ def given_url() -> str | None:
 
 
 def local_url() -> str:
-    return lock.holder_url(Path(Settings.from_environment().data)) or DEFAULT_URL
+    return local.holder_url(_data_folder()) or DEFAULT_URL
 
 
 def server_url(text: str) -> str:
@@ -88,6 +86,10 @@ def save_login(login: Credentials) -> None:
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as private:
         json.dump({"format": LOGIN_FORMAT, **login._asdict()}, private)
     Path(private.name).replace(path)
+
+
+def _data_folder() -> Path:
+    return Path(config.setting("data") or local.DEFAULT_DATA)
 
 
 def _is_same_server(url: str, other: str) -> bool:

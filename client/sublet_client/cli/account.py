@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sublet.cli import credentials, output
-from sublet.cli.client import Client, as_tenant, given, item_path
-from sublet.cli.credentials import Credentials
-from sublet.cli.options import Json, Newest, duration_s, unix_s
-from sublet.errors import InvalidInput
+from sublet_client import credentials
+from sublet_client.cli import output
+from sublet_client.cli.options import Json, Newest, duration_s, unix_s
+from sublet_client.credentials import Credentials
+from sublet_client.errors import InvalidInput
+from sublet_client.rest import RestClient, as_tenant, given, item_path
 
 KEYS_PATH = "/v1/keys"
 ACCOUNT_PATH = "/v1/account"
@@ -43,7 +44,7 @@ def login(
     if not key.strip():
         raise InvalidInput("No key was given. Pass --key, or write it to standard input.")
     checked = Credentials(url, key.strip())
-    Client(checked).get(ACCOUNT_PATH)
+    RestClient(checked).get(ACCOUNT_PATH)
     credentials.save_login(checked)
     path = credentials.login_file()
     output.result({"url": url, "file": str(path)}, as_json, f"Logged in to {url}. See {path}.")
@@ -61,7 +62,7 @@ def account(as_json: Json = False) -> None:
 def env(as_json: Json = False) -> None:
     """Set up OpenAI's clients, with: eval "$(sublet env)"."""
     login = credentials.for_tenant()
-    base_url = Client(login).get(ACCOUNT_PATH)["base_url"]
+    base_url = RestClient(login).get(ACCOUNT_PATH)["base_url"]
     variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": login.key}
     lines = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     output.result(variables, as_json, "\n".join(lines))

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sublet import limits
-from sublet.cli import output
-from sublet.cli.client import Client, as_tenant, given, item_path
-from sublet.cli.options import Json, TierName
-from sublet.cli.output import Record
-from sublet.errors import InvalidInput, SubletError, TooLarge
+from sublet_client import limits
+from sublet_client.cli import output
+from sublet_client.cli.options import Json, TierName
+from sublet_client.cli.output import Record
+from sublet_client.errors import InvalidInput, SubletError, TooLarge
+from sublet_client.rest import RestClient, as_tenant, given, item_path
 
 CLEAR = "/clear"
 INTERRUPTED = "interrupted"
@@ -53,7 +53,7 @@ def chat(
         raise typer.Exit(INTERRUPTED_STATUS)
 
 
-def _converse(server: Client, fields: Record, opening: list[Record], as_json: bool) -> None:
+def _converse(server: RestClient, fields: Record, opening: list[Record], as_json: bool) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` editing keys and a history)
 
@@ -94,7 +94,7 @@ def _read_pipe() -> str:
         raise InvalidInput("Standard input is not text in UTF-8.") from None
 
 
-def _ask(server: Client, fields: Record, messages: list[Record], as_json: bool) -> Record:
+def _ask(server: RestClient, fields: Record, messages: list[Record], as_json: bool) -> Record:
     """Show one answer as it comes, and then its figures."""
     answer: Record = {"model": fields["model"], "content": "", "reasoning_content": ""}
     answer |= dict.fromkeys(("finish_reason", "request_id", "ttft_ms", *CHARGE_FIELDS))
@@ -139,7 +139,7 @@ def _take(chunk: Record, answer: Record) -> tuple[str, str]:
     return thought, said
 
 
-def _charge(server: Client, request_id: str) -> Record:
+def _charge(server: RestClient, request_id: str) -> Record:
     """Nothing for a key without the scope `billing`. A stopped call is charged a moment later."""
     for _ in range(RECORD_POLLS):
         try:

@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from sublet.cli import output
-from sublet.cli.client import as_operator, item_path
-from sublet.cli.options import Json
-from sublet.errors import SubletError
+from sublet_client.cli import output
+from sublet_client.cli.options import Json
+from sublet_client.errors import SubletError
+from sublet_client.rest import as_operator, item_path
+from sublet_client.sizes import format_size
 
 DIGEST_CHARS = 12
 DRAIN_POLL_S = 0.5
@@ -53,7 +54,7 @@ def _export_profiles(found: list[output.Record], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, profile in profiles.items():
         (path := folder / f"{name}.json").write_text(json.dumps(profile, indent=2))
-        output.note(f"Saved {path}, for a backbone of {output.size(profile['model_bytes'])}.")
+        output.note(f"Saved {path}, for a backbone of {format_size(profile['model_bytes'])}.")
 
 
 def drain(

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Option, Typer
 
-from sublet.cli import output
-from sublet.cli.client import Client, as_operator, as_tenant, given, item_path
-from sublet.cli.options import Json, Newest, Since, Tier, Whose, past_s
+from sublet_client.cli import output
+from sublet_client.cli.options import Json, Newest, Since, Tier, Whose, past_s
+from sublet_client.rest import RestClient, as_operator, as_tenant, given, item_path
 
 COLUMNS = (
     *("id", "created_at", "model", "version", "user", "outcome", "status", "error_code"),
@@ -66,5 +66,5 @@ def list_all(
     output.table(rows, (*COLUMNS, "tenant") if everyone else COLUMNS, as_json)
 
 
-def _calls(is_operator: bool) -> tuple[Client, str]:
+def _calls(is_operator: bool) -> tuple[RestClient, str]:
     return (as_operator(), "/admin/calls") if is_operator else (as_tenant(), "/v1/calls")

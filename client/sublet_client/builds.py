@@ -3,28 +3,27 @@
 import contextlib
 import json
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from sublet.cli import output
-from sublet.cli.client import Client, given, refusal
-from sublet.errors import InvalidInput, Unavailable
-from sublet.functions.names import check_name
-from sublet.loader import files
+from sublet_client import folders
+from sublet_client.errors import InvalidInput, Unavailable
+from sublet_client.names import check_name
+from sublet_client.rest import RestClient, given, refusal
+from sublet_client.sizes import format_size
 
 REMOTE_SOURCE = re.compile(r"\w[\w.-]*/\w.*|\w+://.*")  # the server says which of these it takes
 FIRST_POLL_S, MAX_POLL_S = 0.01, 0.5
 OUTAGE_PATIENCE_S = 30.0  # a build outlives a restart of the server
-REMIND_EVERY_S = 15.0  # of a long stage, where there is no bar
 
+Preset = Literal["quality", "balanced", "smallest"]  # how far a full fine-tune is compressed
 Show = Callable[[str, float], None]  # a stage, and how much of it is done
 
 
 def build(
-    server: Client,
+    server: RestClient,
     collection: str,
     source: str,
     fields: dict[str, Any],
@@ -47,7 +46,7 @@ def build(
     return wait(server, _upload(server, collection, uploads, fields, show), show)
 
 
-def wait(server: Client, job: dict[str, Any], show: Show) -> dict[str, Any]:
+def wait(server: RestClient, job: dict[str, Any], show: Show) -> dict[str, Any]:
     started = answered = time.monotonic()
     while job["status"] not in ("ready", "failed"):
         show(job["stage"] or job["status"], job["progress"])
@@ -62,32 +61,6 @@ def wait(server: Client, job: dict[str, Any], show: Show) -> dict[str, Any]:
     return job
 
 
-@contextlib.contextmanager
-def progress(subject: str) -> Iterator[Show]:
-    """A bar on a terminal. Anywhere else, a line for each stage, and more for a long one."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    label = TextColumn("{task.description}", markup=False)
-    columns = (label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=Console(stderr=True), transient=True)
-    task = bar.add_task("", total=1)
-    is_terminal = sys.stderr.isatty()
-    printed_s = 0.0
-
-    def show(stage: str, done: float) -> None:
-        nonlocal printed_s
-        description = output.plain(f"{subject}: {stage}")
-        is_new = description != bar.tasks[task].description
-        if not is_terminal and (is_new or time.monotonic() - printed_s >= REMIND_EVERY_S):
-            output.note(description if is_new else f"{description}, {done:.0%}")
-            printed_s = time.monotonic()
-        bar.update(task, description=description, completed=min(done, 0.99))
-
-    with bar if is_terminal else contextlib.nullcontext():
-        yield show
-
-
 def local_files(source: str) -> dict[str, Path]:
     """By the names that they are sent under. A source that the server fetches has none."""
     folder = Path(source)
@@ -97,15 +70,15 @@ def local_files(source: str) -> dict[str, Path]:
         if REMOTE_SOURCE.fullmatch(source):
             return {}
         raise InvalidInput(f"There is no folder {source!r}, and it is no hub id like owner/name.")
-    entries = [path for pattern in files.SEARCHED for path in folder.glob(pattern)]
+    entries = [path for pattern in folders.SEARCHED for path in folder.glob(pattern)]
     paths = {path.relative_to(folder).as_posix(): path for path in entries}
-    files.check_listing(paths)
-    wanted = files.wanted_paths(name for name, path in paths.items() if not path.is_dir())
+    folders.check_listing(paths)
+    wanted = folders.wanted_paths(name for name, path in paths.items() if not path.is_dir())
     return {name: paths[path] for name, path in wanted.items()}
 
 
 def _upload(
-    server: Client,
+    server: RestClient,
     collection: str,
     paths: list[tuple[str, str, Path]],
     fields: dict[str, Any],
@@ -123,7 +96,7 @@ def _upload(
             sent_bytes = 0
             for chunk in form.stream:  # type: ignore[union-attr]
                 sent_bytes += len(chunk)
-                show(f"uploading {output.size(total_bytes)}", sent_bytes / total_bytes)
+                show(f"uploading {format_size(total_bytes)}", sent_bytes / total_bytes)
                 yield chunk
 
         return server.call("POST", collection, content=chunks(), headers=form.headers)

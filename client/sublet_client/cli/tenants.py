@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sublet.cli import account, output
-from sublet.cli.client import as_operator, given, item_path, once
-from sublet.cli.options import Json, Newest, TierName
-from sublet.errors import InvalidInput
-from sublet.settings import parse_size
+from sublet_client.cli import account, output
+from sublet_client.cli.options import Json, Newest, TierName
+from sublet_client.errors import InvalidInput
+from sublet_client.rest import as_operator, given, item_path, once
+from sublet_client.sizes import parse_size
 
 PATH = "/admin/tenants"
 COLUMNS = ("name", "status", "balance", "spent_this_month", "weight", "max_tier", "storage_bytes")

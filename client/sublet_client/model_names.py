@@ -1,7 +1,4 @@
-"""The names by which files refer to a model: hub ids, their mirrors and twins, and paths.
-
-The CLI imports this, so it stays free of tensor libraries.
-"""
+"""The names by which files refer to a model: hub ids, their mirrors and twins, and paths."""
 
 import re
 

@@ -2,8 +2,8 @@
 
 import re
 
-from sublet import limits
-from sublet.errors import InvalidInput
+from sublet_client import limits
+from sublet_client.errors import InvalidInput
 
 NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.MAX_NAME_CHARS - 1}}}")
 

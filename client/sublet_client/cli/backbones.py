@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from sublet.cli import builds, output
-from sublet.cli.client import as_operator, given, item_path
-from sublet.cli.options import Json, Price
-from sublet.functions import model_names
+from sublet_client import builds, model_names
+from sublet_client.cli import output
+from sublet_client.cli.options import Json, Price
+from sublet_client.cli.progress import progress
+from sublet_client.rest import as_operator, given, item_path
 
 PATH = "/admin/backbones"
 COLUMNS = (
@@ -55,7 +56,7 @@ def add(
         price_cached=price_cached,
         price_output=price_output,
     )
-    with builds.progress(name) as on_progress:
+    with progress(name) as on_progress:
         builds.build(server, PATH, source, fields, on_progress)
     _print(server.get(item_path(PATH, name)), as_json)
 

@@ -5,10 +5,10 @@ from urllib.parse import quote
 
 from typer import Argument, Option, Typer
 
-from sublet.cli import output
-from sublet.cli.client import account_of, as_operator, as_tenant, given
-from sublet.cli.options import Json, Price, Tier, Whose, unix_s
-from sublet.errors import InvalidInput
+from sublet_client.cli import output
+from sublet_client.cli.options import Json, Price, Tier, Whose, unix_s
+from sublet_client.errors import InvalidInput
+from sublet_client.rest import account_of, as_operator, as_tenant, given
 
 PATH = "/admin/prices"
 PRICES = ("tier", "price_input", "price_cached", "price_output", "price_multiplier")

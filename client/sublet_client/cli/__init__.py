@@ -1,0 +1,1 @@
+"""The `sublet` command, with all that it does through the REST API."""
