@@ -84,9 +84,9 @@ def test_refusals_are_raised_by_their_kind(server, adapter, tmp_path):
                 act()
 
 
-def test_the_manuals_script(server, adapter):
+def test_the_manuals_script(server, adapter, tiny_llama, tmp_path):
     tenant = server.tenant()
-    tenant.deploy(adapter, "support", keep_alive_s=5)
+    tenant.deploy(models.tiny_adapter(tmp_path / "first", tiny_llama, seed=9), "support")
     [script] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.DOTALL)
     done = run(script, server, tenant, cwd=adapter.parent)
     assert done.stdout.split() == ["support@2", "0.00"], done.stderr
