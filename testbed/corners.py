@@ -28,6 +28,7 @@ from testbed.server import Tenant, wait_until
 
 CHAT, COMPLETIONS = batches.CHAT, batches.COMPLETIONS
 RESPONSES, EMBEDDINGS = "/v1/responses", "/v1/embeddings"
+TOKENIZE, DETOKENIZE = "/v1/tokenize", "/v1/detokenize"
 FINISHED, VECTOR = b'"finish_reason":"', b'"embedding":'
 GRAPH_FILES = ("model.onnx", "tokenizer.json", "config.json")
 POLL_S = 0.1
@@ -230,6 +231,51 @@ def the_longest_echo(neighbour, choose):
     answers = choose({}, longest | {"logprobs": limits.MAX_TOP_LOGPROBS})
     neighbour.generate(COMPLETIONS, body(63) | answers | {"stream": choose(True, False)})
     neighbour.send("POST", COMPLETIONS, body(750) | {"model": "long"}, status=400)
+
+
+@corner
+def the_most_restrictions(neighbour, choose):
+    words = [f"{'~' * (limits.MAX_BAD_WORD_TOKENS - 5)}{n}" for n in range(limits.MAX_BAD_WORDS)]
+    body = {"prompt": "Hi", "bad_words": words, "max_tokens": 8, "min_tokens": 8}
+    body["allowed_token_ids"] = [*range(models.VOCAB_SIZE)] * choose(1, 1000)
+    body["stop_token_ids"] = [*range(limits.MAX_STOP_TOKENS)]
+    neighbour.generate(COMPLETIONS, body | _choices(choose))
+
+
+@corner
+def the_hardest_grammars(neighbour, choose):
+    options = [f"{number} of many".ljust(20, "!") for number in range(limits.MAX_CHOICE_OPTIONS)]
+    rules = "\n".join(f'r{n} ::= "(" r{n} ")" | r{(n + 1) % 200} | "{n}"' for n in range(200))
+    form = choose(
+        {"regex": "[ab]*a[ab]{200}"}, {"grammar": f"root ::= r0\n{rules}"}, {"choice": options}
+    )
+    body = {"prompt": "Hi", "structured_outputs": form}
+    neighbour.generate(COMPLETIONS, body | _choices(choose))
+    form = choose(
+        {"regex": "a" * limits.MAX_SCHEMA_BYTES}, {"grammar": "root ::= " + "(" * 100_000}
+    )
+    neighbour.send(
+        "POST", COMPLETIONS, body | {"model": "long", "structured_outputs": form}, status=400
+    )
+
+
+@corner
+def the_most_ids_and_ranks(neighbour, choose):
+    n, top = choose(4, limits.MAX_CHOICES), limits.MAX_TOP_LOGPROBS
+    prompt = [IDS[ESCAPED[0]]] * min(500, limits.MAX_LOGPROB_ENTRIES // (n * (top + 1)) - 1)
+    body = {"prompt": prompt, "prompt_logprobs": top, "return_token_ids": True, "n": n}
+    neighbour.generate(COMPLETIONS, body | {"stream": choose(True, False)})
+
+
+@corner
+def the_most_tokens_without_a_call(neighbour, choose):
+    text = choose(WORDS[0] * 100, "~" * limits.MAX_PROMPT_TOKENS)
+    body = choose({"messages": [_said(text)]}, {"prompt": text})
+    neighbour.send("POST", TOKENIZE, body | {"model": "long", "return_token_strs": True})
+    tokens = choose([IDS[ESCAPED[0]]] * 2000, [70] * (limits.MAX_JSON_VALUES - 9))
+    neighbour.send("POST", DETOKENIZE, {"model": "long", "tokens": tokens})
+    tokens = [IDS[ESCAPED[0]]] * (limits.MAX_JSON_VALUES - 9)
+    neighbour.send("POST", DETOKENIZE, {"model": "long", "tokens": tokens}, status=400)
 
 
 @corner

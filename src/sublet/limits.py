@@ -32,6 +32,7 @@ MAX_STOP_STRINGS = 16
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKENS = 256
 MAX_LOGIT_BIASES = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS = 1024, 32
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROB_ENTRIES = 1 << 18  # choices times tokens times alternatives: about 20 MB of JSON
 MAX_SPELLED_BYTES = 8 * MIB  # of those tokens' texts; later ones are given by id
@@ -39,12 +40,15 @@ MIN_SLO_MS, MAX_SLO_MS = 1, 86_400_000  # any time in an SLO or a workflow
 MAX_WORKFLOW_ID_CHARS = 256
 MAX_ANSWER_BYTES = 32 * MIB  # the text of a call's choices, as JSON. One has an eighth at most
 MAX_ECHO_BYTES = 32 * MIB  # the prompts as JSON, times n
+MAX_RETURNED_PROMPT_TOKENS = 1 << 22  # a completion's prompts times n, with return_token_ids
+MAX_DECODED_CHARS = 1 << 23  # of the tokens that one call turns into text or names
 DEFAULT_CONTEXT_TOKENS = 32_768  # unless the model's is shorter or the operator says otherwise
 
 # Tools and structured output
 MAX_TOOLS = 512
 MAX_ANSWER_CALLS = 256  # tool calls in one answer, sound or not
 MAX_SCHEMA_BYTES = 1 * MIB  # a call's tools and response format together
+MAX_CHOICE_OPTIONS = 10_000
 SCHEMA_CPU_S = 2.0  # to compile a call's schemas
 MASK_CPU_S = 10.0  # one round of a tenant's masks, with loading a vocabulary
 GRAMMAR_MEMORY_BYTES = 2 * GIB

@@ -77,6 +77,7 @@ def test_scores_are_the_log_softmax(backend):
     rows, expected = backend.rows(np.append(LOGITS, np.float32(99))[None]), log_softmax(LOGITS)
     (score,) = backend.ops.score(rows, [Scoring(0, 1003, 1002, 5)])
     assert score.logprob == pytest.approx(expected[1002], abs=1e-5)
+    assert score.rank == 1 + (-LOGITS).argsort().tolist().index(1002)
     assert score.top == [(t, pytest.approx(expected[t], abs=1e-5)) for t in (-LOGITS).argsort()[:5]]
 
 

@@ -68,10 +68,9 @@ def test_what_would_change_the_answer_is_refused_at_every_depth(tenant):
     part = {"type": "text", "text": "Hi", "image_url": "data:,"}
     answer = {"role": "assistant", "content": "So"}
     for param, fields in {
-        "min_tokens": {"min_tokens": 2},
+        "use_beam_search": {"use_beam_search": True},
         "max_tokens": {"max_tokens": 2.5},
-        "add_generation_prompt": {"add_generation_prompt": False},
-        "add_special_tokens": {"add_special_tokens": True},
+        "structured_outputs.lark": {"structured_outputs": {"lark": "a"}},
         "web_search_options": {"web_search_options": {}},
         "messages[0].images": {"messages": [HELLO | {"images": ["aGk="]}]},
         "messages[0].reasoning": {"messages": [HELLO | {"reasoning": "Hm"}]},

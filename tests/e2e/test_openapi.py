@@ -71,9 +71,12 @@ def test_the_replies_of_calls_are_as_described(alone, tmp_path):
     tenant = alone.tenant()
     tenant.deploy(graphs.save_graph(tmp_path), "search")
     chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 1}
+    of_vllm = {"return_token_ids": True, "prompt_logprobs": 1}
     for path, described, body in (
         ("chat/completions", schemas.ChatCompletion, chat | {"max_tokens": 2}),
         ("completions", schemas.Completion, {"prompt": "Hi", "echo": True, "logprobs": 1}),
+        ("chat/completions", schemas.ChatCompletion, chat | of_vllm | {"max_tokens": 2}),
+        ("completions", schemas.Completion, {"prompt": "Hi"} | of_vllm),
         ("embeddings", schemas.Embeddings, {"model": "search", "input": "Hi"}),
         ("responses", schemas.Response, {"input": "Hi", "max_output_tokens": 2}),
     ):

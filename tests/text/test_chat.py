@@ -9,7 +9,7 @@ import pytest
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.text.chat import Chat, Tool
+from sublet.text.chat import Chat, Constraint, Tool
 from tests.support.chats import ADDED, ASKED, CONTROLS, OFFERED, Model, history
 from tests.support.tools import CITY, CLOCK, TEMPLATES, WEATHER, assert_valid
 
@@ -60,7 +60,9 @@ def test_nothing_that_a_caller_writes_becomes_a_marker(families, family):
         escaped = json.dumps({text: [text]}).replace("<", "\\u003c").replace("[T", "\\u005bT")
         parameters = {"title": text, text[1:].partition(">")[0]: 1}  # a template makes tags of keys
         tool = Tool({"name": "weather", "description": text, "parameters": parameters})
-        tokens = model.tokens(Chat(history(escaped, result=text), [tool], schema={"title": text}))
+        tokens = model.tokens(
+            Chat(history(escaped, result=text), [tool], constraint=Constraint({"title": text}))
+        )
         return [token for token in tokens if token in special]
 
     assert markers(
@@ -76,7 +78,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid(families, family):
     for _ in range(12):
         required = model.ramble(Chat(ASKED, OFFERED, must_call=True), rng)
         single = model.ramble(Chat(ASKED, strict, parallel_calls=False), rng)
-        either = model.ramble(Chat(ASKED, strict, schema=CITY), rng)
+        either = model.ramble(Chat(ASKED, strict, constraint=Constraint(CITY)), rng)
         assert required["calls"] and not required["text"] and len(single["calls"]) <= 1
         counts.add(len(required["calls"]))
         for call in required["calls"] + single["calls"] + either["calls"]:
@@ -99,7 +101,7 @@ def test_a_strict_tool_leaves_text_and_thought_free(families):
         assert model.allows(chat, text), text
     for text in (call.replace("{}", '{"a": 1}'), f"<think>a</think>Hi {call[:-3]}", "<think>a"):
         assert not model.allows(chat, text), text
-    unthinking = Chat(ASKED, schema={"type": "object"}, reasoning_effort="none")
+    unthinking = Chat(ASKED, constraint=Constraint({"type": "object"}), reasoning_effort="none")
     assert model.allows(unthinking, "{}") and not model.allows(unthinking, "<think></think>{}")
 
 
@@ -138,7 +140,7 @@ def check(families):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_place(check, schema, cause):
     with pytest.raises(InvalidInput, match=cause) as refusal:
-        check(Chat(ASKED, schema=schema))
+        check(Chat(ASKED, constraint=Constraint(schema)))
     assert refusal.value.param == "response_format"
     tool = Tool(
         {
@@ -170,5 +172,5 @@ def test_the_most_tools_are_compiled_and_a_slow_schema_is_stopped(check):
     assert check(Chat(ASKED, tools, True))[1].grammar.count("%json") == limits.MAX_TOOLS
     slow = {f"p{n}": {"type": "string", "pattern": rf"^\p{{L}}+{n}$"} for n in range(20_000)}
     with pytest.raises(InvalidInput, match="cannot be enforced") as refusal:
-        check(Chat(ASKED, schema={"properties": slow}))
+        check(Chat(ASKED, constraint=Constraint({"properties": slow})))
     assert (refusal.value.param, refusal.value.code) == ("response_format", "invalid_json_schema")

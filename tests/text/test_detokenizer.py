@@ -77,4 +77,4 @@ def test_only_what_may_begin_a_stop_string_is_held_back(styles):
     detokenizer = Detokenizer(packed.vocabulary, ["XYZ"], True)
     pieces = [detokenizer.push(tokenizer.token_to_id(letter)) for letter in "aXYXY"]
     assert pieces == ["a", "", "", "XY", ""]
-    assert (detokenizer.offset, detokenizer.stopped, detokenizer.flush()) == (5, False, "XY")
+    assert (detokenizer.offset, detokenizer.matched, detokenizer.flush()) == (5, None, "XY")

@@ -13,7 +13,7 @@ import pytest
 
 from sublet.loader.packed import PackedFile
 from sublet.text import grammar_process
-from sublet.text.chat import Chat, Tool
+from sublet.text.chat import Chat, Constraint, Tool
 from sublet.text.formats import HERMES
 from sublet.text.grammar import grammar_of
 from sublet.text.layout import PLAIN, Layout
@@ -103,7 +103,7 @@ def allows(packed, grammar, wanted):
 
 
 def check(packed, schema, example, validate):
-    grammar, rng = usable(Chat([], schema=schema), PLAIN), random.Random(0)
+    grammar, rng = usable(Chat([], constraint=Constraint(schema)), PLAIN), random.Random(0)
     assert allows(packed, grammar, json.dumps({"x": example}, ensure_ascii=False))
 
     def wander(_, allowed):

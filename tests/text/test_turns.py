@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sublet.text.chat import Chat
+from sublet.text.chat import Chat, Constraint
 from testbed import models
 from testbed.models import END_ID, PAD, VOCAB_SIZE
 from tests.support.tokenizers import Packed
@@ -49,4 +49,4 @@ def test_the_end_of_a_turn(base, template, tokens, stop):
     messages = [{"role": role, "content": "Hi"} for role in ("system", "user")]
     layout = encoder.encode_chat(Chat(messages), text, 100)[1]
     assert (layout.end_tokens, layout.stop) == (tokens, stop)
-    assert not encoder.encode_chat(Chat(messages, schema={}), text, 100)[1].stop
+    assert not encoder.encode_chat(Chat(messages, constraint=Constraint({})), text, 100)[1].stop

@@ -27,7 +27,7 @@ from sublet.engine.runner import ModelRunner
 from sublet.engine.step import Sampled
 from sublet.loader.models import pack_model
 from sublet.protocol.requests import Abort, Target, Tenant
-from sublet.protocol.sampling import Sampling
+from sublet.protocol.sampling import Restrictions, Sampling
 from sublet.protocol.slo import TIERS, Slo, Workflow
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
@@ -45,6 +45,7 @@ CACHE_KINDS = ["llama", "gemma3_text", "lfm2", "qwen3_5_text"]  # paged, windowe
 LONGROPE = "phi3"  # the longest calls outgrow its short context
 # Among few tokens, an answer often repeats itself, and as often does not.
 FEW_TOKENS = dict.fromkeys(range(70, 73), 30.0)
+NO_REPEATS = Restrictions(vocab_size=models.VOCAB_SIZE, bad_tokens={(70,): [70], (71, 72): [71]})
 SLOS = [Slo(), Slo(), Slo(ttft_ms=1, tbt_ms=1), Slo(deadline_ms=50), Slo(ttft_ms=20, strict=True)]
 
 
@@ -103,6 +104,7 @@ def random_calls(rng, targets):
                 repetition_penalty=rng.choice((1, 1.2)),
                 logit_bias=FEW_TOKENS if number % 2 else {},
             ),
+            restrictions=NO_REPEATS if number % 4 == 1 else None,
             top_logprobs=1,
             score_prompt=scores,
             tier=rng.choice(TIERS),

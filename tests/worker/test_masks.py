@@ -20,7 +20,7 @@ from sublet.protocol.requests import Target, Tenant
 from sublet.protocol.sampling import Sampling
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
-from sublet.text.chat import Chat
+from sublet.text.chat import Chat, Constraint
 from sublet.text.config_build import pack_text
 from sublet.text.grammar import grammar_of
 from sublet.text.layout import PLAIN
@@ -50,7 +50,7 @@ class Worker:
             max_tokens=500,
             sampling=Sampling(seed=1),
             end_tokens=[models.END_ID, models.PAD_ID],
-            grammar=grammar_of(Chat([], schema=CITIES), PLAIN, adds_space=False),
+            grammar=grammar_of(Chat([], constraint=Constraint(CITIES)), PLAIN, adds_space=False),
         )
 
     def start(self, **changes):

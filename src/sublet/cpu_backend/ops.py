@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from sublet import system
 from sublet.cpu_backend import _native
 from sublet.cpu_backend.kv import MappedKvCache
@@ -128,5 +130,9 @@ class NativeOps(_native.Device):
         return [None if token < 0 else token for token in self.sample_rows(arguments)]
 
     def score(self, logits: _native.Rows, scorings: Sequence[Scoring]) -> list[Logprobs]:
-        host = logits.numpy()
-        return [Logprobs(*self.rank(host[row, :size], *asked)) for row, size, *asked in scorings]
+        host, scores = logits.numpy(), []
+        for row, size, token, top in scorings:
+            own = host[row, :size]
+            logprob, best = self.rank(own, token, top)
+            scores.append(Logprobs(logprob, best, 1 + int(np.count_nonzero(own > own[token]))))
+        return scores

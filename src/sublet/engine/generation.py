@@ -4,18 +4,26 @@ from array import array
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from sublet.allocator.request import Request
 from sublet.allocator.residency.instances import Instance
 from sublet.allocator.speculation import Proposal
 from sublet.engine.drafter import Drafter
 from sublet.engine.request_state import Arrival, RequestState
-from sublet.engine.sampler import sampling_metadata
+from sublet.engine.restrictions import TokenFilter
+from sublet.engine.sampler import SamplingMetadata, sampling_metadata
 from sublet.engine.step import Sampled, Slice
-from sublet.protocol.events import Generated, Reason, Token
+from sublet.errors import InvalidInput
+from sublet.protocol.events import Aborted, Generated, Reason, Token
 from sublet.protocol.requests import Generate
 from sublet.protocol.sampling import Logprobs
 from sublet.text.detokenizer import Detokenizer, Vocabulary
+
+NO_TOKEN_LEFT = (
+    "No token can come next: allowed_token_ids, bad_words and the answer's format together "
+    "exclude them all."
+)
 
 
 class GenerationState(RequestState[Slice, Sampled]):
@@ -33,7 +41,9 @@ class GenerationState(RequestState[Slice, Sampled]):
         """`vocabularies` gives those of `Target.tokenizers`, once the instance is loaded."""
         input, offer = arrival.input, arrival.offer
         assert isinstance(input, Generate)
-        can_stop = input.end_tokens or input.stop_tokens or input.stop
+        ends, restrictions = input.end_tokens + input.stop_tokens, input.restrictions
+        self._min_tokens = restrictions.min_tokens if restrictions else 0
+        can_stop = (ends or input.stop or input.end_texts) and self._min_tokens < max_tokens
         request = Request(
             offer.id,
             instance,
@@ -51,6 +61,7 @@ class GenerationState(RequestState[Slice, Sampled]):
         super().__init__(arrival, request, is_cold)
         self._vocabularies = vocabularies
         self.masks: list[bytes] = []  # its grammar's: for its next token, and on along a draft
+        self._filter = TokenFilter(restrictions, ends) if restrictions else None
         self._drafter: Drafter | None = None
         self._was_void = False
         self._prompt_logprobs: list[Logprobs] = []
@@ -58,6 +69,7 @@ class GenerationState(RequestState[Slice, Sampled]):
         self._text_bytes = 0
         self._unsent: list[Token] = []
         self._reason: Reason | None = None
+        self._stop_reason: str | int | None = None
         self._has_started = False
 
     def allow(self, masks: list[bytes]) -> None:
@@ -81,10 +93,7 @@ class GenerationState(RequestState[Slice, Sampled]):
         if request.unscored_from is not None:
             part.scored = list(request.prompt.tokens[start + 1 : end + 1])
         if end == request.total_tokens and request.output_tokens < request.max_tokens:
-            known = input.sampling, self.offer.choice, request.prompt.tokens, request.output
-            part.draw, *part.draft_draws = (
-                sampling_metadata(*known, draft[:count]) for count in range(len(draft) + 1)
-            )
+            part.draw, *part.draft_draws = (self._draw(draft[:n]) for n in range(len(draft) + 1))
         if request.is_constrained:
             part.masks = self.masks
         return part
@@ -103,9 +112,16 @@ class GenerationState(RequestState[Slice, Sampled]):
             token = Token(id, "", text.offset, output.logprobs[at] if output.logprobs else None)
             kept.append(token)
             is_end = id in input.end_tokens or id in input.stop_tokens
-            token.text = text.skip(id) if is_end else self._counted(text.push(id))
-            if is_end or text.stopped:
+            text.may_stop = request.output_tokens + len(kept) > self._min_tokens
+            is_hidden = is_end and not self._shows_end(id)
+            token.text = text.skip(id) if is_hidden else self._counted(text.push(id))
+            if is_end or text.matched:
                 self._reason = "stop"
+                if text.matched and text.matched in input.stop:
+                    self._stop_reason = text.matched
+                    token.text += text.matched if input.includes_stop else ""
+                elif is_end and id not in input.end_tokens:
+                    self._stop_reason = id
             elif (
                 request.output_tokens + len(kept) >= request.max_tokens
                 or self._text_bytes > input.max_text_bytes
@@ -116,18 +132,33 @@ class GenerationState(RequestState[Slice, Sampled]):
                 break
         return [token.id for token in kept]
 
-    def event(self, now_s: float) -> Generated | None:
+    def event(self, now_s: float) -> Generated | Aborted | None:
         request = self.request
         if not self._unsent and request.pending:
             return None
+        if not self._unsent and request.output_tokens < request.max_tokens:
+            error = InvalidInput(NO_TOKEN_LEFT, code="no_token_allowed")
+            return Aborted(request.id, self.finish("error", error))
         event = Generated(request.id, self._unsent, is_late=not request.is_on_time)
         if not self._has_started:
             self._has_started = True
             event.start, event.prompt_logprobs = self._start(now_s), self._prompt_logprobs
             self._prompt_logprobs = []
         if self._reason or not self._unsent:  # or it only scores its prompt
-            event.finish = self.finish(self._reason or "length")
+            finish = self.finish(self._reason or "length")
+            event.finish = replace(finish, stop_reason=self._stop_reason)
         return event
+
+    def _draw(self, drafted: list[int]) -> SamplingMetadata:
+        sampling, prompt, answer = self.input.sampling, self.request.prompt, self.request.output
+        draw = sampling_metadata(sampling, self.offer.choice, prompt.tokens, answer, drafted)
+        return self._filter.apply(draw, answer, drafted) if self._filter else draw
+
+    def _shows_end(self, token: int) -> bool:
+        """The model's own end is shown only to a caller who wants every special token."""
+        input = self.input
+        is_wanted = token not in input.end_tokens or input.skip_special_tokens is False
+        return input.includes_stop and is_wanted
 
     def _counted(self, text: str) -> str:
         self._text_bytes += len(msgspec.json.encode(text)) - len('""')
@@ -136,7 +167,9 @@ class GenerationState(RequestState[Slice, Sampled]):
     def _rebuild_text(self) -> Detokenizer:
         input, vocabularies = self.input, self._vocabularies()
         spells = _spelling_rule(input, vocabularies)
-        text = Detokenizer(vocabularies[0], input.stop, input.continues_text, spells)
+        stop = input.stop + input.end_texts
+        text = Detokenizer(vocabularies[0], stop, input.continues_text, spells)
+        text.may_stop = False  # none of these ended it
         for token in self.offer.generated:
             self._counted(text.push(token))
         return text

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from typing import NamedTuple, Self
-
-from msgspec.structs import replace
 
 from sublet.engine.cache import Span
 from sublet.engine.decoder import Decoder
 from sublet.engine.ops import ForwardInputs, Ops, Patches, Rows
+from sublet.engine.restrictions import narrowed
 from sublet.engine.sampler import Draw, Scoring
 from sublet.engine.step import Pass, RunnerPass, Sampled, Slice
 from sublet.loader.matrix import Floats
@@ -93,13 +92,14 @@ class ModelRunner:
 
 
 def _draws(one: Slice, place: Place) -> list[Draw]:
-    draws = one.draws
-    if one.masks is not None:
-        draws = [replace(draw, mask=mask) for draw, mask in zip(draws, one.masks, strict=False)]
-    return [
-        Draw(row, place.vocab_size, draw, one.top_logprobs is not None)
-        for row, draw in zip(place.rows[len(one.scored) :], draws, strict=False)
-    ]
+    """As far as each has its grammar's mask, and some token to draw."""
+    draws = []
+    masks = repeat(None) if one.masks is None else one.masks
+    for row, draw, mask in zip(place.rows[len(one.scored) :], one.draws, masks, strict=False):
+        if not (metadata := narrowed(draw, mask)):
+            break
+        draws.append(Draw(row, place.vocab_size, metadata, one.top_logprobs is not None))
+    return draws
 
 
 def _verified(one: Slice, drawn: list[int | None]) -> list[int] | None:

@@ -24,7 +24,8 @@ class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True):
     uniform: float
     prompt: list[int]  # these two are empty unless a penalty needs them
     answer: list[int]
-    mask: bytes | None = None  # a bit for each token that a grammar allows, the lowest first
+    mask: bytes | None = None  # a bit for each token that may be drawn, the lowest first
+    shunned: list[int] = []  # to be taken from the mask, unless it has no others
 
 
 class Draw(NamedTuple):

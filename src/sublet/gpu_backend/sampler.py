@@ -49,12 +49,14 @@ class Sampler:
         best = rows.topk(min(max(one.top for one in scorings), rows.shape[1])).indices
         tokens = torch.hstack([asked, best])
         logprobs = (rows.gather(1, tokens) - totals).where(is_finite, torch.nan)
-        scores, host = [], self._runtime.fetch(torch.stack([tokens.double(), logprobs.double()], 1))
+        # The asked token is known, so its rank travels in its place.
+        ranks = 1 + (rows > rows.gather(1, asked)).sum(1, keepdim=True)
+        numbers = torch.hstack([ranks, best]).double()
+        scores, host = [], self._runtime.fetch(torch.stack([numbers, logprobs.double()], 1))
         for one, (ids, own) in zip(scorings, host.tolist(), strict=True):
             end = 1 + min(one.top, one.vocab_size)
-            scores.append(
-                Logprobs(own[0], list(zip(map(int, ids[1:end]), own[1:end], strict=True)))
-            )
+            top = list(zip(map(int, ids[1:end]), own[1:end], strict=True))
+            scores.append(Logprobs(own[0], top, int(ids[0])))
         return scores
 
     def _rows(self, logits: Tensor, asked: Sequence[Draw | Scoring]) -> Tensor:

@@ -40,6 +40,7 @@ class Finish(msgspec.Struct, frozen=True):
     output_tokens: int = 0  # that this worker sent; includes an end token or a stop string
     failure: Failure | None = None  # when the reason is "error"
     slo_met: bool = False
+    stop_reason: str | int | None = None  # the caller's stop string or stop token that ended it
 
 
 class Token(msgspec.Struct, array_like=True, gc=False):

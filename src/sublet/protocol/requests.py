@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import msgspec
 
 from sublet import limits
-from sublet.protocol.sampling import Sampling
+from sublet.protocol.sampling import Restrictions, Sampling
 from sublet.protocol.slo import Slo, Tier, Workflow
 
 
@@ -63,10 +63,13 @@ class Generate(BaseInput, frozen=True, kw_only=True):
     open_ended: bool = False  # the caller set no limit, so stop where memory does
     max_text_bytes: int = limits.MAX_ANSWER_BYTES  # as JSON
     sampling: Sampling = Sampling()
+    restrictions: Restrictions | None = None
     end_tokens: list[int] = []  # the model's, which a grammar allows once it is satisfied
-    stop_tokens: list[int] = []  # the caller's
+    end_texts: list[str] = []  # a template's end of a turn, where that is no token
+    stop_tokens: list[int] = []  # the caller's, like the next
     stop: list[str] = []
-    continues_text: bool = True  # False for a chat answer, which starts a text of its own
+    includes_stop: bool = False  # the text ends with the one of those that ended it
+    continues_text: bool = True  # False for an answer that starts a message of its own
     top_logprobs: int | None = None  # None for no log-probabilities at all
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's form: the answer must match it

@@ -1,6 +1,6 @@
 """A conversation with its tools."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -9,6 +9,8 @@ from sublet.text.json_schema import enforceable, well_formed
 
 Json = dict[str, Any]
 Message = Json  # as transformers takes it, but a call's arguments are still text
+# What follows the last message's text: the next turn's opening, only its own end, or nothing.
+Ending = Literal["next_turn", "closed", "open"]
 
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
@@ -37,15 +39,28 @@ class Tool(msgspec.Struct, frozen=True):
         return enforceable({"type": "object"} | schema)
 
 
+class Constraint(msgspec.Struct, frozen=True):
+    """What the whole of an answer must match."""
+
+    value: Any  # a JSON schema, a list of texts, or a text
+    kind: Literal["schema", "choice", "regex", "grammar"] = "schema"
+    param: str = "response_format"
+
+    def failed(self, cause: str) -> InvalidInput:
+        message = f"The {self.kind} in {self.param} cannot be enforced: {cause}."
+        code = "invalid_json_schema" if self.kind == "schema" else "invalid_grammar"
+        return InvalidInput(message, param=self.param, code=code)
+
+
 class Chat(msgspec.Struct, frozen=True):
     messages: list[Message]
     tools: list[Tool] = []
     must_call: bool = False
     parallel_calls: bool = True
-    schema: Json | None = None  # of an answer that is no call
-    schema_param: str = "response_format"
+    constraint: Constraint | None = None  # of an answer that is no call
     reasoning_effort: str | None = None
     template_kwargs: dict[str, Any] = {}  # more variables for the template
+    ending: Ending = "next_turn"
 
     @property
     def involves_tools(self) -> bool:
@@ -57,7 +72,7 @@ class Chat(msgspec.Struct, frozen=True):
         """Whether its answers need a grammar."""
         is_limited = self.must_call or not self.parallel_calls
         needs = (is_limited or tool.is_strict or not tool.is_allowed for tool in self.tools)
-        return self.schema is not None or any(needs)
+        return self.constraint is not None or any(needs)
 
     def keeps(self, tool: Tool) -> bool:
         """Whether the tool's arguments are kept to its schema."""
@@ -70,7 +85,9 @@ def template_failed(cause: str) -> InvalidInput:
 
 
 def schema_failed(cause: str, chat: Chat, tool: int | None = None) -> InvalidInput:
-    param = place = chat.schema_param if chat.schema is not None else "tools"
+    if tool is None and chat.constraint:
+        return chat.constraint.failed(cause)
+    param = place = "tools"
     if tool is not None:
         param, place = f"tools[{tool}]", f"the tool {chat.tools[tool].name!r}"
     message = f"The schema in {place} cannot be enforced: {cause}."

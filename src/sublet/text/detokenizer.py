@@ -63,7 +63,8 @@ class Detokenizer:
         continues_text: bool,
         spells: Callable[[int], bool] = lambda _: False,
     ) -> None:
-        self.stopped = False
+        self.matched: str | None = None  # the stop string that ended it
+        self.may_stop = True  # while it may not, a stop string is text
         self.offset = 0  # characters of the text so far, held back or not
         self._vocabulary = vocabulary
         self._stop = stop
@@ -76,7 +77,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that became final: never part of a character or of a stop string."""
-        if self.stopped or (self._vocabulary.is_control(token) and not self._spells(token)):
+        if self.matched or (self._vocabulary.is_control(token) and not self._spells(token)):
             return self.skip(token)
         spelling = self._vocabulary.spelling(token)
         if self._drops_space and spelling:
@@ -85,7 +86,7 @@ class Detokenizer:
 
     def skip(self, token: int) -> str:
         """As `push`, for a token that is left out of the text, such as one that ends it."""
-        if self.stopped or not self._stop:
+        if self.matched or not self._stop:
             return ""
         spelling = self._vocabulary.spelling(token).decode(errors="replace")
         is_named = any(spelling in stop or spelling.startswith(stop) for stop in self._stop)
@@ -93,7 +94,7 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What was held back, now that the answer has ended."""
-        if self.stopped:
+        if self.matched:
             return ""
         return self._release(self._utf8.decode(b"", final=True)) + self._take(len(self._held))
 
@@ -101,10 +102,13 @@ class Detokenizer:
         self.offset += len(decoded) * is_shown
         if not self._stop:
             return decoded
+        old_chars = len(self._held)
         text = self._held = self._held + decoded
         self._is_shown += [is_shown] * len(decoded)
-        if found := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped, before = True, self._take(min(found))
+        starts = ((text.find(stop, max(0, old_chars - len(stop) + 1)), stop) for stop in self._stop)
+        if self.may_stop and (found := [match for match in starts if match[0] >= 0]):
+            start, self.matched = min(found)
+            before = self._take(start)
             self._held = ""
             return before
         safe = max(0, len(text) - self._longest_stop)

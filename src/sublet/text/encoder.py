@@ -10,11 +10,20 @@ from sublet.errors import InvalidInput
 from sublet.loader.packed import PackedFile
 from sublet.sandbox.confined import Confined, Failed
 from sublet.sandbox.forks import ForkServer
-from sublet.text.chat import Chat, schema_failed, template_failed
+from sublet.text.chat import Chat, Constraint, schema_failed, template_failed
 from sublet.text.config import TextConfig
 from sublet.text.detokenizer import TokenizerIndex
 from sublet.text.layout import Layout
-from sublet.text.prompt_tasks import EncodeChat, EncodeTexts, GetFraming, Stage
+from sublet.text.prompt_tasks import (
+    Decode,
+    EncodeChat,
+    EncodeTexts,
+    GetFraming,
+    Stage,
+    Task,
+    Truncation,
+    WriteGrammar,
+)
 
 Encoded = tuple[list[int] | None, Layout]  # no tokens if they are too many
 Framing = tuple[list[int], list[int]]  # what a tokenizer puts before a text, and after it
@@ -51,7 +60,7 @@ class Encoder:
         self, text: str, max_tokens: int, *, framed: bool, plain: bool = False
     ) -> list[int] | None:
         """A prompt, or None for too many tokens. `framed` gives it the tokenizer's start token."""
-        bounds = {"max_tokens": max_tokens, "max_total_tokens": max_tokens}
+        bounds: dict[str, Any] = {"max_tokens": max_tokens, "max_total_tokens": max_tokens}
         task = EncodeTexts(texts=[text], opened=framed, closed=False, plain=plain, **bounds)
         return self.encode_all(task)[0]
 
@@ -59,19 +68,37 @@ class Encoder:
         encoded: list[list[int] | None] = self._ask(task)
         return encoded
 
-    def encode_chat(self, chat: Chat, text: TextConfig, max_tokens: int) -> Encoded:
-        """The prompt that asks for the assistant's next message, and the layout of its answers."""
-        tokens, layout = self._ask(EncodeChat(chat, text, max_tokens))
+    def encode_chat(
+        self,
+        chat: Chat,
+        text: TextConfig,
+        max_tokens: int,
+        opened: bool = False,
+        truncation: Truncation | None = None,
+    ) -> Encoded:
+        """Its prompt, and the layout of its answers."""
+        tokens, layout = self._ask(EncodeChat(chat, text, max_tokens, opened, truncation))
         return tokens, msgspec.convert(layout, Layout)
 
     def framing(self) -> Framing:
         head, tail = self._ask(GetFraming())
         return head, tail
 
-    def _ask(self, task: EncodeChat | EncodeTexts | GetFraming) -> Any:
+    def grammar(self, constraint: Constraint) -> str:
+        return str(self._ask(WriteGrammar(constraint)))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._ask(Decode(tokens)))
+
+    def names(self, tokens: list[int]) -> list[str]:
+        return list(self._ask(Decode(tokens, names=True)))
+
+    def _ask(self, task: Task) -> Any:
         try:
             return self._process.ask(msgspec.json.encode(task))
         except Failed as cause:
+            if isinstance(task, WriteGrammar):
+                raise task.constraint.failed(str(cause)) from None
             if not isinstance(task, EncodeChat) or cause.stage == Stage.TOKENIZER:
                 raise InvalidInput(f"The model's tokenizer failed on this text: {cause}.") from None
             if cause.stage == Stage.SCHEMA:

@@ -4,25 +4,19 @@ import re
 
 from sublet.text import grammar_process
 from sublet.text.chat import Chat, schema_failed
+from sublet.text.constraints import rule_of
 from sublet.text.formats import FORMATS, GENERIC
 from sublet.text.formats.base import Unenforceable
-from sublet.text.json_schema import enforceable
 from sublet.text.layout import Layout
 from sublet.text.rules import Rules
 
-ERROR = re.compile(
-    r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \||$)", re.S
-)
 
-
-def grammar_of(chat: Chat, layout: Layout, adds_space: bool) -> str | None:
-    """None if the answer is free. `adds_space` says that a text's first token brings a space."""
-    if not chat.is_constrained:
-        return None
+def grammar_of(chat: Chat, layout: Layout, adds_space: bool) -> str:
+    """Of a constrained chat. `adds_space` says that the answer's first token brings a space."""
     rules, format = Rules(layout), FORMATS[layout.format or GENERIC.name]
     answer = None
-    if chat.schema is not None and not chat.must_call:
-        answer = rules.json(enforceable(chat.schema), is_strict=True)
+    if chat.constraint and not chat.must_call:
+        answer = rule_of(chat.constraint, rules)
     arguments = {}
     for index, tool in enumerate(chat.tools):
         if tool.is_allowed:
@@ -44,9 +38,8 @@ def checked(grammar: str, chat: Chat) -> str:
     It is compiled here, so that a bad one never reaches a worker.
     """
     relaxed, error = grammar_process.check(grammar)
-    if found := error and ERROR.match(error):
+    if found := error and grammar_process.ERROR.match(error):
         rule = grammar.split("\n")[int(found[1]) - 1].partition(":")[0] if found[1] else ""
         tool = re.match(r"tool_(\d+)", rule.lower())
-        cause = " ".join(found[2].split())[:300].removesuffix(".")
-        raise schema_failed(cause, chat, int(tool[1]) if tool else None)
+        raise schema_failed(grammar_process.cause_in(error), chat, int(tool[1]) if tool else None)
     return relaxed or grammar

@@ -10,6 +10,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +25,11 @@ MAX_WORD_BYTES = 1000  # llguidance panics at a longer token, so no grammar allo
 # llguidance enforces these with some values, or beside some others, and refuses the rest.
 FRAGILE = {"patternProperties", "minProperties", "maxProperties", "multipleOf"}
 FRAGILE |= {"exclusiveMinimum", "exclusiveMaximum"}
+
+ERROR = re.compile(
+    r"(?:(?:at )?(\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \||$)", re.S
+)
+LENIENT_RULE = re.compile(r"(tool_\d+_\d+): %json (\{.*\"lenient\": true\}\})")
 
 Place = tuple[int, int]  # an array's offset in the file and its size, in bytes
 
@@ -97,17 +103,17 @@ class Matcher:
 
 def check(grammar: str) -> tuple[str | None, str]:
     """The grammar to use if it had to be relaxed, and what is still wrong with it."""
-    if not _error(grammar):
+    if not error_of(grammar):
         return None, ""
     relaxed = "\n".join(map(_relaxed, grammar.split("\n")))
-    return relaxed, _error(relaxed)
+    return relaxed, error_of(relaxed)
 
 
 def _relaxed(rule: str) -> str:
     """llguidance passes over a lenient schema's unknown keywords, but not over known ones."""
-    name, is_schema, text = rule.partition(": %json ")
-    if not is_schema or not (schema := json.loads(text))["x-guidance"]["lenient"]:
+    if not (found := LENIENT_RULE.fullmatch(rule)):
         return rule
+    name, schema = found[1], json.loads(found[2])
     for relax in (_without_bad_pattern, _without_fragile_keywords):
         if _compiles(schema):
             break
@@ -127,9 +133,15 @@ def _without_fragile_keywords(node: Schema) -> Schema:
 
 
 def _compiles(schema: Schema) -> bool:
-    return not _error(f"start: %json {json.dumps(schema)}")
+    return not error_of(f"start: %json {json.dumps(schema)}")
 
 
-def _error(grammar: str) -> str:
+def error_of(grammar: str) -> str:
     is_bad, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return messages[0] if is_bad else ""
+
+
+def cause_in(error: str) -> str:
+    """Without its place, and the lines of the grammar that it quotes."""
+    found = ERROR.match(error)
+    return " ".join((found[2] if found else error).split())[:300].removesuffix(".")

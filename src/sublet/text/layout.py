@@ -33,6 +33,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     types: dict[str, dict[str, frozenset[str]]] = {}
     thinking: Thinking | None = None
     is_thinking: bool = False  # the prompt has opened a thought
+    continues: bool = False  # an answer goes on with a message that the caller began
     tokens: dict[str, int] = {}  # the markers that are single tokens
     grammar: str | None = None
     # How the template ends a turn, where that is none of the model's own end tokens.

@@ -32,9 +32,10 @@ def for_template(
     messages = [_with_reasoning(plain(_decoded(message))) for message in chat.messages]
     _name_results(messages)
     tools = plain([{"type": "function", "function": tool.function} for tool in chat.tools])
-    if tools and chat.schema is not None:
+    if tools and chat.constraint and chat.constraint.kind == "schema":
         # A model that wants words, and is offered only JSON or a call, would call for ever.
-        _instruct(messages[0], ANSWER_INSTRUCTIONS.format(schema=to_json(plain(chat.schema))))
+        schema = to_json(plain(chat.constraint.value))
+        _instruct(messages[0], ANSWER_INSTRUCTIONS.format(schema=schema))
     if not (format := formats.native(template)):
         return _generic(messages, tools), None
     return format.history(messages, template), format.shown(tools, template, plain) or None

@@ -19,12 +19,22 @@ from sublet import limits
 from sublet.sandbox import child, confined, forks
 from sublet.sandbox.child import Channel
 from sublet.text import chat_prompt, grammar, templates
-from sublet.text.layout import Layout
-from sublet.text.prompt_tasks import EncodeChat, EncodeTexts, GetFraming, Stage
+from sublet.text.chat import Chat
+from sublet.text.layout import PLAIN, Layout
+from sublet.text.prompt_tasks import (
+    Decode,
+    EncodeChat,
+    EncodeTexts,
+    GetFraming,
+    Stage,
+    Task,
+    Truncation,
+    WriteGrammar,
+)
 from sublet.text.tokenizer import Tokenizer
 
 KEPT_BYTES = 32 * limits.MIB  # the most that an idle fork has grown by
-TASKS = msgspec.json.Decoder(EncodeChat | EncodeTexts | GetFraming)
+TASKS = msgspec.json.Decoder(Task)
 
 
 class TenantProcess:
@@ -40,17 +50,41 @@ class TenantProcess:
         task = TASKS.decode(data)
         if isinstance(task, GetFraming):
             return self._tokenizer.framing()
+        if isinstance(task, Decode):
+            names = self._tokenizer.names(task.tokens)  # which refuses too long a text
+            return names if task.names else self._tokenizer.decode(task.tokens)
+        if isinstance(task, WriteGrammar):
+            self._begin_grammar()
+            chat = Chat([], constraint=task.constraint)
+            return grammar.checked(grammar.grammar_of(chat, PLAIN, adds_space=False), chat)
         return self._chat(task) if isinstance(task, EncodeChat) else self._texts(task)
 
     def _chat(self, task: EncodeChat) -> tuple[list[int] | None, Layout]:
         prompt, layout = chat_prompt.render(task.chat, task.text, self._tokenizer)
         self._calls.begin(Stage.TOKENIZER)
-        tokens = self._tokenizer.encode(prompt, task.max_tokens)
-        if tokens and layout.grammar:
-            self._calls.begin(Stage.SCHEMA)
-            child.limit_cpu(limits.SCHEMA_CPU_S)
-            layout = replace(layout, grammar=grammar.checked(layout.grammar, task.chat))
+        head = self._tokenizer.framing()[0] if task.opened else []
+        tokens = self._encode(prompt, head, [], task.max_tokens, task.truncation)
+        if tokens and task.chat.is_constrained:
+            self._begin_grammar()
+            adds_space = self._tokenizer.adds_space and not layout.continues
+            written = grammar.checked(grammar.grammar_of(task.chat, layout, adds_space), task.chat)
+            # A grammar ends its answers itself, and their strings may hold anything.
+            layout = replace(layout, grammar=written, stop=[])
         return tokens, layout
+
+    def _begin_grammar(self) -> None:
+        self._calls.begin(Stage.SCHEMA)
+        child.limit_cpu(limits.SCHEMA_CPU_S)
+
+    def _encode(
+        self, text: str, head: list[int], tail: list[int], most: int, truncation: Truncation | None
+    ) -> list[int] | None:
+        added = len(head) + len(tail)
+        read = max(most, limits.MAX_PROMPT_TOKENS) if truncation else most
+        if (tokens := self._tokenizer.encode(text, read - added)) is None:
+            return None
+        tokens = truncation.cut(tokens, added) if truncation else tokens
+        return head + tokens + tail if added + len(tokens) <= most else None
 
     def _texts(self, task: EncodeTexts) -> list[list[int] | None]:
         head, tail = self._tokenizer.framing()
@@ -59,11 +93,11 @@ class TenantProcess:
         encoded: list[list[int] | None] = []
         total_tokens = 0
         for text in texts:
-            tokens = self._tokenizer.encode(text, task.max_tokens - len(head) - len(tail))
+            tokens = self._encode(text, head, tail, task.max_tokens, task.truncation)
             if tokens is None:
                 return [*encoded, None]
-            encoded.append(head + tokens + tail)
-            total_tokens += len(head) + len(tokens) + len(tail)
+            encoded.append(tokens)
+            total_tokens += len(tokens)
             if total_tokens > task.max_total_tokens:
                 break
         return encoded

@@ -1,10 +1,11 @@
 """What an `Encoder` asks of its process. They travel as JSON, whose numbers may have any size."""
 
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 
-from sublet.text.chat import Chat
+from sublet.text.chat import Chat, Constraint
 from sublet.text.config import TextConfig
 
 
@@ -15,10 +16,21 @@ class Stage(StrEnum):
     SCHEMA = "schema"
 
 
+class Truncation(Struct, frozen=True):
+    tokens: int  # that are kept, with any that the tokenizer puts around a text
+    side: Literal["left", "right"]  # from which the others are dropped
+
+    def cut(self, tokens: list[int], framing_tokens: int = 0) -> list[int]:
+        kept = min(len(tokens), max(0, self.tokens - framing_tokens))
+        return tokens[:kept] if self.side == "right" else tokens[len(tokens) - kept :]
+
+
 class EncodeChat(Struct, frozen=True, tag=True):
     chat: Chat
     text: TextConfig
     max_tokens: int
+    opened: bool = False  # as below: most templates write their own start token
+    truncation: Truncation | None = None
 
 
 class EncodeTexts(Struct, frozen=True, tag=True, kw_only=True):
@@ -30,7 +42,22 @@ class EncodeTexts(Struct, frozen=True, tag=True, kw_only=True):
     opened: bool = True  # with what the tokenizer puts before a text, such as a start token
     closed: bool = False  # with what it puts after one. A prompt that has ended has no sequel
     plain: bool = False  # control tokens' spellings are ordinary text
+    truncation: Truncation | None = None
 
 
 class GetFraming(Struct, frozen=True, tag=True):
     pass
+
+
+class WriteGrammar(Struct, frozen=True, tag=True):
+    """For an answer that continues a text."""
+
+    constraint: Constraint
+
+
+class Decode(Struct, frozen=True, tag=True):
+    tokens: list[int]
+    names: bool = False  # each one's name in the vocabulary, rather than their text
+
+
+Task = EncodeChat | EncodeTexts | GetFraming | WriteGrammar | Decode

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import tokenizers
 from tokenizers import normalizers
 
+from sublet import limits
+from sublet.errors import InvalidInput
 from sublet.text.controls import BREAK, Controls
 
 PIECE_CHARS = 1 << 15
@@ -49,6 +51,18 @@ class Tokenizer:
                     return None
         encoding = self._encode(text)
         return encoding.ids if len(encoding) <= max_tokens else None
+
+    def names(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary has them. A model's spare rows have none."""
+        names = {token: self._tokenizer.id_to_token(token) or "" for token in set(tokens)}
+        if sum(len(names[token]) for token in tokens) > limits.MAX_DECODED_CHARS:
+            message = f"The tokens' text may have {limits.MAX_DECODED_CHARS:,} characters."
+            raise InvalidInput(f"{message} Send fewer at a time.", param="tokens")
+        return [names[token] for token in tokens]
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
 
     def tokens_from(self, text: str, start: int) -> Iterator[int]:
         """Those that spell anything but white space in `text[start:]`."""

@@ -1,19 +1,21 @@
 """vLLM's /v1/completions, spoken in token ids. Text and stop strings stay on our side."""
 
-import re
 import struct
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 import xxhash
 
 from sublet.errors import InvalidInput
+from sublet.protocol.requests import Generate
 from sublet.protocol.sampling import Logprobs, Sampling
 
 LEAST_TOP_P = 1e-6  # vLLM refuses 0, and this too keeps only the likeliest token
-START_RULE = re.compile(r"^start\s*:", re.MULTILINE)
+# Past these, the sampler of vLLM 0.32 raises in its engine, which stops for all its callers.
+MOST_ALLOWED_TOKENS, MOST_DELAYED_TOKENS, MOST_BAD_WORDS, MOST_BAD_TOKENS = 1024, 127, 128, 1024
 
 
 @dataclass
@@ -63,12 +65,44 @@ def ending_fields(end_tokens: list[int], grammar: str | None) -> dict[str, Any]:
     """One server has one tokenizer and many functions, so the request itself says what ends it."""
     fields: dict[str, Any] = {"ignore_eos": True, "stop_token_ids": end_tokens}
     if grammar is not None:
-        rules, count = START_RULE.subn("sublet_answer:", grammar)
-        if count != 1 or not end_tokens:
+        rules, is_lark, answer = f"\n{grammar}".rpartition("\nstart:")  # a caller's is nested
+        if not is_lark or not end_tokens:
             raise InvalidInput("vLLM takes a grammar in Lark's syntax, for an answer that can end.")
         ends = ",".join(map(str, end_tokens))
-        fields["structured_outputs"] = {"grammar": f"{rules}\nstart: sublet_answer <[{ends}]>"}
+        rules = f"{rules}\nsublet_answer:{answer}\nstart: sublet_answer <[{ends}]>"
+        fields["structured_outputs"] = {"grammar": rules.lstrip()}
     return fields
+
+
+def restriction_fields(input: Generate, min_tokens: int) -> dict[str, Any]:
+    """`min_tokens` is what is left of the caller's. What vLLM cannot take is refused."""
+    fields: dict[str, Any] = {}
+    if not (given := input.restrictions):
+        return fields
+    if min_tokens > 0:
+        ends = input.end_tokens + input.stop_tokens
+        _check(len(ends), MOST_DELAYED_TOKENS, "end tokens and stop_token_ids beside min_tokens")
+        fields |= {"min_tokens": min_tokens, "stop_token_ids": ends}
+    if given.allowed is not None:
+        bits = np.unpackbits(np.frombuffer(given.allowed, np.uint8), bitorder="little")
+        fields["allowed_token_ids"] = np.flatnonzero(bits).tolist()
+        _check(len(fields["allowed_token_ids"]), MOST_ALLOWED_TOKENS, "allowed_token_ids")
+    if given.bad_words:
+        if input.target.model_tokenizer:
+            message = "vLLM serves this function, and would read bad_words with another tokenizer."
+            raise InvalidInput(message, code="unsupported_parameter")
+        words = sorted({word.lstrip() or word for word in given.bad_words})
+        _check(2 * len(words), MOST_BAD_WORDS, "spellings of bad_words, two for each word,")
+        tokens = sum((len(before) + 1) * len(last) for before, last in given.bad_tokens.items())
+        _check(tokens, MOST_BAD_TOKENS // 2, "tokens of bad_words")
+        fields["bad_words"] = words
+    return fields
+
+
+def _check(count: int, most: int, what: str) -> None:
+    if count > most:
+        message = f"vLLM serves this model, and takes {most:,} {what} at most. You sent {count:,}."
+        raise InvalidInput(message, code="unsupported_parameter")
 
 
 def stream_fields(top_logprobs: int | None, scores_prompt: bool) -> dict[str, Any]:
@@ -111,7 +145,7 @@ def _chunk(choice: VllmChoice, top: int | None) -> Chunk:
     if not choice.logprobs:
         return Chunk(choice.token_ids)
     scores = [
-        Logprobs(logprob, _likeliest(others or {})[:top])
+        _score(logprob, _likeliest(others or {})[:top])
         for logprob, others in zip(
             choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True
         )
@@ -119,6 +153,11 @@ def _chunk(choice: VllmChoice, top: int | None) -> Chunk:
     ]
     split = len(scores) - len(choice.token_ids)
     return Chunk(choice.token_ids, scores[split:], scores[:split])
+
+
+def _score(logprob: float, top: list[tuple[int, float]]) -> Logprobs:
+    rank = next((rank for rank, (_, other) in enumerate(top, 1) if other <= logprob), None)
+    return Logprobs(logprob, top, rank)
 
 
 def _likeliest(logprobs: dict[str, float]) -> list[tuple[int, float]]:

@@ -15,8 +15,9 @@ from sublet.vllm_backend.completions import Chunk
 
 def can_resume(input: Generate) -> bool:
     """vLLM starts these afresh with each request, so such an answer must be drawn again."""
-    sampling = input.sampling
-    return not (input.grammar or sampling.frequency_penalty or sampling.presence_penalty)
+    sampling, bad_words = input.sampling, input.restrictions and input.restrictions.bad_words
+    penalises = sampling.frequency_penalty or sampling.presence_penalty
+    return not (input.grammar or penalises or bad_words)
 
 
 class Flight:
@@ -42,14 +43,18 @@ class Flight:
         self.sent_s, self.is_first = now_s, not request.reached
         kept = request.total_tokens if request.can_resume else request.prompt_tokens
         self._replayed = request.span(kept, request.total_tokens)
+        max_tokens = max(1, request.prompt_tokens + request.max_tokens - kept)
+        min_tokens = input.restrictions.min_tokens if input.restrictions else 0
+        min_tokens = min(max_tokens, request.prompt_tokens + min_tokens - kept)
         return {
             "model": model,
             "prompt": request.span(0, kept),
-            "max_tokens": max(1, request.prompt_tokens + request.max_tokens - kept),
+            "max_tokens": max_tokens,
             "priority": RANKS[request.tier],
             "cache_salt": self.adapter.salt,
             **completions.sampling_fields(input.sampling, self.state.offer.choice, kept),
             **completions.ending_fields(input.end_tokens, input.grammar),
+            **completions.restriction_fields(input, min_tokens),
             **completions.stream_fields(input.top_logprobs, request.unscored_from is not None),
         }
 
@@ -59,7 +64,7 @@ class Flight:
         if chunk.tokens[:count] != self._replayed[:count]:
             raise Unavailable(
                 "This answer was interrupted, and vLLM cannot resume one that has a "
-                "schema, tools, frequency_penalty or presence_penalty. Send it again."
+                "schema, tools, bad_words, frequency_penalty or presence_penalty. Send it again."
             )
         del self._replayed[:count]
         if count == len(chunk.tokens):

@@ -117,4 +117,7 @@ def _size_bytes(input: Input, choices: int) -> int:
     if input.score_prompt:
         numbers += choices * tokens * (1 + (input.top_logprobs or 0))
     texts_bytes = sum(map(sys.getsizeof, [input.grammar, *input.stop, *input.framing]))
+    if restrictions := input.restrictions:
+        numbers += sum(len(first) + len(last) for first, last in restrictions.bad_tokens.items())
+        texts_bytes += choices * restrictions.vocab_size // 8  # each one's mask
     return tokens * TOKEN_BYTES + numbers * LOGPROB_BYTES + texts_bytes

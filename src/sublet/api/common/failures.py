@@ -23,7 +23,9 @@ from sublet.worker import tracing
 # The OpenAI SDK would retry these for their status, and a retry cannot help.
 PERMANENT = (errors.InsufficientQuota, errors.Conflict, errors.DamagedArtifact)
 TEMPORARY = (errors.Overloaded, errors.Unavailable)
-CALL_PATH = re.compile(r"(?:/t/[^/]+)?(/v1/(?:(?:chat/)?completions|responses|embeddings))")
+CALL_PATH = re.compile(
+    r"(?:/t/[^/]+)?(/v1/(?:(?:chat/)?completions|responses|embeddings|(?:de)?tokenize))"
+)
 
 
 def request_id(request: Request) -> str:

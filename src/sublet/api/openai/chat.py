@@ -6,11 +6,19 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sublet import limits
 from sublet.api.openai.fields import Fields, Said, unsupported
 from sublet.api.openai.parameters import NEUTRAL_IN_CHATS, Alternatives, ChoicesBody, MaxTokens
-from sublet.api.openai.replies import LEAST_LOGPROB, ChoicesReply, Growing, Json, finish_reason
+from sublet.api.openai.replies import (
+    LEAST_LOGPROB,
+    ChoicesReply,
+    Growing,
+    Json,
+    finish_reason,
+    stop_reason,
+)
 from sublet.api.openai.tools import (
     BUILT_IN,
     BuiltIn,
@@ -30,6 +38,7 @@ from sublet.errors import InvalidInput
 from sublet.platform.calls.call import Output, Outputs
 from sublet.platform.calls.generation import GenerationCall
 from sublet.platform.calls.requests import Request
+from sublet.text.chat import Ending
 from sublet.text.layout import Layout
 from sublet.text.parser import Parser
 from sublet.text.reader import Piece
@@ -112,6 +121,12 @@ class ChatBody(ChoicesBody, kw_only=True):
     reasoning_effort: Effort | None = None
     verbosity: Verbosity | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
 
     def to_request(self, id: str) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -133,11 +148,20 @@ class ChatBody(ChoicesBody, kw_only=True):
             self.verbosity,
             self.chat_template_kwargs,
         )
-        top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        request = self._request(id, self.max_tokens, prompts=[chat], top_logprobs=top_logprobs)
+        chat = replace(chat, constraint=self._constraint(chat.constraint), ending=self._ending())
+        scores = self.prompt_logprobs is not None
+        request = self._request(id, self.max_tokens, prompts=[chat], score_prompt=scores)
         if request.max_tokens == 0:
             raise InvalidInput("A chat needs max_tokens of 1 or more.", param="max_tokens")
         return request
+
+    def _ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "next_turn"
+        if self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise InvalidInput(message, param="continue_final_message")
+        return "open"
 
 
 class ChatAnswer:
@@ -147,11 +171,12 @@ class ChatAnswer:
         self.parser = Parser(layout)
         self.texts = {kind: Growing("") for kind in FIELD_OF}
         self.calls: list[tuple[str, Growing]] = []  # each one's name and arguments
-        self.scores = Growing([])
+        self.scores, self.tokens = Growing([]), Growing([])
         self.reason: str | None = None
+        self.stop: Json = {}
 
     def read(self, output: Output) -> list[Piece]:
-        self.reason = finish_reason(output)
+        self.reason, self.stop = finish_reason(output), stop_reason(output)
         pieces = self.parser.feed(output.text, self.reason)
         if self.reason == "stop" and self.parser.calls:
             self.reason = "tool_calls"
@@ -164,10 +189,15 @@ class ChatReply(ChoicesReply):
     def __init__(self, call: GenerationCall, body: ChatBody) -> None:
         super().__init__(call, body)
         self._answers: dict[int, ChatAnswer] = defaultdict(lambda: ChatAnswer(call.layout))
-        self._scores = call.request.top_logprobs is not None
+        self._scores = body.alternatives is not None
+        self._about_prompt: Json = {}
+
+    def about_call(self) -> Json:
+        return self._about_prompt
 
     def take(self, batch: Outputs) -> None:
         for index, output in batch:
+            self._note_prompt(output)
             answer = self._answers[index]
             for kind, text in answer.read(output):
                 if kind == "call":
@@ -175,6 +205,7 @@ class ChatReply(ChoicesReply):
                 else:
                     (answer.calls[-1][1] if kind == "arguments" else answer.texts[kind]).add(text)
             answer.scores.add(self._scored(output))
+            answer.tokens.add(self.ids_of(output))
             if answer.calls:
                 self.call.record.finish_reason = "tool_calls"
 
@@ -195,37 +226,46 @@ class ChatReply(ChoicesReply):
             "message": message,
             "logprobs": self._logprobs(answer.scores.json()),
             "finish_reason": answer.reason,
+            **answer.stop,
+            **self.about_tokens(answer.tokens.json()),
         }
 
     def pieces(self, index: int, output: Output) -> list[Json]:
+        self._note_prompt(output)
         pieces = []
         if not self._answers:  # OpenAI's SDK needs the choices to appear in order of index
             opening = {"role": "assistant", "content": None if self.call.layout.tools else ""}
             pieces = [_piece(each, opening) for each in range(self.call.request.n)]
         answer = self._answers[index]
         deltas = [_delta(answer, piece, self.new_tool_call_id) for piece in answer.read(output)]
-        if deltas or output.score:
+        scored, ids = self._scored(output), self.ids_of(output)
+        if deltas or scored or ids:
             first, *rest = deltas or [{"content": ""}]
-            pieces.append(_piece(index, first, self._logprobs(self._scored(output))))
+            pieces.append(_piece(index, first, self._logprobs(scored)) | self.about_tokens(ids))
             pieces += (_piece(index, delta) for delta in rest)
         if answer.calls:
             self.call.record.finish_reason = "tool_calls"
         if output.finish:
-            pieces.append(_piece(index, {}, reason=answer.reason))
-        return pieces
+            pieces.append(_piece(index, {}, reason=answer.reason) | answer.stop)
+        return [self.about_tokens([]) | piece for piece in pieces]
 
     def usage(self) -> Json:
         thought = sum(answer.parser.reasoning_tokens for answer in self._answers.values())
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": thought}}
 
+    def _note_prompt(self, output: Output) -> None:
+        if output.start and not self._about_prompt:
+            self._about_prompt = self.about_prompt(0, output.prompt_scores)
+
     def _logprobs(self, content: object) -> Json | None:
         return {"content": content, "refusal": None} if self._scores else None
 
     def _scored(self, output: Output) -> list[Json]:
-        if output.token is None or not output.score:
+        if output.token is None or not (output.score and self._scores):
             return []
         entry = self._entry(output.token, output.score.logprob)
-        return [entry | {"top_logprobs": list(itertools.starmap(self._entry, output.score.top))}]
+        top = output.score.top[: self._alternatives]
+        return [entry | {"top_logprobs": list(itertools.starmap(self._entry, top))}]
 
     def _entry(self, token: int, logprob: float) -> Json:
         text, spelling = self.spell(token)

@@ -11,10 +11,11 @@ import msgspec
 from sublet import limits
 from sublet.api.common.bodies import data_line
 from sublet.api.common.failures import error_object
-from sublet.api.openai.parameters import CallBody, StreamOptions
+from sublet.api.openai.parameters import CallBody, ChoicesBody, StreamOptions
 from sublet.errors import SubletError
 from sublet.platform.calls.call import Call, Output, Outputs
 from sublet.platform.calls.generation import GenerationCall
+from sublet.protocol.sampling import Logprobs
 from sublet.text.chat import Json as Json
 from sublet.text.detokenizer import Vocabulary
 
@@ -116,8 +117,11 @@ class ChoicesReply(TextReply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: GenerationCall, body: CallBody) -> None:
+    def __init__(self, call: GenerationCall, body: ChoicesBody) -> None:
         super().__init__(call, body)
+        self._alternatives, self._prompt_alternatives = body.alternatives, body.prompt_logprobs
+        self._returns_ids = bool(body.return_token_ids)
+        self._names_by_id = bool(body.return_tokens_as_token_ids)
         self._options = body.stream_options or StreamOptions()
         self.keeps_outputs = not self.streams
         self._streamed_tokens = 0
@@ -139,6 +143,41 @@ class ChoicesReply(TextReply):
     def pieces(self, index: int, output: Output) -> list[Json]:
         """What one output adds to a streamed choice: each piece is a chunk."""
 
+    def about_call(self) -> Json:
+        """Further fields of the whole reply, or of its first chunk."""
+        return {}
+
+    def about_prompt(self, prompt: int, scores: list[Logprobs], copies: int = 1) -> Json:
+        """Its tokens and their log-probabilities, if they are asked for, for so many places."""
+        tokens, about = self.call.prompts[prompt], {}
+        if self._returns_ids:
+            about["prompt_token_ids"] = msgspec.Raw(msgspec.json.encode(tokens))
+        if self._prompt_alternatives is not None:
+            entries = Growing([None])  # nothing predicts the first token
+            for token, score in zip(tokens[1:], scores, strict=True):
+                entries.add([self._ranked(token, score, copies)])
+            about["prompt_logprobs"] = entries.json()
+        return about
+
+    def about_tokens(self, tokens: object) -> Json:
+        return {"token_ids": tokens} if self._returns_ids else {}
+
+    def ids_of(self, output: Output) -> list[int]:
+        """Its token, if it has one and ids are asked for."""
+        return [output.token] if self._returns_ids and output.token is not None else []
+
+    def _ranked(self, token: int, score: Logprobs, copies: int) -> Json:
+        top = enumerate(score.top[: self._prompt_alternatives], 1)
+        ranks = {token: (score.logprob, score.rank)} | {id: (p, rank) for rank, (id, p) in top}
+        return {
+            str(id): {
+                "logprob": max(LEAST_LOGPROB, logprob),
+                "rank": rank,
+                "decoded_token": self._spell(id, copies)[0],
+            }
+            for id, (logprob, rank) in ranks.items()
+        }
+
     def whole(self) -> Json:
         return self._rest() | {"choices": list(self._choices())}
 
@@ -149,7 +188,9 @@ class ChoicesReply(TextReply):
         return map(self.choice, range(len(self.call.request.prompts) * self.call.request.n))
 
     def _rest(self) -> Json:
-        return self._head | {"usage": self.usage(), "sublet": self.last_report()}
+        return (
+            self._head | self.about_call() | {"usage": self.usage(), "sublet": self.last_report()}
+        )
 
     def events(self, batch: Outputs, is_last: bool) -> bytes:
         """The first chunk says how the call began, and the last one also how it ended."""
@@ -159,7 +200,8 @@ class ChoicesReply(TextReply):
             head = self._head | self._usage_so_far()
             chunks += (head | {"choices": [piece]} for piece in self.pieces(index, output))
         if chunks and not self._reported:
-            chunks[0]["sublet"], self._reported = self.report(), True
+            chunks[0] |= self.about_call() | {"sublet": self.report()}
+            self._reported = True
         if is_last:
             if self._options.include_usage:
                 chunks.append(self._head | {"choices": [], "usage": self.usage()})
@@ -174,6 +216,11 @@ class ChoicesReply(TextReply):
         return self.call.vocabulary()
 
     def spell(self, token: int) -> tuple[str, bytes | None]:
+        """As `logprobs` names a token, and its bytes."""
+        text, spelling = self._spell(token)
+        return f"token_id:{token}" if self._names_by_id else text, spelling
+
+    def _spell(self, token: int, copies: int = 1) -> tuple[str, bytes | None]:
         """A token's text and bytes. A model's own can be long enough to make gigabytes of these."""
         if self._spelled_bytes > limits.MAX_SPELLED_BYTES:
             return f"token_id:{token}", None
@@ -182,7 +229,7 @@ class ChoicesReply(TextReply):
             text = spelling.decode()
         except UnicodeDecodeError:  # part of a character, written as OpenAI writes it
             text = "bytes:\\x" + spelling.hex(" ").replace(" ", "\\x")
-        self._spelled_bytes += len(msgspec.json.encode(text))
+        self._spelled_bytes += copies * len(msgspec.json.encode(text))
         return text, spelling
 
     def usage(self) -> Json:
@@ -217,6 +264,11 @@ def _counts(input_tokens: int, output_tokens: int) -> Json:
         "completion_tokens": output_tokens,
         "total_tokens": input_tokens + output_tokens,
     }
+
+
+def stop_reason(output: Output) -> Json:
+    """vLLM's field, which a choice has once it has ended."""
+    return {"stop_reason": output.finish.stop_reason} if output.finish else {}
 
 
 def finish_reason(output: Output) -> str | None:

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 
 from sublet.api.common.auth import Authenticated, services_of
 from sublet.api.common.bodies import describe, json_response, read_as
-from sublet.api.openai import calls, schemas
+from sublet.api.openai import calls, schemas, tokens
 from sublet.api.openai.chat import ChatBody
 from sublet.api.openai.completions import CompletionBody
 from sublet.api.openai.embeddings import EmbeddingBody
-from sublet.api.openai.fields import unsupported
+from sublet.api.openai.fields import Body, to_body, unsupported
 from sublet.api.openai.replies import Json, Reply
 from sublet.api.openai.responses import ResponseBody
 from sublet.api.openai.transport import CallResponse
@@ -68,6 +68,22 @@ async def create_response(request: Request) -> Response:
     return await _call(request, calls.RESPONSES)
 
 
+@calls_router.post("/tokenize", openapi_extra=describe(tokens.TokenizeBody, tokens.Tokenized))
+async def tokenize(request: Request) -> Response:
+    """The tokens that a call would read for a text or a chat. It is free."""
+    body, scope = await _read(request, tokens.TokenizeBody), request.scope
+    reply = await tokens.tokenize(services_of(request), scope["caller"], body, scope["record"])
+    return json_response(reply)
+
+
+@calls_router.post("/detokenize", openapi_extra=describe(tokens.DetokenizeBody, tokens.Detokenized))
+async def detokenize(request: Request) -> Response:
+    """The text of some tokens, with the special ones. It is free."""
+    body, scope = await _read(request, tokens.DetokenizeBody), request.scope
+    reply = await tokens.detokenize(services_of(request), scope["caller"], body, scope["record"])
+    return json_response(reply)
+
+
 @router.get("/responses/{id}", openapi_extra=describe(reply=schemas.Response))
 async def retrieve_response(
     id: str, request: Request, caller: Authenticated, stream: bool = False
@@ -111,6 +127,14 @@ async def _call(request: Request, url: str) -> Response:
     await calls.prepare(reply, reserve)
     reply.call.count_outputs(reserve, reply.keeps_outputs)
     return CallResponse(reply)
+
+
+async def _read(request: Request, type: type[Body]) -> Body:
+    def finish(fields: Json) -> Body:
+        request.scope["record"].read(fields)
+        return to_body(fields, type)
+
+    return await read_as(request, Json, finish)
 
 
 def _view(id: str, model: Listed | Model, tenant: str) -> ModelView:

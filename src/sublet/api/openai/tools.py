@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from sublet import limits
 from sublet.api.openai.fields import BOOKKEEPING, Fields
 from sublet.errors import InvalidInput
-from sublet.text.chat import Chat, Json, Message, Tool
+from sublet.text.chat import Chat, Constraint, Json, Message, Tool
 
 Name = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:-]+$(?!\n)", max_length=128)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -180,8 +180,7 @@ def make_chat(
         tools=tools if allowed and mode != "none" else [],
         must_call=mode == "required",
         parallel_calls=parallel_calls is not False and not is_named,
-        schema=schema,
-        schema_param=format_param,
+        constraint=None if schema is None else Constraint(schema, param=format_param),
         reasoning_effort=effort,
         template_kwargs=({"verbosity": verbosity} if verbosity else {}) | (template_kwargs or {}),
     )

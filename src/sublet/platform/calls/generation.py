@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from sublet.errors import InvalidInput
 from sublet.loader.packed import PackedFile
 from sublet.platform.calls.call import Call, Output, Outputs
-from sublet.platform.calls.requests import answer_limits, inputs_of, sampling_of
+from sublet.platform.calls.requests import answer_limits, inputs_of, sampling_of, truncation_of
+from sublet.platform.calls.restrictions import restrictions_of
 from sublet.platform.calls.stream import Events
 from sublet.protocol.events import Generated, Outcome
 from sublet.protocol.requests import Input
@@ -15,6 +16,7 @@ from sublet.text.layout import Layout
 
 class GenerationCall(Call):
     layout: Layout
+    _is_encoded = False
     _vocabulary: Vocabulary | None = None
 
     def vocabulary(self) -> Vocabulary:
@@ -23,6 +25,24 @@ class GenerationCall(Call):
             path = self._services.artifacts.path(self.model.text.tokenizer)
             self._vocabulary = Vocabulary(PackedFile.open(path))
         return self._vocabulary
+
+    async def encode(self) -> None:
+        """Set `prompts` and `layout`, after `check`. A reply that repeats them asks early."""
+        if self._is_encoded:
+            return
+        request, model, tenant_id = self.request, self.model, self._caller.tenant.id
+        prompts, how = (
+            self._services.prompts,
+            (request.add_special_tokens, truncation_of(request, model)),
+        )
+        self.prompts, self.layout = await prompts.prepare(tenant_id, model, request.prompts, *how)
+        if constraint := request.constraint:
+            grammar = await prompts.ask(tenant_id, model, lambda own: own.grammar(constraint))
+            self.layout = Layout(grammar=grammar)
+        if self.layout.grammar and not model.text.end_tokens + self.layout.end_tokens:
+            message = "This model has no end token, so its answers cannot be kept to a schema."
+            raise InvalidInput(message, param="model")
+        self._is_encoded = True
 
     def _check_task(self) -> None:
         if self.model.target.embeds:
@@ -34,8 +54,8 @@ class GenerationCall(Call):
         sampling = sampling_of(request, model)
         if request.top_logprobs is not None:
             self.vocabulary()
-        prompts = self._services.prompts
-        self.prompts, self.layout = await prompts.prepare(tenant.id, model, request.prompts)
+        await self.encode()
+        restrictions = await restrictions_of(request, model, self._services.prompts, tenant.id)
         most = await self._hold(answer_limits(request, model, self.prompts))
         return inputs_of(
             request,
@@ -46,6 +66,7 @@ class GenerationCall(Call):
             self.prompts,
             most,
             self.layout,
+            restrictions,
         )
 
     def _outputs(self, events: Events) -> Outputs:

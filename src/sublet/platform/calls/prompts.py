@@ -1,6 +1,7 @@
 """A call's prompts or inputs as tokens, checked against the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from sublet import limits
 from sublet.errors import InvalidInput
@@ -9,12 +10,13 @@ from sublet.platform.calls.encoders import Encoders
 from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
 from sublet.text.chat import Chat
-from sublet.text.encoder import Encoder, Framing
+from sublet.text.encoder import Encoded, Encoder, Framing
 from sublet.text.layout import PLAIN, Layout
-from sublet.text.prompt_tasks import EncodeTexts
+from sublet.text.prompt_tasks import EncodeTexts, Truncation
 
 Prompt = Chat | str | list[int]
 Inputs = list[str] | list[list[int]]  # of a call for embeddings
+Result = TypeVar("Result")
 
 
 class Prompts:
@@ -25,16 +27,32 @@ class Prompts:
         await self._encoders.preload(database)
 
     async def prepare(
-        self, tenant_id: str, model: Model, prompts: list[Prompt]
+        self,
+        tenant_id: str,
+        model: Model,
+        prompts: list[Prompt],
+        opened: bool | None = None,
+        truncation: Truncation | None = None,
     ) -> tuple[list[list[int]], Layout]:
-        """Each prompt's tokens, and the answers' layout, which only a chat has. It comes alone."""
+        """Each prompt's tokens, and the answers' layout, which only a chat has. It comes alone.
+
+        Unless `opened` says otherwise, a text gets the tokenizer's start token and a chat does not.
+        """
         if isinstance(chat := prompts[0], Chat):
-            return await self._prepare_chat(tenant_id, model, chat)
+            how = model.context_tokens, bool(opened), truncation
+            tokens, layout = await self.encode_chat(tenant_id, model, chat, *how)
+            return [_checked(model, tokens, "messages")], layout
         most = max(limits.MAX_PROMPT_TOKENS, model.context_tokens)
-        encoded = await self._encode(tenant_id, model, prompts, most, closed=False)
+        encoded = await self._encode(
+            tenant_id, model, prompts, most, False, opened is not False, truncation
+        )
         checked = [_checked(model, tokens, "prompt") for tokens in encoded]
         _check_total(checked, most, "prompt")
         return checked, PLAIN
+
+    async def ask(self, tenant_id: str, model: Model, work: Callable[[Encoder], Result]) -> Result:
+        """Other work for the model's tokenizer, in the tenant's process."""
+        return await self._encoders.run(tenant_id, model, work)
 
     async def prepare_inputs(self, tenant_id: str, model: Model, inputs: Inputs) -> list[list[int]]:
         for index, input in enumerate(inputs):
@@ -55,28 +73,48 @@ class Prompts:
         _check_total(texts, most, "input")
         return texts
 
-    async def _prepare_chat(
-        self, tenant_id: str, model: Model, chat: Chat
-    ) -> tuple[list[list[int]], Layout]:
+    async def encode_chat(
+        self,
+        tenant_id: str,
+        model: Model,
+        chat: Chat,
+        most: int,
+        opened: bool,
+        truncation: Truncation | None,
+    ) -> Encoded:
         if not model.text.templates:
             raise InvalidInput(
                 f"The model {model.name!r} has no chat template. Call /completions, or deploy it "
                 "with a chat_template.jinja.",
                 param="model",
             )
-        tokens, layout = await self._encoders.run(
-            tenant_id, model, lambda own: own.encode_chat(chat, model.text, model.context_tokens)
+        return await self._encoders.run(
+            tenant_id,
+            model,
+            lambda own: own.encode_chat(chat, model.text, most, opened, truncation),
         )
-        return [_checked(model, tokens, "messages")], layout
 
     async def _encode(
-        self, tenant_id: str, model: Model, prompts: Sequence[Prompt], most: int, closed: bool
+        self,
+        tenant_id: str,
+        model: Model,
+        prompts: Sequence[Prompt],
+        most: int,
+        closed: bool,
+        opened: bool = True,
+        truncation: Truncation | None = None,
     ) -> Sequence[list[int] | None]:
         """All are text or all are tokens. They end early where they pass a limit."""
         if not (texts := [prompt for prompt in prompts if isinstance(prompt, str)]):
-            return [prompt for prompt in prompts if isinstance(prompt, list)]
+            given = [prompt for prompt in prompts if isinstance(prompt, list)]
+            return list(map(truncation.cut, given)) if truncation else given
         task = EncodeTexts(
-            texts=texts, max_tokens=model.context_tokens, max_total_tokens=most, closed=closed
+            texts=texts,
+            max_tokens=model.context_tokens,
+            max_total_tokens=most,
+            opened=opened,
+            closed=closed,
+            truncation=truncation,
         )
         return await self._encoders.run(tenant_id, model, lambda own: own.encode_all(task))
 

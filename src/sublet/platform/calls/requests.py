@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,10 +11,11 @@ from sublet.errors import InvalidInput
 from sublet.functions.routing import Model
 from sublet.platform.calls.prompts import Prompt, check_tokens, too_long
 from sublet.protocol.requests import Generate, Tenant, pack_tokens
-from sublet.protocol.sampling import Sampling
+from sublet.protocol.sampling import Restrictions, Sampling
 from sublet.protocol.slo import Slo, Tier, Workflow
-from sublet.text.chat import Chat
+from sublet.text.chat import Chat, Constraint
 from sublet.text.layout import PLAIN, Layout
+from sublet.text.prompt_tasks import Truncation
 
 # Dividing by less would overflow, and would choose the likeliest token anyway.
 MIN_TEMPERATURE = 1e-5
@@ -25,13 +26,21 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     id: str  # also its hold's and its charge's
     model: str
     prompts: list[Prompt]
+    add_special_tokens: bool | None = None  # None for a text, and not for a chat
+    truncate_prompt_tokens: int | None = None  # -1 for as many as leave room for the answer
+    truncation_side: Literal["left", "right"] = "left"
+    constraint: Constraint | None = None  # of the answers to texts: a chat has its own
     n: int = 1  # choices for each prompt
     max_tokens: int | None = None  # None for as many as the context and the balance allow
+    min_tokens: int = 0
     sampling: dict[str, Any] = {}  # the `SamplingChoices` that the caller made
     seed: int | None = None
     logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = []
     stop: list[str] = []
     stop_token_ids: list[int] = []
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool | None = None  # None skips all but a fine-tune's own tags
     top_logprobs: int | None = None  # None for no scores at all
@@ -45,10 +54,26 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         if len(self.prompts) * self.n > limits.MAX_CHOICES:
             message = f"The prompts times n may be {limits.MAX_CHOICES} at most."
             raise InvalidInput(message, param="n")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            message = f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}."
+            raise InvalidInput(message, param="min_tokens")
 
     @property
     def is_chat(self) -> bool:
         return isinstance(self.prompts[0], Chat)
+
+
+def truncation_of(request: Request, model: Model) -> Truncation | None:
+    if (tokens := request.truncate_prompt_tokens) is None:
+        return None
+    if tokens < 0:
+        tokens = max(1, model.context_tokens - _least_room(request))
+    return Truncation(tokens, request.truncation_side)
+
+
+def _least_room(request: Request) -> int:
+    """That the context must have for an answer."""
+    return max(1, request.min_tokens) if request.max_tokens is None else request.max_tokens
 
 
 def sampling_of(request: Request, model: Model) -> Sampling:
@@ -71,7 +96,7 @@ def slo_of(request: Request, model: Model) -> Slo:
 def answer_limits(request: Request, model: Model, prompts: list[list[int]]) -> list[int]:
     """The most tokens that an answer to each prompt may have."""
     longest = max(map(len, prompts))
-    wanted = 1 if request.max_tokens is None else request.max_tokens
+    wanted = _least_room(request)
     if longest + wanted > model.context_tokens:
         cause = (
             f"you asked for {longest + wanted}: {longest} in the prompt and {wanted} in the "
@@ -103,6 +128,7 @@ def inputs_of(
     prompts: list[list[int]],
     most: list[int],
     layout: Layout = PLAIN,
+    restrictions: Restrictions | None = None,
 ) -> Iterator[Generate]:
     """What workers are sent for each prompt."""
     is_endless = request.ignore_eos and not layout.grammar
@@ -121,10 +147,13 @@ def inputs_of(
             open_ended=request.max_tokens is None,
             max_text_bytes=limits.MAX_ANSWER_BYTES // max(8, len(prompts) * request.n),
             sampling=sampling,
+            restrictions=restrictions,
             end_tokens=[] if is_endless else text.end_tokens + layout.end_tokens,
+            end_texts=[] if is_endless else layout.stop,
             stop_tokens=request.stop_token_ids,
-            stop=request.stop if is_endless else request.stop + layout.stop,
-            continues_text=not request.is_chat,
+            stop=request.stop,
+            includes_stop=request.include_stop_str_in_output,
+            continues_text=layout.continues or not request.is_chat,
             top_logprobs=request.top_logprobs,
             score_prompt=request.score_prompt,
             grammar=layout.grammar,

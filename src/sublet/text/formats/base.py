@@ -67,14 +67,16 @@ class Format:
 
     def read(self, reader: Reader) -> Reading[None]:
         thinking = reader.layout.thinking
-        space = (yield from reader.skip()) if thinking or self.openers else ""
+        is_fresh = not reader.layout.continues  # else a space may part two words of a thought
+        space = (yield from reader.skip()) if is_fresh and (thinking or self.openers) else ""
         if thinking and ((yield from reader.take([thinking.head])) or reader.is_thinking):
             reader.is_thinking = True
-            yield from reader.skip()
+            if is_fresh:
+                yield from reader.skip()
             yield from reader.copy("reasoning", [thinking.closer])
             reader.is_thinking, space = False, ""
             yield from reader.skip()
-        if "" in self.openers and reader.text.startswith("{"):
+        if is_fresh and "" in self.openers and reader.text.startswith("{"):
             yield from self._read_calls(reader, "")
         else:
             reader.text = space + reader.text
