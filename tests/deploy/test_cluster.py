@@ -216,7 +216,8 @@ def test_every_alert_and_panel_runs_on_metrics_that_exist(cluster):
             query = target["expr"].replace("$namespace", ".*").replace("$__rate_interval", "1m")
             wait_until(lambda query=query: prometheus.values(query))
     assert prometheus.values("count(sublet_worker_up)") == [1]
-    wait_until(lambda: cluster.alerts() <= {"SubletSlosMissed"})  # the held calls were late
+    # The held calls were late, and took the tenant's credit under its threshold.
+    wait_until(lambda: cluster.alerts() - {"SubletSlosMissed"} == {"SubletLowCredit"})
 
 
 def test_the_pages_outlast_the_database(cluster, postgres):

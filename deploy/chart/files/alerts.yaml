@@ -58,6 +58,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has charges that the ledger refused, in journal/*.refused."
+      - alert: SubletLowCredit
+        expr: min by (tenant) (sublet_low_credit_usd)
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.tenant }} may spend only {{ $value }} USD more, and then its calls are refused."
       - alert: SubletJobsStuck
         expr: max(sublet_builds{status="queued"}) > 0 and max(sublet_builds{status="building"}) == 0
         for: 10m
