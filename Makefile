@@ -18,7 +18,8 @@ cluster: $(VENV)/.installed-load
 	exec $(BIN)/python -m load.cluster $(ARGS)
 
 # What needs no server: the scheduler, the worker's loop, the ledger, text and the manual.
-QUICK := tests/allocator tests/simulation tests/sandbox tests/api/openai tests/api/test_bodies.py \
+QUICK := tests/allocator tests/simulation tests/sandbox tests/api/anthropic tests/api/openai \
+  tests/api/test_bodies.py \
   tests/billing/test_money.py tests/billing/test_simulation.py tests/billing/test_unsent.py \
   tests/engine/test_cache_kinds.py tests/engine/test_sampler.py tests/cpu_backend/test_kv.py \
   tests/loader/test_frozen.py tests/loader/test_matrix.py tests/loader/test_packed.py \

@@ -29,6 +29,7 @@ from testbed.server import Tenant, wait_until
 CHAT, COMPLETIONS = batches.CHAT, batches.COMPLETIONS
 RESPONSES, EMBEDDINGS = "/v1/responses", "/v1/embeddings"
 TOKENIZE, DETOKENIZE = "/v1/tokenize", "/v1/detokenize"
+MESSAGES = "/v1/messages"
 FINISHED, VECTOR = b'"finish_reason":"', b'"embedding":'
 GRAPH_FILES = ("model.onnx", "tokenizer.json", "config.json")
 POLL_S = 0.1
@@ -180,6 +181,26 @@ def the_most_results_of_one_call(neighbour, choose):
     results = [{"role": "tool", "tool_call_id": "a", "content": ""}] * (limits.MAX_MESSAGES - 1)
     body = {"model": neighbour.backbone, "messages": [call, *results]}
     neighbour.send("POST", CHAT, body, status=400)
+
+
+@corner
+def the_most_blocks(neighbour, choose):
+    tools = [
+        {"name": each["name"], "description": each["description"], "input_schema": {}}
+        for each in _functions()
+    ]
+    blocks = [{"type": "text", "text": ""}] * (limits.MAX_JSON_NODES // 4)
+    token = choose(WORDS[0], ESCAPED[0], *TRICKY)
+    body = {"model": "long", "messages": [_said([*blocks, {"type": "text", "text": "Hi"}])]}
+    body |= {"tools": tools, "logit_bias": {IDS[token]: 100}, "max_tokens": 500}
+    neighbour.send("POST", f"{MESSAGES}/count_tokens", body)
+    body["stream"] = choose(True, False)
+    neighbour.send("POST", MESSAGES, body, having=(b'"stop_reason":"max_tokens"', 1))
+    call = {"type": "tool_use", "id": "a", "name": "f" * limits.MIB, "input": {}}
+    results = [{"type": "tool_result", "tool_use_id": "a"}] * choose(2000, len(blocks))
+    messages = [_said("Hi"), {"role": "assistant", "content": [call]}, _said(results)]
+    body = {"model": neighbour.backbone, "messages": messages, "max_tokens": (1 << 31) - 1}
+    neighbour.send("POST", MESSAGES, body, status=400)
 
 
 @corner
@@ -417,6 +438,15 @@ def a_keys_life(neighbour, choose):
     neighbour.send("DELETE", "/v1/budgets/{key_id}", path=path)
     neighbour.send("GET", "/v1/keys")
     neighbour.send("DELETE", "/v1/keys/{id}", path=path)
+
+
+@corner
+def the_longest_manifest(neighbour, choose):
+    labels = {f"k{n}": "v" * limits.MAX_LABEL_CHARS for n in range(limits.MAX_LABELS)}
+    table = {"kind": "function", "place": "p" * limits.MAX_FIELD_BYTES}
+    table["fields"] = {"name": "f", "labels": labels}
+    tables = [table] * choose(1, limits.MAX_PAGE_ITEMS)
+    neighbour.send("POST", "/v1/manifests/check", {"tables": tables})
 
 
 @corner

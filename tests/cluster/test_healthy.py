@@ -8,6 +8,7 @@ import contextlib
 from decimal import Decimal
 from functools import partial
 
+import anthropic
 import grpc
 import openai
 import pytest
@@ -47,6 +48,20 @@ def test_what_one_gateway_deploys_and_deletes_holds_on_the_other(cluster, tiny_l
     tenant.call("DELETE", "/v1/functions/f")
     with pytest.raises(openai.NotFoundError):
         other.openai.completions.create(model="f", prompt=prompt)
+
+
+def test_a_message_is_the_chat_that_the_other_gateway_gives(cluster):
+    tenant = cluster.tenant()
+    other = through(cluster.gateways[1], tenant)
+    asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+    asked["extra_body"] = {"seed": 1, "ignore_eos": True}
+    client = anthropic.Anthropic(base_url=other.base_url.removesuffix("/v1"), api_key=tenant.key)
+    with client.messages.stream(**asked) as stream:
+        message = stream.get_final_message()
+    reply = tenant.openai.chat.completions.create(**asked)
+    assert message.content[0].text == reply.choices[0].message.content
+    first, second = (tenant.get(f"/v1/usage/{each.id}") for each in (message, reply))
+    assert first["input_tokens"] == second["input_tokens"] and Decimal(first["cost"]) > 0
 
 
 def test_credit_for_one_call_buys_one_of_fifty(cluster):

@@ -16,6 +16,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 import pytest
 
+from sublet.api.anthropic.schemas import Answer
 from sublet.api.openai import schemas
 from testbed import graphs, models
 from testbed.hub import MockHub
@@ -78,6 +79,7 @@ def test_the_replies_of_calls_are_as_described(alone, tmp_path):
         ("chat/completions", schemas.ChatCompletion, chat | of_vllm | {"max_tokens": 2}),
         ("completions", schemas.Completion, {"prompt": "Hi"} | of_vllm),
         ("embeddings", schemas.Embeddings, {"model": "search", "input": "Hi"}),
+        ("messages", Answer, {"messages": chat["messages"], "max_tokens": 2}),
         ("responses", schemas.Response, {"input": "Hi", "max_output_tokens": 2}),
     ):
         reply = tenant.call("POST", f"/v1/{path}", json={"model": "tiny"} | body)

@@ -7,6 +7,8 @@ from decimal import Decimal
 import openai
 import pytest
 
+from sublet_client import InvalidInput
+from sublet_client.cli import manifest
 from testbed import models
 from testbed.batches import jsonl, submit, wait_for
 from testbed.server import wait_until
@@ -192,3 +194,35 @@ def test_apply_makes_what_a_file_says_and_then_nothing(server, tmp_path):
     finally:
         server.admin.http.delete(path)
         server.admin.http.delete("/admin/backbones/applied")
+
+
+def test_a_tenant_applies_its_own_functions(server, adapters, tmp_path):
+    tenant, file = server.tenant(), tmp_path / "sublet.toml"
+    sound = f'[functions.f]\nsource = "{adapters[0]}"\nkeep_alive_s = 5\nslo = {{}}\n'
+    file.write_text(sound + '[functions.g]\nsource = "a/b"\nkeep_alive_s = "long"')
+    refused = server.cli("apply", file, tenant=tenant)
+    assert f"{file}: functions.g: Expected" in refused.stderr
+    assert tenant.get("/v1/functions")["data"] == []
+    file.write_text(sound)
+    assert [len(server.cli_json("apply", file, tenant=tenant)["changes"]) for _ in "12"] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[function.f]", "'function' is none of"),
+        ("[functions]\nsource = 'a/b'", "heading like \\[functions.NAME"),
+        ("[prices]\ntier = 'flex'", "under the heading"),
+        ("[tenants.a]\nfunctions = 1", "tenants.a.functions"),
+        ("[tenants.a]\ncredit = nan", "tenants.a: credit cannot be"),
+        ("[tenants.a]\nweight = 2031-01-01", "tenants.a: weight cannot be"),
+        ("[tenants.a]\nlow_credit = 'much'", "tenants.a: low_credit"),
+        ("[tenants.'a b']", "tenants.a b: name must be"),
+        ("[[prices]]\nbackbone = []", "prices, rule 1: Expected"),
+    ],
+)
+def test_a_fault_in_a_manifest_is_named_with_its_place(server, tmp_path, monkeypatch, text, cause):
+    monkeypatch.setattr(manifest, "as_operator", lambda: server.admin)
+    (tmp_path / "sublet.toml").write_text(text)
+    with pytest.raises(InvalidInput, match=f"sublet.toml: .*{cause}"):
+        manifest.read(tmp_path / "sublet.toml")

@@ -59,11 +59,21 @@ def account(as_json: Json = False) -> None:
     output.result(found, as_json)
 
 
-def env(as_json: Json = False) -> None:
+def env(
+    anthropic: Annotated[
+        bool, Option("--anthropic", help="Set up Anthropic's clients instead.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Set up OpenAI's clients, with: eval "$(sublet env)"."""
     login = credentials.for_tenant()
     base_url = RestClient(login).get(ACCOUNT_PATH)["base_url"]
     variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": login.key}
+    if anthropic:
+        variables = {
+            "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": login.key,
+        }
     lines = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     output.result(variables, as_json, "\n".join(lines))
 

@@ -20,11 +20,12 @@ from sublet_client.cli import (
     prices,
     tenants,
 )
+from sublet_client.cli.apply import apply
 from sublet_client.cli.chat import chat
 from sublet_client.errors import SubletError
 
 SERVER_COMMANDS = (
-    *("serve", "apply", "doctor", "simulate", "plan", "gateway", "worker", "jobs"),
+    *("serve", "doctor", "simulate", "plan", "gateway", "worker", "jobs"),
     *("migrate", "backup", "restore", "admin-key"),
 )
 HELP_OPTIONS = ("-h", "--help")
@@ -45,7 +46,7 @@ def create_app() -> typer.Typer:
         context_settings={"help_option_names": HELP_OPTIONS},
     )
     for command in (
-        *(account.login, functions.deploy, chat, billing.usage),
+        *(account.login, functions.deploy, apply, chat, billing.usage),
         *(account.env, account.account, account.audit, operations.workers, operations.drain),
     ):
         app.command()(command)

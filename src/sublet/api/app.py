@@ -8,7 +8,9 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from sublet.api.anthropic import routes as anthropic
 from sublet.api.common import auth, deliveries, failures
+from sublet.api.common.error_shapes import ANTHROPIC_PATH
 from sublet.api.console import routes as console
 from sublet.api.management import (
     audit,
@@ -17,6 +19,7 @@ from sublet.api.management import (
     calls,
     functions,
     keys,
+    manifests,
     operations,
     tenants,
 )
@@ -28,16 +31,18 @@ from sublet.worker import tracing
 
 class Gateway(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """With the bearer key, and with our refusals in place of FastAPI's."""
+        """With the key's two headers, and with our refusals in place of FastAPI's."""
         if self.openapi_schema is None:
             document = super().openapi()
             bearer = {"type": "http", "scheme": "bearer"}
-            document["components"] = {"securitySchemes": {"key": bearer}}
-            document["security"] = [{"key": []}]
-            for path in document["paths"].values():
-                for operation in path.values():
+            header = {"type": "apiKey", "in": "header", "name": "x-api-key"}
+            document["components"] = {"securitySchemes": {"key": bearer, "x-api-key": header}}
+            document["security"] = [{"key": []}, {"x-api-key": []}]
+            for path, methods in document["paths"].items():
+                whose = "Anthropic" if ANTHROPIC_PATH.fullmatch(path) else "OpenAI"
+                for operation in methods.values():
                     operation["responses"].pop("422", None)
-                    operation["responses"]["default"] = {"description": "OpenAI's error object"}
+                    operation["responses"]["default"] = {"description": f"{whose}'s error object"}
         return super().openapi()
 
 
@@ -78,10 +83,10 @@ def create_app(settings: Settings) -> FastAPI:
     # Guards go on whole routers, so that no route can be left without one.
     whole = auth.for_the_whole_tenant()
     for guards, routers in (
-        ([auth.for_calls()], [routes.calls_router]),
+        ([auth.for_calls()], [routes.calls_router, anthropic.router]),
         ([auth.for_what_calls_use()], [routes.router]),
         ([auth.for_what_calls_use(), whole], [files.router, batches.router]),
-        ([auth.for_tenants("deploy")], [functions.router, keys.router]),
+        ([auth.for_tenants("deploy")], [functions.router, keys.router, manifests.router]),
         ([auth.for_tenants("deploy"), whole], [audit.router]),
         ([auth.for_tenants("deploy", "billing")], [calls.router]),
         ([auth.for_tenants("billing")], [billing.router]),
@@ -103,6 +108,7 @@ def create_app(settings: Settings) -> FastAPI:
         operations.router,
     ):
         app.include_router(router, dependencies=[auth.for_the_operator()])
+    app.include_router(manifests.router, prefix="/admin", dependencies=[auth.for_the_operator()])
     as_a_tenant = [auth.for_the_operator(), auth.for_the_operator_as_a_tenant()]
     app.include_router(
         functions.router,

@@ -1,7 +1,6 @@
 """The commands that need the server's code. The client's `sublet` command adds them to its own."""
 
 from sublet.cli import serving, storage
-from sublet.cli.apply import apply
 from sublet.cli.doctor import doctor
 from sublet.cli.plan import plan
 from sublet.cli.simulate import simulate
@@ -9,7 +8,7 @@ from sublet_client.cli.main import create_app
 
 app = create_app()
 for command in (
-    *(serving.serve, apply, doctor, simulate, plan),
+    *(serving.serve, doctor, simulate, plan),
     *(serving.gateway, serving.worker, serving.jobs),
     *(storage.migrate, storage.backup, storage.restore),
 ):

@@ -24,7 +24,6 @@ from sublet.functions import (
     traffic,
 )
 from sublet.functions.backbones import Backbone
-from sublet.functions.fingerprints import files_digest
 from sublet.functions.options import Declared, Resolved
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.releases import Version
@@ -37,6 +36,7 @@ from sublet.loader.packed import PackedFile
 from sublet.models.spec import Architecture, Foreign
 from sublet.store.artifacts import Stored
 from sublet.text.config import TextConfig
+from sublet_client.fingerprints import files_digest
 
 
 class Packed(NamedTuple):

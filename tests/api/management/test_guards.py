@@ -18,8 +18,8 @@ EITHER = "deploy billing"
 # By the first part of a tenant's path. None is for any scope.
 SCOPE_OF = {
     **dict.fromkeys(["chat", "completions", "responses", "embeddings", "models"], "infer"),
-    **dict.fromkeys(["files", "batches"], "infer"),
-    **dict.fromkeys(["functions", "builds", "keys", "audit"], "deploy"),
+    **dict.fromkeys(["messages", "tokenize", "detokenize", "files", "batches"], "infer"),
+    **dict.fromkeys(["functions", "builds", "keys", "audit", "manifests"], "deploy"),
     **dict.fromkeys(["usage", "invoices", "budgets", "prices", "terms", "transfers"], "billing"),
     "calls": EITHER,
     "account": None,
@@ -55,7 +55,8 @@ def walk(plane):
             assert code_of(lacking[scope].send(method, url)) == (403, "insufficient_scope"), path
         if path.startswith("/t/"):
             real, unreal = (other.send(method, url_of(path, name)) for name in ("acme", "nobody"))
-            assert code_of(real) == (403, "permission_denied") and real.text == unreal.text, path
+            assert code_of(real) == (403, "permission_denied"), path
+            assert real.json()["error"] == unreal.json()["error"], path
 
 
 def test_every_route_refuses_no_key_another_tenants_and_the_wrong_scope(plane):
@@ -86,7 +87,8 @@ def test_every_management_action_is_audited(plane):
     acme, expected = plane.tenant(), []
     for method, path in routes(plane.client.app):
         tenants = TENANTS.match(path)
-        if method != "GET" and not (tenants and SCOPE_OF[tenants[1]] == "infer"):
+        is_read = method == "GET" or path.endswith("/check")
+        if not is_read and not (tenants and SCOPE_OF[tenants[1]] == "infer"):
             reply = (acme if tenants else plane.admin).send(method, url_of(path))
             outcome = "ok" if reply.is_success else reply.json()["error"]["code"]
             expected.insert(0, (reply.headers["x-request-id"], method, url_of(path), outcome))

@@ -23,6 +23,7 @@ from sublet.platform.tenants.keys import Caller, Scope
 from sublet.store import database
 
 READS = ("GET", "HEAD")
+CHECKING = "/check"  # a read that needs a body
 STOPPING = ("/cancel", "/suspend", "/drain")  # which a full disk allows, as it does DELETE
 PAGING = {"after", "limit"}  # a client may send them to any list, even one that is never cut
 METRICS_PATHS = ("/metrics", "/metrics/cluster")
@@ -98,7 +99,7 @@ def for_tenants(*scopes: Scope) -> Any:
         caller = await _authenticate(request, keys.digest_of(_secret(request)))
         used = next((scope for scope in scopes if scope in caller.scopes), None)
         scope = used or next(iter(scopes), None)
-        if request.method in READS:
+        if _is_read(request):
             _check_scope(caller, scope)
             _check_query(request)
             async with request.scope["share"].reading():
@@ -193,7 +194,7 @@ def _query_names(dependant: Dependant) -> Iterator[str]:
 
 @contextlib.asynccontextmanager
 async def _audited(request: Request, actor: str, tenant_name: str | None) -> AsyncIterator[None]:
-    if request.method in READS:
+    if _is_read(request):
         yield
         return
     services, scope = services_of(request), request.scope
@@ -228,6 +229,10 @@ async def _audited(request: Request, actor: str, tenant_name: str | None) -> Asy
                 await services.database.write(storage.forget_request, id)
 
 
+def _is_read(request: Request) -> bool:
+    return request.method in READS or request.scope["route"].path.endswith(CHECKING)
+
+
 def _is_removal(request: Request) -> bool:
     return request.method == "DELETE" or request.scope["route"].path.endswith(STOPPING)
 
@@ -240,7 +245,11 @@ def _check_disk(request: Request) -> None:
 def _secret(request: Request) -> str:
     scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not secret.strip():
-        raise Unauthorized("No API key was sent. Send the header 'Authorization: Bearer KEY'.")
+        secret = request.headers.get("x-api-key", "")  # where Anthropic's clients send it
+    if not secret.strip():
+        raise Unauthorized(
+            "No API key was sent. Send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        )
     return secret.strip()
 
 

@@ -100,6 +100,11 @@ def data_line(content: Any) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
+def event_lines(event: dict[str, Any]) -> bytes:
+    """A server-sent event that is named for its type."""
+    return f"event: {event['type']}\n".encode() + data_line(event)
+
+
 def describe(body: Any = None, reply: Any = None, status: int = 200) -> dict[str, Any]:
     """A route's `openapi_extra`, from the msgspec types of its JSON body and reply."""
     extra: dict[str, Any] = {}

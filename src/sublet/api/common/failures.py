@@ -1,4 +1,4 @@
-"""Every failure leaves as OpenAI's error object, and every response has a request id."""
+"""Every failure leaves as its API's error object, and every response has a request id."""
 
 import math
 import re
@@ -10,7 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sublet import errors
-from sublet.api.common.bodies import EVENT_STREAM, data_line, json_response
+from sublet.api.common.bodies import EVENT_STREAM, data_line, event_lines, json_response
+from sublet.api.common.error_shapes import anthropic_error, anthropic_status, is_anthropic
 from sublet.api.common.shares import Share, Shares
 from sublet.billing.money import format_usd
 from sublet.errors import SubletError
@@ -20,11 +21,12 @@ from sublet.platform.observability import log_format
 from sublet.store.database import new_id
 from sublet.worker import tracing
 
-# The OpenAI SDK would retry these for their status, and a retry cannot help.
+# The SDKs would retry these for their status, and a retry cannot help.
 PERMANENT = (errors.InsufficientQuota, errors.Conflict, errors.DamagedArtifact)
 TEMPORARY = (errors.Overloaded, errors.Unavailable)
 CALL_PATH = re.compile(
-    r"(?:/t/[^/]+)?(/v1/(?:(?:chat/)?completions|responses|embeddings|(?:de)?tokenize))"
+    r"(?:/t/[^/]+)?(/v1/(?:(?:chat/)?completions|responses|embeddings|(?:de)?tokenize"
+    r"|messages(?:/count_tokens)?))"
 )
 
 
@@ -37,7 +39,7 @@ def error_object(error: SubletError) -> dict[str, Any]:
     return {"error": error.fields()}
 
 
-def error_response(error: SubletError) -> Response:
+def error_response(error: SubletError, scope: Scope | None = None) -> Response:
     headers = {}
     if isinstance(error, PERMANENT):
         headers["x-should-retry"] = "false"
@@ -45,6 +47,9 @@ def error_response(error: SubletError) -> Response:
         headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s or 0)))
     elif isinstance(error, errors.Unauthorized):
         headers["www-authenticate"] = "Bearer"
+    if scope and is_anthropic(scope):
+        body = anthropic_error(error, scope["request_id"])
+        return json_response(body, anthropic_status(error), headers)
     return json_response(error_object(error), error.status, headers)
 
 
@@ -52,8 +57,10 @@ async def refuse_route(request: Request, error: HTTPException) -> Response:
     """The router's own refusals: an unknown route, or a method that the route does not take."""
     code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
     message = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs lists the routes."
-    body = error_object(errors.NotFound(message, code=code))
-    return json_response(body, error.status_code, dict(error.headers or {}))
+    response = error_response(errors.NotFound(message, code=code), request.scope)
+    response.status_code = error.status_code
+    response.headers.update(error.headers or {})
+    return response
 
 
 async def refuse_parameter(_: Request, error: RequestValidationError) -> Response:
@@ -103,10 +110,9 @@ class Envelope:
             if record:
                 record.fail(explained)
             if not has_begun:
-                await error_response(explained)(scope, receive, send_with_id)
+                await error_response(explained, scope)(scope, receive, send_with_id)
             elif is_streaming:
-                event = data_line(error_object(explained))
-                await send({"type": "http.response.body", "body": event})
+                await send({"type": "http.response.body", "body": _error_event(explained, scope)})
         finally:
             share.close()
             if record:
@@ -115,9 +121,17 @@ class Envelope:
                 scope["app"].state.services.recorder.add(record)
 
 
+def _error_event(error: SubletError, scope: Scope) -> bytes:
+    if is_anthropic(scope):
+        return event_lines(anthropic_error(error, scope["request_id"]))
+    return data_line(error_object(error))
+
+
 def _headers(scope: Scope) -> list[tuple[bytes, bytes]]:
     fields = scope["meter"].headers() if "meter" in scope else {}
     fields["x-request-id"] = scope["request_id"]
+    if is_anthropic(scope):
+        fields["request-id"] = scope["request_id"]
     if (record := scope["record"]) and record.low_credit_picousd is not None:
         fields["x-sublet-low-credit"] = format_usd(record.low_credit_picousd)
     return [(name.encode(), value.encode()) for name, value in fields.items()]

@@ -11,7 +11,7 @@ from sublet.api.common.bodies import convert
 from sublet.errors import InvalidInput
 from sublet.loader.files import NAME_CHARS_SHOWN
 
-UNKNOWN_KIND = re.compile(r"Invalid enum value ('\w{1,64}')")
+UNKNOWN_KIND = re.compile(r"Invalid (?:enum )?value ('\w{1,64}')")
 CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}  # our cache needs none
 # What clients keep with a message or a part of one, for their own use.
 BOOKKEEPING = {"id", "type", "index", "status", "metadata", "timestamp", "created_at", "createdAt"}

@@ -8,7 +8,7 @@ from typing import cast
 import msgspec
 from msgspec.structs import replace
 
-from sublet.api.common.bodies import data_line
+from sublet.api.common.bodies import event_lines
 from sublet.api.common.failures import error_object
 from sublet.api.openai.replies import Json, Reserve, TextReply, finish_reason
 from sublet.api.openai.responses import (
@@ -162,7 +162,7 @@ class ResponseReply(TextReply):
 
     def _encode(self, events: list[Json]) -> bytes:
         numbered = (event | {"sequence_number": next(self._numbers)} for event in events)
-        return b"".join(f"event: {one['type']}\n".encode() + data_line(one) for one in numbered)
+        return b"".join(map(event_lines, numbered))
 
     def _write(self, piece: Piece) -> list[Json]:
         events = []

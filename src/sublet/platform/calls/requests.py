@@ -32,6 +32,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None  # of the answers to texts: a chat has its own
     n: int = 1  # choices for each prompt
     max_tokens: int | None = None  # None for as many as the context and the balance allow
+    ceiling_tokens: int | None = None  # and then no more than these
     min_tokens: int = 0
     sampling: dict[str, Any] = {}  # the `SamplingChoices` that the caller made
     seed: int | None = None
@@ -105,7 +106,8 @@ def answer_limits(request: Request, model: Model, prompts: list[list[int]]) -> l
         raise too_long(model, cause, "messages" if request.is_chat else "prompt")
     most = [wanted] * len(prompts)
     if request.max_tokens is None:
-        most = [model.context_tokens - len(prompt) for prompt in prompts]
+        ceiling = request.ceiling_tokens or model.context_tokens
+        most = [min(ceiling, model.context_tokens - len(prompt)) for prompt in prompts]
     if request.top_logprobs is None:
         return most
     scored = limits.MAX_LOGPROB_ENTRIES // (request.n * (request.top_logprobs + 1))

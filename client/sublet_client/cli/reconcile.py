@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sublet.cli.manifest import SCOPE, TERMS, Function, Manifest, Table
-from sublet.errors import InvalidInput, NotFound, SubletError
-from sublet.functions.fingerprints import files_digest
-from sublet.functions.options import DEFAULTS
 from sublet_client import builds
 from sublet_client.cli import prices
 from sublet_client.cli.backbones import folder_origin
+from sublet_client.cli.manifest import SCOPE, TERMS, Function, Manifest, Table
 from sublet_client.cli.progress import progress
+from sublet_client.errors import InvalidInput, NotFound, SubletError
+from sublet_client.fingerprints import files_digest
 from sublet_client.rest import RestClient, account_of, as_operator, given, item_path
 
 BACKBONES, TENANTS = "/admin/backbones", "/admin/tenants"
@@ -142,12 +141,12 @@ def _function(function: Function) -> Iterator[Change]:
 
 def _differing_version(function: Function, live: Table) -> list[str]:
     fields, options = function.fields, live["options"]
-    wanted = {name: value for name, value in fields.items() if name in (*DEFAULTS, "labels")}
+    wanted = {name: value for name, value in fields.items() if name in (*options, "labels")}
     wanted["calibration"] = function.calibration is not None
     if wanted.get("slo"):  # each of its fields carries over
         wanted["slo"] = options["slo"] | wanted["slo"]
     elif "slo" in wanted:
-        wanted["slo"] = DEFAULTS["slo"]
+        wanted["slo"] = {}
     if files := builds.local_files(function.source):
         wanted["files"] = files_digest(files, function.calibration)
     else:

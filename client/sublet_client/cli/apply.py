@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sublet_client.cli import output
+from sublet_client.cli import manifest, output, reconcile
 from sublet_client.cli.options import Json
 
 
@@ -18,8 +18,6 @@ def apply(
 
     What the file leaves out stays as it is, so nothing is deleted.
     """
-    from sublet.cli import manifest, reconcile  # here, as they load the API's schemas
-
     wanted = manifest.read(file)
     done: list[dict[str, Any]] = []
     try:
