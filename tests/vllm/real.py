@@ -5,6 +5,7 @@ vLLM takes a minute to start, so the tests share a few servers, and `make test` 
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -117,6 +118,36 @@ def test_a_schema_is_enforced(tenant):
     ).choices
     assert choice.finish_reason == "stop"
     jsonschema.validate(json.loads(choice.message.content), schema)
+
+
+def test_vllms_own_extensions(tenant, llama):
+    def choice(**fields):
+        body = {"model": "llama", "prompt": PROMPT[:9], "seed": 1, "return_token_ids": True}
+        reply = tenant.http.post("/v1/completions", json=body | fields, timeout=TIMEOUT_S)
+        return reply.json()["choices"][0]
+
+    for kind, value, pattern in (
+        ("choice", ["yes", "no"], "yes|no"),
+        ("regex", r"\d{3}-[a-c]", r"\d{3}-[a-c]"),
+        ("grammar", 'root ::= "(" ("a" | "b") ")"', r"\([ab]\)"),
+        ("grammar", 'start: "<" DIGIT ">"\n%import common.DIGIT', r"<\d>"),
+    ):
+        kept = choice(structured_outputs={kind: value})
+        assert re.fullmatch(pattern, kept["text"]) and kept["finish_reason"] == "stop"
+    two = {"allowed_token_ids": [67, 68], "logit_bias": {"67": 50}}
+    assert choice(**two)["text"] == "a" * 16
+    assert choice(**two, bad_words=["aaa"])["text"] == ("aab" * 6)[:16]
+    eager = {"logit_bias": {str(models.END_ID): 100}, "min_tokens": 5}
+    assert (
+        len(choice(**eager)["token_ids"])
+        == len(choice(**eager, guided_regex="a+")["text"]) + 1
+        == 6
+    )
+    expected = models.reference_logprobs(llama, PROMPT[:9])
+    scores = choice(prompt_logprobs=2)["prompt_logprobs"][1:]
+    for row, token, entries in zip(expected[:-1], PROMPT[1:9], scores, strict=True):
+        assert entries[str(token)]["logprob"] == pytest.approx(row[token], abs=2e-3)
+        assert entries[str(row.argmax())]["rank"] == 1
 
 
 def test_each_tenant_has_its_own_cache_and_bill(server, tenant):

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from sublet import limits
 from sublet.allocator import slots
 from sublet.allocator.residency import memory
 from sublet.deltas.lora import pack_adapter
@@ -22,7 +23,7 @@ from sublet.errors import SubletError
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
 from sublet.protocol.requests import Abort, Target, Tenant
-from sublet.protocol.sampling import Sampling
+from sublet.protocol.sampling import Restrictions, Sampling
 from sublet.protocol.slo import Slo
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
@@ -253,6 +254,37 @@ def test_a_lower_tier_is_served_under_endless_priority_work(start, monkeypatch, 
     assert worker.tokens(worker.send(target, "b", tier=tier, max_tokens=2)) == greedy(PROMPT, 2)
     worker.vllm.switch("hold", False)
     assert worker.tokens(endless) == greedy(PROMPT, 100)
+
+
+def test_a_call_for_another_server_is_served_before_its_wait_ends(start, monkeypatch):
+    """Its tier is owed nothing, since another call of that tier runs beside the `priority` one."""
+    monkeypatch.setattr(hosts, "TURN_S", 0.5)
+    monkeypatch.setattr(hosts, "STARVING_SHARE", 0.5 / limits.MAX_WAIT_S)
+    worker = start(memory=str(setup.PROCESS_BYTES))
+    endless = [worker.held(tier=tier, max_tokens=100) for tier in ("priority", "default")]
+    assert worker.tokens(worker.send("dora", "b", max_tokens=2)) == greedy(PROMPT, 2)
+    worker.vllm.switch("hold", False)
+    assert [worker.tokens(id) for id in endless] == [greedy(PROMPT, 100)] * 2
+    assert len(worker.vllm.notes("start")) == 3
+
+
+def test_restrictions_are_passed_on_within_what_vllm_survives(start):
+    def sent(generated=(), **fields):
+        restrictions = Restrictions(vocab_size=2000, **fields)
+        ends = {"end_tokens": [2], "stop_tokens": [1]}
+        id = worker.send(restrictions=restrictions, generated=list(generated), **ends)
+        failure = worker.finish(id).failure
+        return failure.message if failure else worker.vllm.notes("completions")[-1]
+
+    worker = start()
+    body = sent(allowed=b"\x06\x01", min_tokens=5, generated=[8, 8])
+    assert (body["allowed_token_ids"], body["min_tokens"]) == ([1, 2, 8], 3)
+    assert body["stop_token_ids"] == [2, 1]
+    assert "min_tokens" not in sent(min_tokens=2, generated=[8, 8])
+    body = sent(bad_words=[" the"], bad_tokens={(): [261], (86, 74): [71]})
+    assert (body["bad_words"], body["logit_bias"]) == (["the"], {"261": -100})
+    assert "1,024 allowed_token_ids" in sent(allowed=b"\xff" * 129)
+    assert "64 bad_words" in sent(bad_words=list(map(str, range(65))))
 
 
 def test_a_strict_call_that_is_late_never_starts(start, monkeypatch):

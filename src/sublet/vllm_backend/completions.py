@@ -15,7 +15,8 @@ from sublet.protocol.sampling import Logprobs, Sampling
 
 LEAST_TOP_P = 1e-6  # vLLM refuses 0, and this too keeps only the likeliest token
 # Past these, the sampler of vLLM 0.32 raises in its engine, which stops for all its callers.
-MOST_ALLOWED_TOKENS, MOST_DELAYED_TOKENS, MOST_BAD_WORDS, MOST_BAD_TOKENS = 1024, 127, 128, 1024
+MOST_ALLOWED_TOKENS = MOST_BIASES = MOST_BAD_TOKENS = 1024
+MOST_BAD_WORDS, MOST_DELAYED_TOKENS = 64, 127  # it adds a spelling of each, and its own end token
 
 
 @dataclass
@@ -88,14 +89,14 @@ def restriction_fields(input: Generate, min_tokens: int) -> dict[str, Any]:
         fields["allowed_token_ids"] = np.flatnonzero(bits).tolist()
         _check(len(fields["allowed_token_ids"]), MOST_ALLOWED_TOKENS, "allowed_token_ids")
     if given.bad_words:
-        if input.target.model_tokenizer:
-            message = "vLLM serves this function, and would read bad_words with another tokenizer."
-            raise InvalidInput(message, code="unsupported_parameter")
-        words = sorted({word.lstrip() or word for word in given.bad_words})
-        _check(2 * len(words), MOST_BAD_WORDS, "spellings of bad_words, two for each word,")
+        words = sorted({word.lstrip() for word in given.bad_words} - {""})
+        _check(len(words), MOST_BAD_WORDS, "bad_words")
         tokens = sum((len(before) + 1) * len(last) for before, last in given.bad_tokens.items())
-        _check(tokens, MOST_BAD_TOKENS // 2, "tokens of bad_words")
-        fields["bad_words"] = words
+        _check(tokens, MOST_BAD_TOKENS, "tokens in the spellings of bad_words")
+        # vLLM passes over a word after a space, if that changes how many tokens it has.
+        biases = input.sampling.logit_bias | dict.fromkeys(given.bad_tokens.get((), []), -100.0)
+        _check(len(biases), MOST_BIASES, "logit_bias and bad_words of one token")
+        fields |= {"bad_words": words, "logit_bias": biases}
     return fields
 
 

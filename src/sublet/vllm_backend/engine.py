@@ -246,6 +246,7 @@ class VllmEngine(EngineCore):
     def _withdraw(self, flight: Flight) -> None:
         self._charge(now_s := time.monotonic())
         self.scheduler.leave(flight.request, now_s)
+        flight.waiting_since_s = now_s
         if flight.stream:
             flight.stream.cancel()
         flight.stream, flight.streams, self._has_news = None, flight.streams + 1, True

@@ -13,11 +13,15 @@ from sublet.vllm_backend.adapters import LoadedAdapter
 from sublet.vllm_backend.completions import Chunk
 
 
+def reads_text(input: Generate) -> bool:
+    """Whether vLLM is to match the answer with a text, through its own tokenizer."""
+    return bool(input.grammar or (input.restrictions and input.restrictions.bad_words))
+
+
 def can_resume(input: Generate) -> bool:
     """vLLM starts these afresh with each request, so such an answer must be drawn again."""
-    sampling, bad_words = input.sampling, input.restrictions and input.restrictions.bad_words
-    penalises = sampling.frequency_penalty or sampling.presence_penalty
-    return not (input.grammar or penalises or bad_words)
+    sampling = input.sampling
+    return not (reads_text(input) or sampling.frequency_penalty or sampling.presence_penalty)
 
 
 class Flight:
@@ -25,7 +29,7 @@ class Flight:
         self.state, self.request, self.adapter = state, state.request, adapter
         self.stream: Future[None] | None = None
         self.streams = 0  # given up so far, which tells a stale one's chunks
-        self.sent_s = 0.0
+        self.sent_s, self.waiting_since_s = 0.0, state.request.arrival_s
         self.is_first = True  # of its requests to vLLM
         self._replayed: list[int] = []
 

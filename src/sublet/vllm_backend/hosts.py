@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from sublet import limits
 from sublet.allocator.residency.memory import Item
 from sublet.allocator.slots import TURN_S, Room, SlotScheduler
 from sublet.protocol.slo import RANKS
@@ -19,12 +20,15 @@ from sublet.store.pools import Pool
 from sublet.vllm_backend.adapters import LoadedAdapter
 from sublet.vllm_backend.background import BackgroundLoop
 from sublet.vllm_backend.export import Exports
-from sublet.vllm_backend.flight import Flight
+from sublet.vllm_backend.flight import Flight, reads_text
 from sublet.vllm_backend.server import Crashed, Failed, Server
 from sublet.vllm_backend.setup import Setup
 
 ASLEEP_S = 600.0
 MOST_ASLEEP = 2  # each keeps a little of the GPUs' memory
+# Of the wait that ends in a 429. A tier's share does not cover a call that needs another server:
+# it is owed too slowly, or is paid by the tier's calls on the server that is up.
+STARVING_SHARE = 0.4
 
 State = Literal["starting", "awake", "dozing", "asleep", "stopping"]
 
@@ -45,6 +49,7 @@ class Host:
     room: Room
     state: State = "starting"
     since_s: float = 0.0
+    keeps_turn: bool = False  # against any tier, as it was brought up for a starving call
     # True once it is loaded, or needs no loading.
     adapters: dict[LoadedAdapter, bool] = field(default_factory=dict)
 
@@ -83,7 +88,7 @@ class Hosts(dict[Key, Host]):
         self._folder.mkdir(mode=0o700, parents=True)
 
     def key_for(self, flight: Flight) -> Key:
-        """Only a grammar needs the server to have the function's own tokenizer."""
+        """Only a grammar and bad words need the server to have the function's own tokenizer."""
         adapter, target = flight.adapter, flight.adapter.target
         rank = adapter.rank
         is_adapter = rank and rank <= self.setup.max_rank and not adapter.must_merge
@@ -91,7 +96,7 @@ class Hosts(dict[Key, Host]):
             target.variant and (not is_adapter or target.model in self._without_adapters)
         ):
             return Key(target.model, target.tokenizer, target.variant, adapter.instance.tenant)
-        shared = None if flight.state.input.grammar else target.model_tokenizer
+        shared = None if reads_text(flight.state.input) else target.model_tokenizer
         return Key(target.model, shared or target.tokenizer)
 
     def prepare(self, flight: Flight) -> Host | None:
@@ -125,6 +130,7 @@ class Hosts(dict[Key, Host]):
         chosen = self.get(self._next[0])
         if not self.leaving and (not chosen or chosen.state == "asleep"):
             self._bring_up(chosen, *self._next)
+            self[self._next[0]].keeps_turn = self._is_starving(self._next[0])
             self._next = None
 
     def review(self) -> None:
@@ -167,10 +173,20 @@ class Hosts(dict[Key, Host]):
     def _gives_way(self, host: Host, flight: Flight) -> bool:
         if host.state != "awake":
             return host.state != "starting"
-        rank = self._scheduler.rank
-        theirs = min((rank(one.request) for one in self._flights(host.key)), default=len(RANKS))
-        has_had_turn = time.monotonic() > host.since_s + TURN_S
-        return rank(flight.request) < theirs + has_had_turn
+        rank, flights = self._scheduler.rank, self._flights(host.key)
+        theirs = min((rank(one.request) for one in flights), default=len(RANKS))
+        if time.monotonic() <= host.since_s + TURN_S:
+            return rank(flight.request) < theirs and not (host.keeps_turn and flights)
+        return rank(flight.request) <= theirs or self._is_starving(self.key_for(flight))
+
+    def _is_starving(self, key: Key) -> bool:
+        """Whether a call has waited too long for this server, which is not awake."""
+        now_s = time.monotonic()
+        for flight in self._flights(key):
+            most_s = limits.MAX_FLEX_WAIT_S if flight.request.tier == "flex" else limits.MAX_WAIT_S
+            if now_s - flight.waiting_since_s > STARVING_SHARE * most_s:
+                return True
+        return False
 
     def _bring_up(self, host: Host | None, key: Key, model: Item) -> None:
         if host:
