@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sublet.errors import SubletError
+from sublet_client import Client
 from testbed import batches, models
 from testbed.server import wait_until
 
@@ -307,3 +308,14 @@ def test_a_batch_gives_what_a_call_gives(ask, tenant):
     output = wait_until(lambda: client.batches.retrieve(batch.id).output_file_id)
     result = json.loads(client.files.content(output).text)["response"]["body"]
     assert result["choices"] == ask(TEXT, **fields)["choices"]
+
+
+def test_the_example_trains_on_each_version_that_it_deploys(server, tiny_llama):
+    from examples.rl import grpo
+
+    tenant = server.tenant()
+    with Client(server.url, tenant.key) as client:
+        steps = list(grpo.train(client, "sums", 3, tiny_llama))
+    assert [step.model for step in steps] == ["sums@1", "sums@2", "sums@3"]
+    assert max(step.gap_nats for step in steps) < 0.02
+    assert tenant.function("sums")["version"] == 3

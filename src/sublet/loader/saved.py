@@ -49,7 +49,8 @@ class Saved(NamedTuple):
             )
         if 0 in self.shape:
             raise InvalidInput(f"The tensor {quoted([self.name])} is empty.")
-        mapped = np.memmap(self.path, DTYPES[self.dtype], "r", self.offset_bytes, self.shape)
+        # Given a `Path`, NumPy would resolve it, which takes longer than mapping a small tensor.
+        mapped = np.memmap(str(self.path), DTYPES[self.dtype], "r", self.offset_bytes, self.shape)
         return np.asarray(mapped)
 
 
