@@ -29,7 +29,7 @@ def _case(benchmark: str, case: str, title: str, minutes: float, needs_idle: boo
 
 
 def _real_size(name: str, title: str, flags: str, minutes: float) -> Part:
-    return Part(f"real-size-{name}", title, f"real_size --case lora {flags}", minutes)
+    return Part(f"real-size-{name}", title, f"real_size {flags}", minutes, needs_idle=False)
 
 
 def _preset(preset: str) -> Part:
@@ -47,9 +47,19 @@ PARTS = (
     _yardstick("1b", "exact", 3),
     _yardstick("1b", "int8", 2.2),
     _yardstick("4b", "int4", 3),
-    _real_size("codes", "All 36 layers, from 4-bit codes", "--codes --precision int4", 1),
-    _real_size("int8", "12 layers, from bfloat16", "--layers 12 --precision int8", 1),
-    _real_size("int4", "One layer, from bfloat16", "--layers 1 --precision int4", 3),
+    _real_size("int8", "From bfloat16 to `int8`", "--case add --case lora --precision int8", 2),
+    _real_size("int4", "From bfloat16 to `int4`", "--case add --case lora --precision int4", 20),
+    _real_size("codes", "From 4-bit codes", "--case add --codes --precision int4", 1),
+    _real_size(
+        "delta",
+        "A full fine-tune, with a calibration file",
+        "--case delta --precision int4 --preset quality --lines 40",
+        15,
+    ),
+    _real_size(
+        "cut", "Two layers, with every default", "--case delta --layers 2 --precision int8", 5
+    ),
+    _case("real_size", "cold", "A cold start", 0.7),
     _yardstick("long", "exact", 1),
     _yardstick("long", "int8", 1),
     _family("gemma3", "Gemma 3", 2),

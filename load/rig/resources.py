@@ -16,6 +16,11 @@ def pss_mb(pid: int) -> float:
     return _tree_total(pid, lambda process: process.memory_full_info().pss) / MB
 
 
+def cpu_s(pid: int) -> float:
+    """With that of the processes that have ended."""
+    return _tree_total(pid, lambda process: sum(process.cpu_times()[:4]))
+
+
 def disk_read_mb(pid: int) -> float:
     """Read from storage, not from the page cache, since the processes started."""
     return _tree_total(pid, lambda process: process.io_counters().read_bytes) / MB
@@ -51,7 +56,7 @@ def every(interval_s: float, action: Callable[[], None]) -> Iterator[None]:
         thread.join()
 
 
-def _tree_total(pid: int, amount: Callable[[psutil.Process], int]) -> int:
+def _tree_total(pid: int, amount: Callable[[psutil.Process], float]) -> float:
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)

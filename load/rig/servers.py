@@ -55,15 +55,19 @@ class LlamaServer(NamedTuple):
     endpoint: Endpoint
 
 
+def tuning() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name in TUNING_VARIABLES}
+
+
 @contextlib.contextmanager
 def sublet(
     inputs: Inputs, precision: str = "exact", kept_as: str | None = None, **environment: str
 ) -> Iterator[Sublet]:
     """A server with the backbone and one tenant. Its data goes at the end, unless it is kept."""
-    tuning = {name: value for name, value in os.environ.items() if name in TUNING_VARIABLES}
+    environment = tuning() | environment
     with (
         tempfile.TemporaryDirectory(prefix="server-", dir=inputs.work) as temporary,
-        Server(inputs.work / kept_as if kept_as else temporary, **tuning | environment) as server,
+        Server(inputs.work / kept_as if kept_as else temporary, **environment) as server,
     ):
         if not server.admin.get("/admin/backbones")["data"]:
             server.add_backbone(BACKBONE_NAME, inputs.backbone, precision=precision)

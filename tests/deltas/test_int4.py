@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet.deltas import backbone, feedback, samples
+from sublet.deltas import backbone, feedback, large, samples
 from sublet.deltas.feedback import feedback_for, no_inputs
 from sublet.deltas.int4 import round_int4
 from sublet.loader.matrix import unpack
@@ -49,9 +49,13 @@ def test_knowing_the_inputs_brings_the_products_closer(monkeypatch, band_columns
     assert calibrated < gain * blind
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe_text", "gemma4_text"])
-def test_a_model_gets_4_bits_and_its_report_is_true(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "is_large"), [("qwen2", False), ("qwen3_5_moe_text", True), ("gemma4_text", False)]
+)
+def test_a_model_gets_4_bits_and_its_report_is_true(tmp_path, monkeypatch, family, is_large):
     monkeypatch.setattr(samples, "HELD_OUT_TOKENS", 600)
+    if is_large:
+        monkeypatch.setattr(large, "LARGE_BYTES", 0)
     folder = models.tiny_model(tmp_path / "model", family, tied=family == "qwen2")
     artifacts, stages = FolderArtifacts(tmp_path / "artifacts"), {}
     text = pack_text(folder, artifacts, models.VOCAB_SIZE, None)

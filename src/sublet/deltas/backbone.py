@@ -10,13 +10,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from sublet.cpu_backend.ops import NativeOps
 from sublet.deltas.divergence import answer_logprobs, divergence
 from sublet.deltas.feedback import feedback_for, no_inputs
 from sublet.deltas.finetune import StageProgress, bfloat16_bytes
 from sublet.deltas.int4 import round_int4
+from sublet.deltas.large import as_int4
 from sublet.deltas.presets import CompressionReport
 from sublet.deltas.samples import Sample, Sampler
 from sublet.deltas.watch import watched_pass
@@ -42,18 +41,17 @@ def quantize(
     with tempfile.TemporaryDirectory(dir=artifacts.scratch) as name:
         scratch = FolderArtifacts(Path(name))
         copy, shape = pack_model(folder, "int8", scratch, partial(progress, "reading"), kv_bits)
-        # Each stage maps it afresh, and so holds only the pages that it reads.
-        int8 = partial(PackedFile.open, scratch.path(copy.digest))
-        texts = Sampler(ops, int8(), text, artifacts).collect([], partial(progress, "sampling"))
+        int8 = PackedFile.open(scratch.path(copy.digest))
+        texts = Sampler(ops, int8, text, artifacts).collect([], partial(progress, "sampling"))
         with PackedWriter(artifacts, FORMAT_VERSION) as writer:
             quantising = partial(progress, "quantising")
             stored = writer.finish(
-                Rounding(int8(), folder, writer, quantising).run(texts.calibration)
+                Rounding(int8, folder, writer, quantising).run(texts.calibration)
             )
         progress("checking", 0.0)
         int4 = PackedFile.open(artifacts.path(stored.digest))
         loss = divergence(
-            answer_logprobs(ops, int8(), None, texts.held_out),
+            answer_logprobs(ops, int8, None, texts.held_out),
             answer_logprobs(ops, int4, None, texts.held_out),
         )
     return stored, CompressionReport(
@@ -86,13 +84,7 @@ class Rounding:
         for param, ref in model.matrices.items():
             if ref not in self._written and not self._round(param, no_inputs(ref.columns)):
                 self._written[ref] = writer.matrix(int8.matrix(ref))
-        return msgspec.structs.replace(
-            model,
-            precision="int4",
-            matrices={param: self._written[ref] for param, ref in model.matrices.items()},
-            biases={param: writer.array(int8.array(ref)) for param, ref in model.biases.items()},
-            vectors={param: writer.array(int8.array(ref)) for param, ref in model.vectors.items()},
-        )
+        return as_int4(int8, self._written, writer)
 
     def _round(self, param: str, x: Floats, _: object = None) -> Matrix | None:
         """An expert that no token chose has no inputs."""

@@ -45,7 +45,10 @@ class Pair:
         module, span = Module(piece.param, piece.start, piece[2:]), slice(0, piece.rows)
         backbone = self.backbone.matrix(self._backbone.matrices[piece.param])
         tuned = self.tuned.matrix(self._tuned.matrices[piece.param])
-        return Rows(module, backbone, None, {}).read(span), Rows(module, tuned, None, {}).read(span)
+        ours, theirs = (Rows(module, one, None, {}).read(span) for one in (backbone, tuned))
+        self.backbone.release()
+        self.tuned.release()
+        return ours, theirs
 
     def changed_vectors(self) -> dict[str, Floats]:
         """The norms and filters whose weights or biases differ, with the fine-tune's weights."""
@@ -76,6 +79,7 @@ class Pair:
                 tensor = EMBED_TENSOR if param == HEAD else HEAD_TENSOR
             backbone = self.backbone.matrix(self._backbone.matrices[param])
             runs = Rows(module, backbone, checkpoint.read(tensor), {}).changed_runs()
+            self.backbone.release()
             shared = min(count, backbone.rows)  # the rest are added tokens
             changed = sum(len(range(shared)[run]) for run in runs)
             # A router's rounding would choose other experts.

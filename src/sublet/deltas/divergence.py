@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sublet.deltas.large import streamed
 from sublet.deltas.samples import SAMPLE_TOKENS, Sample, slices
 from sublet.engine.cache import cache_layout
 from sublet.engine.ops import Ops
@@ -30,9 +31,8 @@ def answer_logprobs(
     variants = {"variant": variant} if variant else {}
     engine = ModelRunner(ops, model, layout.blocks_for(SAMPLE_TOKENS), variants)
     for sample in samples:
-        logits = finish(engine.logits(slices([sample], layout, name)))[0][
-            sample.prompt_tokens - 1 : -1
-        ]
+        [logits] = finish(streamed(engine.logits(slices([sample], layout, name)), model))
+        logits = logits[sample.prompt_tokens - 1 : -1]
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
         yield logits

@@ -140,6 +140,7 @@ class Compression:
         tuned, _ = pack_model(folder, "exact", scratch, partial(progress, "reading"))
         # Verified, or the backbone's damage would outlive its repair, in this variant.
         backbone = PackedFile.open(artifacts.path(backbone_digest)).verify()
+        backbone.release()
         self.pair = Pair(backbone, self._open(tuned))
         self.ops = NativeOps()
 

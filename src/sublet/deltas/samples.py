@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from sublet import limits
 from sublet.allocator.cache.layout import CacheLayout
 from sublet.cpu_backend.kv import block_bytes
-from sublet.deltas import prompts
+from sublet.cpu_backend.ops import NativeOps
+from sublet.deltas import large, prompts
 from sublet.deltas.conversations import refusal
 from sublet.deltas.feedback import MAX_BAND_COLUMNS, OVERFLOW
 from sublet.deltas.records import Conversation, Example, Text
@@ -31,7 +33,7 @@ ANSWER_TOKENS = 160  # of a generated answer
 BATCH_SAMPLES = 32
 TOKENS_PER_INPUT = 8
 STAGE_BYTES = 1536 * limits.MIB  # for a batch's cache, or for all the text's activations
-HELD_OUT_TOKENS = 4096
+HELD_OUT_TOKENS, LARGE_HELD_OUT_TOKENS = 4096, 1024
 HELD_OUT_EVERY, MIN_LINES_TO_SPARE = 8, 32  # of a file's conversations
 # No token is shorter than a byte, so this bound refuses only a runaway tokenizer.
 MAX_TEXT_TOKENS = 2 * limits.MAX_CALIBRATION_LINE_BYTES
@@ -94,6 +96,7 @@ class Sampler:
 
     def __init__(self, ops: Ops, model: PackedFile, text: TextConfig, artifacts: Artifacts) -> None:
         self._ops, self._model, self._text = ops, model, text
+        self._scratch, self._is_large = artifacts.scratch, model.size_bytes > large.LARGE_BYTES
         self._shape = model.index(Model).architecture
         self._room = min(SAMPLE_TOKENS, self._shape.max_positions)
         self._encoder = Encoder(artifacts.path(text.tokenizer))
@@ -116,7 +119,14 @@ class Sampler:
             if not (batch := self._answered(_take(calibration, wanted - count))):
                 break
             taken += batch
-        return Samples(taken, self._answered(_take(held_out, HELD_OUT_TOKENS)))
+        wanted = LARGE_HELD_OUT_TOKENS if self._is_large else HELD_OUT_TOKENS
+        return Samples(taken, self._answered(_take(held_out, wanted)))
+
+    @cached_property
+    def _author(self) -> tuple[Ops, PackedFile]:
+        if self._is_large:
+            return NativeOps(rounds=True), large.rough_copy(self._model, self._scratch)
+        return self._ops, self._model
 
     def _built_in(self, questions: list[str]) -> Iterator[Sample]:
         for question, system in zip(questions, itertools.cycle(_system_prompts()), strict=False):
@@ -180,12 +190,14 @@ class Sampler:
         samples = [Sample(list(tokens), prompt) for tokens, prompt in samples]
         layout = cache_layout(self._shape)
         each = layout.blocks_for(self._room) + 2 * layout.state_blocks
-        engine = ModelRunner(self._ops, self._model, max(each * len(samples), 1), {})
         running = [
             (sample, list(range(at * each, (at + 1) * each)), next(self._seeds))
             for at, sample in enumerate(samples)
             if len(sample.tokens) == sample.prompt_tokens
         ]
+        if not running:
+            return samples
+        engine = ModelRunner(*self._author, each * len(samples), {})
         while running:
             results = finish(
                 engine.run([_next_slice(*one, layout.state_blocks) for one in running])

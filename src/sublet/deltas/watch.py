@@ -9,6 +9,7 @@ from sublet.cpu_backend import _native
 from sublet.cpu_backend.kv import MappedKvCache
 from sublet.cpu_backend.ops import NativeOps
 from sublet.deltas.feedback import OVERFLOW
+from sublet.deltas.large import streamed
 from sublet.deltas.samples import Sample, slices
 from sublet.engine.cache import cache_layout
 from sublet.engine.runner import LoadedVariant, ModelRunner
@@ -114,6 +115,5 @@ def watched_pass(
 ) -> Pass[list[Floats]]:
     layout = cache_layout(_one_of_each(model.index(Model).architecture))
     batch = slices(samples, layout, next(iter(variants), None))
-    return ModelRunner(WatchedOps(watch, rounds), model, batch[-1].blocks[-1] + 1, variants).logits(
-        batch
-    )
+    engine = ModelRunner(WatchedOps(watch, rounds), model, batch[-1].blocks[-1] + 1, variants)
+    return streamed(engine.logits(batch), model)

@@ -108,6 +108,16 @@ def pack_int8(weights: NDArray[Any]) -> Matrix:
     return Matrix("int8", weights.shape[0], weights.shape[1], np.concatenate(chunks))
 
 
+def pack_int4(weights: Floats) -> Matrix:
+    """Round to the nearest of 16 levels that span each group. deltas/int4.py loses far less."""
+    groups = grouped(weights, GROUPS["int4"][0])
+    low = groups.min(axis=-1, keepdims=True, initial=0)
+    scales = groups.max(axis=-1, keepdims=True, initial=1e-30) / 15 - low / 15
+    zeros = np.rint(-low / scales)
+    codes = np.clip(np.rint(groups / scales) + zeros, 0, 15).astype(np.uint8)
+    return pack_groups("int4", Groups(codes, scales, zeros.astype(np.uint8)), weights.shape[1])
+
+
 def pack_groups(format: GroupedFormat, groups: Groups, columns: int) -> Matrix:
     """Lay out codes as they are. Beside a zero point, a scale keeps 16 significant bits."""
     codes, scales, zeros = groups

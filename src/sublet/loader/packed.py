@@ -142,6 +142,10 @@ class PackedFile:
             raise self._damaged("does not match its checksum")
         return self
 
+    def release(self) -> None:
+        """Let go of the pages that have been read. A tensor that is used again gets them back."""
+        self._map.madvise(mmap.MADV_DONTNEED)
+
     def index(self, type: type[Index]) -> Index:
         try:
             return msgspec.msgpack.decode(self._map[self._index_offset : self._end], type=type)

@@ -10,13 +10,11 @@ from sublet.loader.matrix import (
     CodedFormat,
     Floats,
     Format,
-    Groups,
     Matrix,
-    grouped,
     pack_bf16,
     pack_codes,
     pack_exact,
-    pack_groups,
+    pack_int4,
     pack_int8,
     size_bytes,
 )
@@ -29,21 +27,12 @@ from sublet.store.artifacts import Store
 DRAWN_WEIGHTS = 1 << 19  # a larger matrix repeats its rows, as drawing billions takes minutes
 
 
-def _pack_int4(weights: Floats) -> Matrix:
-    groups = grouped(weights, 64)
-    scales = np.abs(groups).max(-1, keepdims=True) / 7 + np.float32(1e-9)
-    codes = (np.rint(groups / scales) + 8).astype(np.uint8)
-    return pack_groups(
-        "int4", Groups(codes, scales, np.full(scales.shape, 8, np.uint8)), weights.shape[1]
-    )
-
-
 PACKERS: dict[Format, Callable[[Floats], Matrix]] = {
     "f32": pack_exact,
     "f16": lambda weights: pack_exact(weights.astype(np.float16)),
     "bf16": pack_bf16,
     "int8": pack_int8,
-    "int4": _pack_int4,
+    "int4": pack_int4,
 }
 
 
