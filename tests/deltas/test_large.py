@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from sublet.deltas import backbone, finetune, large, samples
+from sublet.deltas.divergence import divergence
 from sublet.loader.matrix import unpack
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile
@@ -51,24 +52,26 @@ def test_a_rough_copy_is_the_model_in_4_bits(tmp_path, monkeypatch, precision):
 
 
 @pytest.mark.parametrize("job", ["delta", "int4"])
-def test_no_stage_keeps_a_large_model_in_memory(tmp_path, monkeypatch, job):
+def test_a_job_has_let_go_of_both_models_once_it_has_compared_them(tmp_path, monkeypatch, job):
     monkeypatch.setattr(large, "LARGE_BYTES", 0)
     monkeypatch.setattr(samples, "LARGE_HELD_OUT_TOKENS", 1)
     monkeypatch.setattr(samples, "TOKENS_PER_INPUT", 1)
     folder = models.tiny_model(tmp_path / "model")
-    artifacts, held = FolderArtifacts(tmp_path / "artifacts"), {}
+    artifacts, held = FolderArtifacts(tmp_path / "artifacts"), []
     text = pack_text(folder, artifacts, models.VOCAB_SIZE, None)
     base, _ = pack_model(folder, "int8", artifacts, unseen)
 
-    def weigh(stage, _):
-        held[stage] = mapped_bytes(tmp_path)  # the last of each stage stays
+    def weighed(*sides):
+        loss = divergence(*sides)
+        held.append(mapped_bytes(tmp_path))
+        return loss
 
+    monkeypatch.setattr(backbone if job == "int4" else finetune, "divergence", weighed)
     if job == "int4":
-        backbone.quantize(folder, artifacts, text, weigh)
+        backbone.quantize(folder, artifacts, text, unseen)
     else:
         tuned = finetunes.perturbed(tmp_path / "tuned", folder)
-        options = {"preset": "quality", "max_kl": 1, "calibration": None}
-        finetune.compress(tuned, base.digest, artifacts, text=text, progress=weigh, **options)
+        options = {"preset": "smallest", "max_kl": 1, "calibration": None}
+        finetune.compress(tuned, base.digest, artifacts, text=text, progress=unseen, **options)
 
-    print(held, base)
-    assert held["checking"] < base.size_bytes / 2
+    assert held[0] < base.size_bytes / 2  # the delta itself stays
