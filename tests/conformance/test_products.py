@@ -114,6 +114,31 @@ def test_a_delta_of_any_shape_matches_numpy_whatever_the_batch(backend, format):
         np.testing.assert_allclose(backend.ops.to_host(rows), weights[[0, -1]], atol=1e-6)
 
 
+@pytest.mark.parametrize("format", ["dense1", "dense2", "dense3", "dense4"])
+def test_deltas_of_every_row_give_each_what_it_would_get_alone_among_other_rows(backend, format):
+    base = pack_bf16(normal(75 if backend.is_slow else 171, 96))
+    linear, runs, patched = backend.product(base), [], []
+    # Where its terms start: the last one leaves rows out, and the one before cuts a panel.
+    for count, starts in [(1, [0]), (2, []), (9, [0, 64]), (2, [0, 16]), (1, [0, 7]), (3, [16])]:
+        ends, weights = [*starts[1:], base.rows], unpack(base).astype(np.float64)
+        deltas = {
+            at: random_delta(format, end - at, 96) for at, end in zip(starts, ends, strict=False)
+        }
+        for start, delta in deltas.items():
+            weights[start : start + delta.rows] += 0.5 * unpack(delta)
+        terms = [(start, delta, None, 0.5, False) for start, delta in deltas.items()]
+        runs.append((count, backend.patch("layer", *terms) if terms else None))
+        patched += [weights] * count
+    x = normal(len(patched), 96)
+
+    together = linear(x, runs)
+
+    np.testing.assert_allclose(together, np.einsum("rk,rnk->rn", x, patched), atol=1e-3)
+    patches = [patch for count, patch in runs for _ in range(count)]
+    for row, patch in enumerate(patches[: 1 if backend.is_slow else None]):
+        backend.assert_same(linear(x[row : row + 1], [(1, patch)]), together[row : row + 1])
+
+
 def test_bf16_rounds_activations_only_where_the_cpu_multiplies_them(backend):
     if backend.device.name != "cpu":
         pytest.skip("the other back ends choose for themselves")

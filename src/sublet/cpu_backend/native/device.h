@@ -76,6 +76,8 @@ class Device {
   float* scratch(int thread) const { return (*scratch_[thread])[0]; }
   // Meanwhile, the `wanted` bytes are fetched.
   void multiply(const std::vector<Product>&, const std::vector<Bytes>& wanted = {});
+  void multiply_in_step(const std::vector<Product>&);
+  void expect_successor(const Linear&);
   void scale_and_shift(Rows& out, const Linear&, const Segments&, const Patches&);
   // The layer's own product, in rows that may be wider than it.
   Rows delegate(const Rows& x, const Linear&, Size width);
@@ -89,6 +91,9 @@ class Device {
 
   const Kernels& kernels_;
   Pool pool_;
+  // By a param's number, the matrix that was multiplied next the last time.
+  std::vector<Bytes> successors_;
+  size_t last_number_ = 0;
   std::vector<std::optional<Rows>> scratch_;
   std::mutex mutex_;
 };

@@ -45,6 +45,9 @@ struct Product {
   // x again, for the CPU's dot products: in groups of integers, or in bfloat16 with the same stride.
   const void* quantized = nullptr;
   const uint16_t* rounded = nullptr;
+  // A dense delta in the shape of a bfloat16 matrix. Its multiple is added to each weight beforehand.
+  const Matrix* delta = nullptr;
+  float delta_factor = 1;
 };
 
 struct Bytes {

@@ -1,5 +1,6 @@
 // A linear layer's product for a whole batch: the model's matrix once, then each segment's patch.
 #include <deque>
+#include <utility>
 
 #include "device.h"
 
@@ -40,6 +41,10 @@ Size scratch_floats(const Linear& layer, const Patches& patches) {
   return kUnitRows * padded(columns);
 }
 
+Bytes bytes_of(const Matrix& matrix) {
+  return {matrix.panels, matrix.panels + pieces(matrix.rows, kPanelRows) * matrix.panel_bytes};
+}
+
 Product last_product(const Term& term, const Segment& segment, const float* in, Size stride, Rows& out) {
   float* const to = out[segment.first] + term.start;
   return {&term.matrix, in, stride, segment.count, to, out.stride, term.factor, !term.replaces};
@@ -67,10 +72,22 @@ void add_low_rank(const Kernels& kernels, const Patch& patch, const Segment& seg
   }
 }
 
-// A layer's products in three rounds, so that no two that run together write the same outputs.
+// Whether the patch is a dense delta of every row, which can be added to the matrix as that is read.
+bool can_merge(const Patch& patch, const Matrix& matrix) {
+  Size end = 0;
+  for (const Term& term : patch.terms) {
+    const bool is_dense = term.matrix.format >= Format::dense1 && term.matrix.format <= Format::dense4;
+    if (!is_dense || term.down || term.replaces || term.start != end || end % kPanelRows) return false;
+    end = term.end();
+  }
+  return end == matrix.rows && matrix.format == Format::bf16 && matrix.columns % kCodedColumns == 0;
+}
+
+// A layer's products in rounds, so that no two that run together write the same outputs.
 struct Rounds {
-  std::vector<Product> first, second, third;
+  std::vector<Product> first, merged, second, third;
   std::deque<Rows> middles;
+  std::deque<Matrix> bands;  // of the model's matrix, one under each merged term
   // In a crowd of short segments, reading the LoRAs would cost as much as the model's product. So
   // they are fetched during its arithmetic, and each is then one task, after the rounds.
   std::vector<std::pair<const Patch*, Segment>> crowd;
@@ -86,6 +103,16 @@ struct Rounds {
     }
   }
 
+  void merge(const Matrix& matrix, const Patch& patch, const Segment& segment, const Rows& x, Rows& out) {
+    for (const Term& term : patch.terms) {
+      Matrix& band = bands.emplace_back(matrix);
+      band.rows = term.matrix.rows, band.panels += term.start / kPanelRows * matrix.panel_bytes;
+      Product& product = merged.emplace_back(
+          Product{&band, x[segment.first], x.stride, segment.count, out[segment.first] + term.start, out.stride});
+      product.delta = &term.matrix, product.delta_factor = term.factor;
+    }
+  }
+
   void add_halves(const Term& term, const Segment& segment, const Rows& x, Rows& out) {
     const Rows& middle = middles.emplace_back(segment.count, term.down->rows);
     std::vector<Product>& round = segment.count > kPieceRows ? second : first;
@@ -97,7 +124,7 @@ struct Rounds {
   }
 
   void want(const Matrix& matrix) {
-    const Bytes bytes{matrix.panels, matrix.panels + pieces(matrix.rows, kPanelRows) * matrix.panel_bytes};
+    const Bytes bytes = bytes_of(matrix);
     if (!wanted.empty() && wanted.back().end == bytes.begin) wanted.back().end = bytes.end;
     else wanted.push_back(bytes);
   }
@@ -135,13 +162,24 @@ Rows Device::linear(const Rows& x, const Linear& layer, const Segments& segments
   }
 
   Rounds rounds;
-  if (!delegates)
-    rounds.first.push_back(
-        {&matrix, own[0], own.stride, x.count, out[0], out.stride, 1, false, quantized.get(), rounded.get()});
   const bool is_crowded = x.count >= kBusyRows && Size(patches.size()) >= 2 * pool_.threads();
-  for (size_t at = 0; at < patches.size(); at++)
-    if (patches[at]) rounds.add(*patches[at], segments.list[at], x, out, is_crowded);
+  // The model's own product spans the rows that need it. Merged rows between them are written again.
+  Size first = x.count, end = 0;
+  for (size_t at = 0; at < patches.size(); at++) {
+    const Segment& segment = segments.list[at];
+    if (patches[at] && !layer.delegate && !rounded && can_merge(*patches[at], matrix)) {
+      rounds.merge(matrix, *patches[at], segment, x, out);
+      continue;
+    }
+    first = std::min(first, segment.first), end = segment.first + segment.count;
+    if (patches[at]) rounds.add(*patches[at], segment, x, out, is_crowded);
+  }
+  if (!delegates && first < end)
+    rounds.first.insert(rounds.first.begin(), {&matrix, own[first], own.stride, end - first, out[first], out.stride, 1,
+                                               false, quantized.get(), rounded.get()});
   multiply(rounds.first, rounds.wanted);
+  multiply_in_step(rounds.merged);
+  expect_successor(layer);
   multiply(rounds.second);
   multiply(rounds.third);
   pool_.run(rounds.crowd.size(), [&](Size task, int thread) {
@@ -150,6 +188,13 @@ Rows Device::linear(const Rows& x, const Linear& layer, const Segments& segments
   });
   scale_and_shift(out, layer, segments, patches);
   return out;
+}
+
+// Memory would be idle between two products, while the pass does its small work.
+void Device::expect_successor(const Linear& layer) {
+  if (successors_.size() <= layer.number) successors_.resize(layer.number + 1);
+  successors_[std::exchange(last_number_, layer.number)] = bytes_of(layer.matrix);
+  pool_.expect(successors_[layer.number]);
 }
 
 void Device::scale_and_shift(Rows& out, const Linear& layer, const Segments& segments, const Patches& patches) {

@@ -10,6 +10,8 @@ namespace {
 
 // Longer than the gap between two kernels of a pass, shorter than the gap between two passes.
 constexpr auto kSpin = std::chrono::microseconds(60);
+constexpr Size kFetchedLines = 8;  // at each turn of a wait: about what memory gives meanwhile
+constexpr Size kMostExpectedBytes = 384 << 10;  // what a core's own cache can spare
 
 template <class Condition> bool spin_until(Condition condition) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
@@ -65,6 +67,11 @@ void Pool::run(Size count, const void* task, Call call) {
   while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
 }
 
+void Pool::expect(Bytes bytes) {
+  for (int thread = 1; thread < threads(); thread++)
+    ranges_[thread].expected.store(bytes.begin + (bytes.end - bytes.begin) * thread / threads(), std::memory_order_relaxed);
+}
+
 // Linux likes to wake a thread on its waker's core, where it can sit for many passes.
 void Pool::clear_own_core() {
 #if defined(__linux__)
@@ -95,9 +102,18 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
+  const uint8_t* expected = nullptr;
+  Size fetched_bytes = kMostExpectedBytes;
+  const auto fetch = [&] {
+    if (const uint8_t* now = ranges_[thread].expected.load(std::memory_order_relaxed); now != expected)
+      expected = now, fetched_bytes = 0;
+    if (!expected || fetched_bytes >= kMostExpectedBytes) return;
+    for (Size line = 0; line < kFetchedLines; line++, fetched_bytes += kLineBytes)
+      __builtin_prefetch(expected + fetched_bytes, 0, 2);
+  };
   for (uint64_t seen = 0; !stopping_;) {
     const auto has_news = [&] { return loops_ != seen; };
-    spin_until([&] { return has_news() || resting_.load(std::memory_order_relaxed); });
+    spin_until([&] { return fetch(), has_news() || resting_.load(std::memory_order_relaxed); });
     if (!has_news()) {
       std::unique_lock lock(mutex_);
       sleepers_++;

@@ -25,6 +25,10 @@ class Pool {
         [](const void* task, Size index, int thread) { (*static_cast<const Task*>(task))(index, thread); });
   }
 
+  // Until the next loop over them, the helpers spend their waits on fetching their shares of these
+  // bytes. That is only a hint to the cache, so the bytes need not be there any more.
+  void expect(Bytes bytes);
+
   // Sends the helpers to sleep now, as another library's threads are about to want their cores.
   void rest() { resting_.store(true, std::memory_order_relaxed); }
 
@@ -34,6 +38,7 @@ class Pool {
   // memory, and others steal from the back.
   struct alignas(64) Range {
     std::atomic<uint64_t> bounds{0};
+    std::atomic<const uint8_t*> expected{nullptr};
   };
 
   void run(Size count, const void* task, Call call);

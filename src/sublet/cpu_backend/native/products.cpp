@@ -47,4 +47,15 @@ void Device::multiply(const std::vector<Product>& products, const std::vector<By
   pool_.run(tasks.size(), [&](Size task, int thread) { kernels_.multiply(tasks[task], scratch(thread)); });
 }
 
+// The products' units take turns, so that the weights which they share are read from memory once.
+void Device::multiply_in_step(const std::vector<Product>& products) {
+  Size most_rows = 0;
+  for (const Product& product : products) most_rows = std::max(most_rows, product.matrix->rows);
+  std::vector<Units> tasks;
+  for (Size unit = 0; unit * kUnitRows < most_rows; unit++)
+    for (const Product& product : products)
+      if (unit * kUnitRows < product.matrix->rows) tasks.push_back({&product, unit, unit + 1});
+  pool_.run(tasks.size(), [&](Size task, int thread) { kernels_.multiply(tasks[task], scratch(thread)); });
+}
+
 }  // namespace sublet

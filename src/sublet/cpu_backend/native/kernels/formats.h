@@ -89,6 +89,7 @@ template <int Bits> struct Codes {
 #if defined(__AVX512F__)
     return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)code, table[0]);
 #elif defined(__AVX2__)
+    if (Bits <= 2) return _mm256_permutevar_ps(table[0], (__m256i)code);  // on AMD, far quicker than across halves
     const Floats low = _mm256_permutevar8x32_ps(table[0], (__m256i)code);
     if (Bits < 4) return low;
     return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(table[1], (__m256i)code), (__m256)(code << 28));

@@ -82,8 +82,10 @@ template <class Weights> void quantize_bytes(const float* x, Size groups, void* 
       store_parted(out[group].codes + at, codes);
       sums += (Words)codes;
     }
-    uint32_t halves[2] = {};  // the first four of each eight columns go to the low sum
-    UNROLL for (int lane = 0; lane < kLanes; lane++) halves[lane / 4 % 2] += sums[lane];
+    // The first four of each eight columns go to the low sum.
+    sums += partners<1>(sums), sums += partners<2>(sums);
+    if constexpr (kLanes == 16) sums += partners<kLanes / 2>(sums);
+    const uint32_t halves[2] = {sums[0], sums[4]};
     out[group].scale = scale * Weights::kUnit, out[group].sum = scale * int32_t(halves[0] + halves[1]);
     out[group].start = start_of(-Weights::kCentre * halves[0], -Weights::kCentre * halves[1]);
   }

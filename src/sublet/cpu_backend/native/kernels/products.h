@@ -104,6 +104,17 @@ INLINE void multiply_panels(const Product& product, const Reader& reader, const 
   });
 }
 
+INLINE Panels in_scratch(Panels panels, int step_columns, const float* scratch) {
+  panels.first = reinterpret_cast<const uint8_t*>(scratch);
+  panels.steps *= step_columns;
+  panels.bytes = panels.steps * kLineBytes;
+  return panels;
+}
+
+void multiply_floats(const Product& product, const Panels& panels, Fetcher& fetcher) {
+  multiply_panels<kTileRows>(product, F32{}, panels, fetcher);
+}
+
 // The same panels in float32, in scratch.
 template <class Reader> Panels decode(Reader reader, Panels panels, float* scratch) {
   float* out = scratch;
@@ -115,10 +126,70 @@ template <class Reader> Panels decode(Reader reader, Panels panels, float* scrat
         UNROLL for (int v = 0; v < kPanelVectors; v++, out += kLanes) store(out, reader.get(step, column, v));
       });
     }
-  panels.first = reinterpret_cast<const uint8_t*>(scratch);
-  panels.steps *= Reader::kColumns;
-  panels.bytes = panels.steps * kLineBytes;
-  return panels;
+  return in_scratch(panels, Reader::kColumns, scratch);
+}
+
+// A unit of a delta and of the matrix that it is added to, so that one product does for both.
+template <class Delta> struct Merger {
+  static constexpr Size kBaseStepBytes = Delta::kColumns / Bf16::kColumns * kLineBytes;
+  Delta delta;
+  Panels base;
+  float scales[kUnitRows];
+
+  INLINE Merger(const Product& product, const Panels& base) : delta(*product.delta), base(base) {
+    for (Size at = 0; at < base.count * kPanelRows; at += kLanes)
+      store(scales + at, product.delta_factor * load(product.delta->row_scales + base.first_output + at));
+  }
+
+  INLINE Floats get(const uint8_t* step, const uint8_t* base_step, Size panel, int column, int vector) const {
+    const uint8_t* const pair = base_step + column / 2 * kLineBytes;
+    if (column % 2 == 0 && vector == 0) __builtin_prefetch(pair + kPrefetchBytes / kUnitPanels);
+    return fma(delta.get(step, column, vector), load(scales + panel * kPanelRows + vector * kLanes),
+               Bf16{}.get(pair, column % 2, vector));
+  }
+};
+
+template <int Rows, int Width, class Delta>
+__attribute__((noinline)) void merged_tile(const Product& product, const Merger<Delta> merger, const Panels& panels,
+                                           Fetcher& fetcher, Size panel) {
+  constexpr int kVectors = Width * kPanelVectors;
+  const Size bytes = panels.bytes, base_bytes = merger.base.bytes;
+  const uint8_t* base = merger.base.first + panel * base_bytes;
+  Column x{product.x, product.x_stride};
+  Tile<Rows, kVectors> tile;
+  for_steps<Width, Delta::kLines * kLineBytes>(panels, panel, fetcher, [&](const uint8_t* step, Size ahead) INLINED {
+    UNROLL for (int p = 0; p < Width; p++) UNROLL for (int l = 0; l < Delta::kLines; l++)
+      __builtin_prefetch(step + p * bytes + l * kLineBytes + ahead);
+    UNROLL for (int column = 0; column < Delta::kColumns; column++, x.x++) {
+      UNROLL for (int v = 0; v < kVectors; v++) {
+        const int p = v / kPanelVectors;
+        const Floats weights = merger.get(step + p * bytes, base + p * base_bytes, panel + p, column, v % kPanelVectors);
+        UNROLL for (int r = 0; r < Rows; r++) add_product(tile.sums[r][v], splat(x[r]), weights);
+      }
+      asm volatile("" ::: "memory");  // or lines and scales are kept, in more registers than there are
+    }
+    base += merger.kBaseStepBytes;
+  });
+  write(tile, product, 0, panels.first_output + panel * kPanelRows);
+}
+
+template <class Delta> void multiply_merged(const Product& product, const Panels& base, Fetcher& fetcher, float* scratch) {
+  const Merger<Delta> merger(product, base);
+  const Panels panels = panels_of(*product.delta, base.first_output, kUnitPanels);
+  if (product.rows <= kDirectRows)
+    return for_tiles<kDirectRows>(product, panels, fetcher, [&]<int Rows, int Width>(Size panel, Size) {
+      merged_tile<Rows, Width>(product, merger, panels, fetcher, panel);
+    });
+  float* out = scratch;
+  const uint8_t *step = panels.first, *base_step = base.first;
+  for (Size panel = 0; panel < panels.count; panel++)
+    for (Size index = 0; index < panels.steps; index++) {
+      UNROLL for (int l = 0; l < Delta::kLines; l++) __builtin_prefetch(step + l * kLineBytes + kPrefetchBytes);
+      UNROLL for (int column = 0; column < Delta::kColumns; column++)
+        UNROLL for (int v = 0; v < kPanelVectors; v++, out += kLanes) store(out, merger.get(step, base_step, panel, column, v));
+      step += Delta::kLines * kLineBytes, base_step += merger.kBaseStepBytes;
+    }
+  multiply_floats(product, in_scratch(panels, Delta::kColumns, scratch), fetcher);
 }
 
 template <class Body> INLINE void for_units(const Units& units, Body body) {
@@ -154,6 +225,12 @@ void quantize(const Matrix& matrix, const float* x, void* out) {
 
 void multiply(const Units& units, float* scratch) {
   const Product& product = *units.product;
+  if (product.delta)
+    return with_count<4>(int(product.delta->format) - int(Format::dense1) + 1, [&]<int Bits>() {
+      for_units(units, [&](const Panels& panels, Fetcher& fetcher) {
+        multiply_merged<Dense<Bits>>(product, panels, fetcher, scratch);
+      });
+    });
 #if defined(__AVX2__)
   const auto multiply_nibbles = [&]<class Weights>(Weights) {
     for_units(units, [&](const Panels& panels, Fetcher& fetcher) {
@@ -172,7 +249,7 @@ void multiply(const Units& units, float* scratch) {
     for_units(units, [&](const Panels& panels, Fetcher& fetcher) {
       if constexpr (Reader::kColumns <= 2) multiply_panels<kTileRows>(product, reader, panels, fetcher);
       else if (product.rows <= kDirectRows) multiply_panels<kDirectRows>(product, reader, panels, fetcher);
-      else multiply_panels<kTileRows>(product, F32{}, decode(reader, panels, scratch), fetcher);
+      else multiply_floats(product, decode(reader, panels, scratch), fetcher);
     });
   });
 }

@@ -93,17 +93,23 @@ INLINE Halves narrow(Floats values) {
 #endif
 }
 
-template <class Vector, class Combine> INLINE auto reduce(Vector values, Combine combine) {
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
-    UNROLL for (int lane = 0; lane < half; lane++) values[lane] = combine(values[lane], values[lane + half]);
-  return +values[0];
+// Each lane beside the one that is `Distance` away.
+template <int Distance, class Vector> INLINE Vector partners(Vector values) {
+  Vector others;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) others[lane] = values[lane ^ Distance];
+  return others;
+}
+
+template <int Half = kLanes / 2, class Vector, class Combine> INLINE auto reduce(Vector values, Combine combine) {
+  if constexpr (Half == 0) return +values[0];
+  else return reduce<Half / 2>(combine(values, partners<Half>(values)), combine);
 }
 
 template <class Vector> INLINE auto total(Vector values) {
   return reduce(values, [](auto a, auto b) { return a + b; });
 }
 
-INLINE float largest(Floats values) { return reduce(values, most<float>); }
+INLINE float largest(Floats values) { return reduce(values, most<Floats>); }
 
 // To the nearest integer, for magnitudes under 2^22.
 INLINE Floats rounded(Floats values) { return values + 0x1.8p23f - 0x1.8p23f; }

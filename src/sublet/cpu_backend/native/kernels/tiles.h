@@ -113,8 +113,10 @@ constexpr bool fits_unit(int rows) { return (rows + 1) * kUnitPanels * kPanelVec
 template <int MostRows, class Body>
 INLINE void for_tiles(const Product& product, const Panels& panels, Fetcher& fetcher, Body tile) {
   Size tiles = (product.rows + MostRows - 1) / MostRows;
-  const Size runs = least(panels.steps, (panels.bytes + kRunBytes - 1) / kRunBytes);
-  if (tiles > 1) fetcher.spread_over(tiles * runs * (fits_unit(MostRows) ? 1 : panels.count));
+  if (tiles > 1) {
+    const Size run_steps = (kRunBytes * panels.steps + panels.bytes - 1) / panels.bytes;
+    fetcher.spread_over(tiles * ((panels.steps + run_steps - 1) / run_steps) * (fits_unit(MostRows) ? 1 : panels.count));
+  }
   for (Size row = 0; tiles > 0; tiles--) {
     const Size left = product.rows - row, rows = tiles == 1 ? left : (left + tiles - 1) / tiles;
     with_count<MostRows>(rows, [&]<int Rows>() INLINED {
