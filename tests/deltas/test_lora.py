@@ -84,6 +84,17 @@ def test_low_rank_matrices_keep_their_type(pack, tiny_llama, tmp_path):
     }
 
 
+@pytest.mark.parametrize(("precision", "format"), [("auto", "f32"), ("int8", "bf16")])
+def test_float32_ones_are_narrowed_only_on_a_quantised_backbone(
+    pack, tiny_llama, tmp_path, precision, format
+):
+    folder = models.tiny_adapter(tmp_path / "a", tiny_llama, dtype="float32")
+
+    terms = pack(folder, precision=precision).patches["1.qkv"].terms
+
+    assert {half.format for term in terms for half in (term.matrix, term.down)} == {format}
+
+
 @pytest.mark.parametrize("precision", ["exact", "int8"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_only_new_rows_of_saved_tables_are_stored(pack, tiny_llama, tmp_path, precision, dtype):

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from sublet.deltas.lora_experts import Stack
@@ -57,7 +58,7 @@ class PatchWriter:
     def write_stack(self, stack: Stack) -> dict[str, Patch]:
         parts = stack.split(self._adapter.read(stack.a), self._adapter.read(stack.b))
         return {
-            param: Patch((Term(0, self._matrix(up), self._matrix(down), stack.low_rank.factor),))
+            param: Patch((Term(0, self._half(up), self._half(down), stack.low_rank.factor),))
             for param, up, down in parts
         }
 
@@ -80,7 +81,7 @@ class PatchWriter:
         ]
         if Role.A in values or Role.EMBEDDING_A in values:
             up, down = _low_rank(values)
-            terms.append(Term(start, self._matrix(up), self._matrix(down), change.factor))
+            terms.append(Term(start, self._half(up), self._half(down), change.factor))
         return terms
 
     def _read(self, change: Change) -> Values:
@@ -94,6 +95,13 @@ class PatchWriter:
                         "Was the adapter trained on another?"
                     )
         return values
+
+    def _half(self, weights: NDArray[Any]) -> MatrixRef:
+        """PEFT saves float32, and reading that would cost a batch more than a small backbone does.
+        Beside a quantised one's rounding, that to bfloat16 is nothing."""
+        if weights.dtype == np.float32 and self._model.precision in ("int8", "int4"):
+            weights = weights.astype(bfloat16)
+        return self._matrix(weights)
 
     def _matrix(self, weights: NDArray[Any]) -> MatrixRef:
         """Equal matrices are stored once, as those of a tied embedding and head are."""
