@@ -36,6 +36,8 @@ def outcome(part: Part, options: argparse.Namespace) -> report.Outcome:
     arguments += ["--work", options.work.absolute()]
     if options.llama_cpp:
         arguments += ["--llama-cpp", options.llama_cpp.absolute()]
+    if "--peer vllm" in part.command:
+        arguments += ["--vllm", options.vllm.absolute()]
     if options.trace and benchmark == "goodput":
         arguments += ["--trace", options.trace.absolute()]
     with tempfile.NamedTemporaryFile("r") as file:

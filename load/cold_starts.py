@@ -3,7 +3,8 @@
 adapter    a cold adapter on a warm backbone, against the same adapter warm
 nothing    a call that finds nothing loaded, against starting llama-server (needs --llama-cpp)
 isolated   the memory of each further isolated instance
-trace      bursty traffic, against one transformers + PEFT process per function
+trace      bursty traffic, against one transformers + PEFT process per function. With
+           --trace-1b, on noise in the shapes of Llama 3.2 1B
 
 A time to first token (TTFT) runs from sending the request. Linux only.
 """
@@ -17,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from load.rig import bursts, report, resources, servers
+from load.rig import bursts, report, resources, seeded, servers
 from load.rig.client import random_prompt
 from load.rig.inputs import Inputs, adapter_name
 from load.rig.rows import Row, compare, median
@@ -145,7 +146,8 @@ def isolated_rows(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def trace_rows(options: argparse.Namespace) -> Iterator[Row]:
-    inputs = Inputs(options.work)
+    inputs = seeded.Llama1B(options.work / "1b") if options.trace_1b else Inputs(options.work)
+    dtype = "bfloat16" if options.trace_1b else "float32"  # there, 5 GB a process is too much
     adapters = [inputs.adapter(index) for index in range(options.trace_functions)]
     keep_alive_s = options.trace_keep_alive
 
@@ -162,20 +164,18 @@ def trace_rows(options: argparse.Namespace) -> Iterator[Row]:
                 ours.deploy(adapter, adapter_name(index), keep_alive_s=keep_alive_s)
             return bursts.replay(arrivals(repeat), call, partial(resources.pss_mb, ours.server.pid))
 
-    on, off, peft = report.alternate(
-        options.repeats or 1,
-        partial(on_sublet, "true"),
-        partial(on_sublet, "false"),
-        lambda repeat: bursts.replay_on_peft(
-            arrivals(repeat), inputs.backbone, adapters, keep_alive_s
-        ),
-    )
+    def on_peft(repeat: int) -> bursts.Replay:
+        model = inputs.backbone
+        return bursts.replay_on_peft(arrivals(repeat), model, dtype, adapters, keep_alive_s)
+
+    others = {"against a process per function": (on_peft, TRACE_TARGETS)}
+    if not options.trace_1b:
+        others["pre-loading on against off"] = partial(on_sublet, "false"), ({}, {})
+    sides = (side for side, _ in others.values())
+    on, *replays = report.alternate(options.repeats or 1, partial(on_sublet, "true"), *sides)
     ours, requests = report.by_field(on), f"{len(adapters)} functions, {len(arrivals(0))} requests"
-    for label, runs, (ttft_target, memory_target) in (
-        ("against a process per function", peft, TRACE_TARGETS),
-        ("pre-loading on against off", off, ({}, {})),
-    ):
-        theirs = report.by_field(runs)
+    for label, runs in zip(others, replays, strict=True):
+        theirs, (ttft_target, memory_target) = report.by_field(runs), others[label][1]
         measure = f"bursts, {label}: mean TTFT (ms)"
         yield compare(
             measure, ours.mean_ttft_ms, theirs.mean_ttft_ms, notes=requests, **ttft_target
@@ -199,6 +199,7 @@ def main() -> None:
     with_default("--trace-functions", default=4)  # more restarts would overload the baseline
     with_default("--trace-keep-alive", default=5)  # short, so that a minute has many cold starts
     with_default("--trace-seconds", default=60)
+    parser.add_argument("--trace-1b", action="store_true")
     report.run(report.each(CASES), parser.parse_args())
 
 

@@ -188,7 +188,7 @@ def single_rows(options: argparse.Namespace) -> Iterator[Row]:
         delta, bare = map(report.by_field, report.alternate(options.repeats or 5, *sides))
     label = "1 client, a delta against the bare backbone"
     yield compare(f"{label}: TPOT (ms)", delta.tpot_ms, bare.tpot_ms, at_most=1.5)
-    yield compare(f"{label}: TTFT (ms)", delta.ttft_ms, bare.ttft_ms)
+    yield compare(f"{label}: TTFT (ms)", delta.ttft_ms, bare.ttft_ms, at_most=1.5)
 
 
 CASES = {

@@ -29,12 +29,13 @@ from testbed.server import Server
 CASES = ("add", "lora", "delta", "cold")
 SPARE_MB = 3000
 FINE_TUNE_CHANGE = 0.02
+SAMPLE_INTERVAL_S = 0.5
 SENTENCES_A_LINE = 4  # of a calibration file
 
 
 def step(server: Server, label: str, work: Callable[[], dict]) -> Iterator[Row]:
     jobs, memory, before_s = server.child("jobs"), [(0.0, 0.0)], resources.cpu_s(server.pid)
-    with resources.every(0.1, lambda: memory.append(job_memory_mb(jobs))):
+    with resources.every(SAMPLE_INTERVAL_S, lambda: memory.append(job_memory_mb(jobs))):
         built = work()
     notes = f"{built['size_bytes'] / resources.MB:,.0f} MB stored"
     if calibrated := built.get("report"):

@@ -1,4 +1,4 @@
-"""Sublet against llama.cpp, with the same weights and LoRAs of rank 16.
+"""Sublet against llama.cpp or vLLM, with the same weights and LoRAs of rank 16.
 
 adapters   16 clients, each on its own adapter; and on 135m, all processes' memory after one run
 backbone   16 clients on the bare backbone
@@ -11,7 +11,7 @@ A request has 128 tokens in and 64 out. --model is SmolLM2-135M-Instruct (135m),
 F16, `int8` with Q8_0, `int4` with Q4_0 and `bf16` with BF16. On 135m, `int4` is also compared with
 our own `int8`. 4b has random 4-bit codes in the shapes of Qwen3-4B, and only `int4`. The slower
 cases have fewer runs, and the slowest, such as 16 adapters on 1b, run only when both --model and
---case name them.
+--case name them. With --peer vllm, `exact` on 135m is compared with vLLM's build for CPUs instead.
 
 The limit is what this machine's float32 arithmetic and memory bandwidth, measured before and after
 each of our runs, would allow for the matrix products alone: the higher of the two. Narrower
@@ -34,7 +34,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from load.rig import real_size, report, resources, seeded, servers
+from load.rig import real_size, report, resources, seeded, servers, vllm
 from load.rig.client import OUTPUT_TOKENS, PROMPT_TOKENS, Endpoint, Result
 from load.rig.inputs import BYTES_PER_VALUE, LARGER_BACKBONE, Inputs, adapter_name
 from load.rig.rows import Row, compare
@@ -118,7 +118,7 @@ MODELS = {
 }
 OTHER_RUNS = {
     ("135m", "bf16"): {"backbone": 2, "single": 3},
-    ("135m", "int4"): {"adapters": 2, "backbone": 2, "single": 3, "bare": 3},
+    ("135m", "int4"): {"adapters": 3, "backbone": 2, "single": 3, "bare": 3},
 }
 
 
@@ -244,6 +244,30 @@ def int8_rows(inputs: Inputs, ours: servers.Sublet, runs: dict[str, int]) -> Ite
             yield compare(measure, mine.tpot_ms, other.tpot_ms, at_most=1)
 
 
+def vllm_rows(options: argparse.Namespace) -> Iterator[Row]:
+    inputs, cases = Inputs(options.work), options.case or list(WORKLOADS)
+    has_adapters = bool({"adapters", "single"} & {*cases})
+    adapters = [inputs.adapter(index) for index in range(len(ADAPTERS) * has_adapters)]
+    notes = f"vLLM in {vllm.dtype()}"
+    with (
+        servers.sublet(inputs) as ours,
+        vllm.server(options.vllm, inputs.backbone, adapters) as theirs,
+    ):
+        for index, adapter in enumerate(adapters):
+            ours.deploy(adapter, adapter_name(index))
+        for case in cases:
+            sides = (partial(drive, one, case) for one in (ours.endpoint, theirs))
+            mine, other = map(report.by_field, report.alternate(options.repeats or 2, *sides))
+            label = f"135M, exact: {LABELS[case]}"
+            if not is_single(case):
+                rates = mine.tokens_per_s, other.tokens_per_s
+                yield compare(f"{label} (tokens/s)", *rates, notes=notes, key=case)
+                continue
+            for key in ("ttft", "tpot"):
+                times = (getattr(each, f"{key}_ms") for each in (mine, other))
+                yield compare(f"{label}, {key.upper()} (ms)", *times, notes=notes, key=key)
+
+
 def rows(options: argparse.Namespace) -> Iterator[Row]:
     for name in options.model or MODELS:
         for precision in options.precision or GGUF_TYPES:
@@ -255,7 +279,9 @@ def main() -> None:
     add = partial(parser.add_argument, action="append", help="only this; may be repeated")
     add("--model", choices=list(MODELS))
     add("--precision", choices=list(GGUF_TYPES))
-    report.run(rows, parser.parse_args())
+    parser.add_argument("--peer", choices=["llama.cpp", "vllm"], default="llama.cpp")
+    options = parser.parse_args()
+    report.run(vllm_rows if options.peer == "vllm" else rows, options)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,14 @@ PARTS = (
     _yardstick("1b", "exact", 3),
     _yardstick("1b", "int8", 2.2),
     _yardstick("4b", "int4", 3),
+    Part(
+        "yardstick-4b-adapters",
+        "Against llama.cpp's Q4_0",
+        "yardstick --model 4b --precision int4 --case adapters",
+        7,
+    ),
+    Part("vllm-adapters", "With LoRAs", "yardstick --peer vllm --case adapters --case single", 4),
+    Part("vllm-backbone", "Compiled, with none", "yardstick --peer vllm --case backbone", 2),
     _real_size("int8", "From bfloat16 to `int8`", "--case add --case lora --precision int8", 2),
     _real_size("int4", "From bfloat16 to `int4`", "--case add --case lora --precision int4", 20),
     _real_size("codes", "From 4-bit codes", "--case add --codes --precision int4", 1),
@@ -77,6 +85,9 @@ PARTS = (
     _case("cold_starts", "nothing", "Nothing loaded", 0.7),
     _case("cold_starts", "isolated", "Isolation", 0.3, needs_idle=False),
     _case("cold_starts", "trace", "Bursts", 3.5),
+    Part(
+        "cold-starts-trace-1b", "Bursts on a model of 1B", "cold_starts --case trace --trace-1b", 3
+    ),
     Part("fleet", "Many adapters", "fleet", 1.7),
     _preset("quality"),
     _preset("balanced"),  # which leaves the delta that the next three serve

@@ -18,6 +18,7 @@ FOLDER = Path("docs/benchmarks")  # the pages by topic, and the plots
 BLOCK = re.compile(r"(<!-- bench: (?!end )([^>]+) -->\n).*?(<!-- bench: end -->)", re.DOTALL)
 NOT_MEASURED = "not measured"
 INT4 = "yardstick-135m-int4"
+# A label, a part, and the key of its row.
 HEADLINE = (
     ("16 clients on 16 LoRAs (tokens/s)", "yardstick-135m-exact", "adapters"),
     ("16 clients on the bare backbone (tokens/s)", "yardstick-135m-exact", "backbone"),
@@ -27,6 +28,15 @@ HEADLINE = (
     ("at 4 bits: the bare backbone (tokens/s)", INT4, "backbone"),
     ("at 4 bits: one client on a LoRA, each further token (ms)", INT4, "tpot"),
     ("nothing loaded, 16 tokens in: the first token (ms)", "cold-starts-nothing", "shared"),
+)
+AGAINST_VLLM = (
+    ("16 clients on 16 LoRAs (tokens/s)", "vllm-adapters", "adapters"),
+    ("one client on a LoRA, each further token (ms)", "vllm-adapters", "tpot"),
+    (
+        "16 clients on the bare backbone, which vLLM compiles (tokens/s)",
+        "vllm-backbone",
+        "backbone",
+    ),
 )
 
 
@@ -105,12 +115,8 @@ class Blocks:
         return "\n".join([image, "", *lines])
 
     def headline(self) -> str:
-        lines = [heading(["SmolLM2-135M", "Sublet", "llama.cpp", "on"])]
-        for label, name, key in HEADLINE:
-            cells = [NOT_MEASURED, "", ""]
-            if row := results.find(self._saved, name, key):
-                cells = [*row.cells()[1:3], self._saved[name].machine.processor]
-            lines.append(line([label, *cells]))
+        lines = [*self._against("llama.cpp", HEADLINE), ""]
+        lines += self._against("vLLM's CPU build, unquantised", AGAINST_VLLM)
         ratio, kl = (
             results.find(self._saved, "deltas-presets-balanced", k) for k in ("ratio", "kl")
         )
@@ -120,6 +126,15 @@ class Blocks:
                 f"at a KL divergence of {kl.ours:.2g} nats a token."
             )
         return "\n".join(lines)
+
+    def _against(self, peer: str, figures: Iterable[tuple[str, str, str]]) -> list[str]:
+        lines = [heading(["SmolLM2-135M", "Sublet", peer, "on"])]
+        for label, name, key in figures:
+            cells = [NOT_MEASURED, "", ""]
+            if row := results.find(self._saved, name, key):
+                cells = [*row.cells()[1:3], self._saved[name].machine.processor]
+            lines.append(line([label, *cells]))
+        return lines
 
     def _by_machine(self, parts: Iterable[Part]) -> dict[Machine, list[Part]]:
         """Those that have a result."""

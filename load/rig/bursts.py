@@ -74,8 +74,8 @@ def replay(
 class PeftFunction:
     """Starts its process when called, takes one request at a time, and stops after keep-alive."""
 
-    def __init__(self, backbone: Path, adapter: Path) -> None:
-        self._command = [sys.executable, "-m", "load.rig.peft_function", backbone, adapter]
+    def __init__(self, backbone: Path, dtype: str, adapter: Path) -> None:
+        self._command = [sys.executable, "-m", "load.rig.peft_function", backbone, dtype, adapter]
         self._process: subprocess.Popen | None = None
         self._turn = threading.Lock()
         self._used_at = 0.0
@@ -113,9 +113,9 @@ class PeftFunction:
 
 
 def replay_on_peft(
-    arrivals: list[Arrival], backbone: Path, adapters: list[Path], keep_alive_s: float
+    arrivals: list[Arrival], backbone: Path, dtype: str, adapters: list[Path], keep_alive_s: float
 ) -> Replay:
-    functions = [PeftFunction(backbone, adapter) for adapter in adapters]
+    functions = [PeftFunction(backbone, dtype, adapter) for adapter in adapters]
 
     def stop_idle() -> None:
         for function in functions:

@@ -1,7 +1,7 @@
-"""The usual way to serve a function: its own process, with transformers and PEFT in float32.
+"""The usual way to serve a function: its own process, with transformers and PEFT.
 
-Takes a backbone folder and an adapter folder. For each line [prompt, output tokens] on standard
-input, it decodes greedily and writes each token on a line of its own.
+Takes a backbone folder, a dtype and an adapter folder. For each line [prompt, output tokens] on
+standard input, it decodes greedily and writes each token on a line of its own.
 """
 
 import json
@@ -21,9 +21,9 @@ class TokenPrinter:
         pass
 
 
-def main(backbone: str, adapter: str) -> None:
+def main(backbone: str, dtype: str, adapter: str) -> None:
     transformers.logging.disable_progress_bar()
-    base = transformers.AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(backbone, dtype=dtype)
     model = PeftModel.from_pretrained(base, adapter).eval()
     for line in sys.stdin:
         tokens, output_tokens = json.loads(line)

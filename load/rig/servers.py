@@ -120,7 +120,7 @@ def llama_server(
         subprocess.Popen(command, stdout=log, stderr=log) as process,
     ):
         try:
-            while not _is_healthy(port):
+            while not is_healthy(port):
                 if process.poll() is not None:
                     log.seek(0)
                     raise SystemExit(f"llama-server failed:\n{log.read().decode()}")
@@ -139,7 +139,7 @@ def require_llama_cpp(folder: Path | None) -> Path:
     return folder
 
 
-def _is_healthy(port: int) -> bool:
+def is_healthy(port: int) -> bool:
     try:
         with contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection:
             connection.request("GET", "/health")

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from sublet.cpu_backend import _native
+from sublet.cpu_backend.ops import rounds_activations
 from sublet.deltas.changes import Pair, Piece
 from sublet.deltas.feedback import DAMPING, feedback_for, no_inputs
 from sublet.deltas.quantize import quantize
@@ -55,10 +56,8 @@ class Sweep:
             param = f"{index}.{LAYER_EMBED}"
             self._write(param, self._code(param, no_inputs(size)), variant)
         variants = {"delta": LoadedVariant(variant, self._pair.shape.vocab_size)}
-        shape, stops = (
-            self._pair.shape,
-            watched_pass(self._patch, self._pair.backbone, samples, variants),
-        )
+        shape, backbone = self._pair.shape, self._pair.backbone
+        stops = watched_pass(self._patch, backbone, samples, variants, rounds_activations(backbone))
         total = 2 * len(shape.layers) + sum(experts.count - 1 for experts in shape.experts)
         for done, _ in enumerate(itertools.chain(stops, self._patch_idle_experts()), 1):
             progress(done / total)
