@@ -13,7 +13,7 @@ from tests.support.chats import ASKED, history
 SQL = """
     root ::= select_statement
     select_statement ::= "SELECT " column " from t"
-    column ::= "a"  # the first
+    column ::= "a" | "#" | [#]  # the "first"
              | "\\u00e9" | "\\u0041" | [\\u03b4-\\u03b6]
 """
 SUMS = '?start: sum\nsum: DIGIT | "(" sum "+" sum ")"  // any depth\n%import common.DIGIT'
@@ -29,8 +29,8 @@ def kept(kind, value):
     [
         ("choice", ["yes", "yes, sir", 'a "b"\n\\', "é/😀"], r'yes|yes, sir|a "b"\n\\|é/😀'),
         ("regex", r"^\d{2}/\<[a-c]+\>(\n|\\)$", r"[0-9]{2}/<[a-c]+>(\n|\\)"),
-        ("grammar", SQL, "SELECT [aéAδ-ζ] from t"),
-        ("grammar", 'root ::= [r-t]+ "s"', "[r-t]+s"),
+        ("grammar", SQL, "SELECT [a#éAδ-ζ] from t"),
+        ("grammar", r'root ::= [r\-t]+ "t\/\"\\"', r'[-rt]+t/"\\'),
         ("grammar", 'start: "x" %json {"enum": [1, null]}\nunused: %json {}', "x(1|null)"),
     ],
 )
@@ -39,6 +39,12 @@ def test_whatever_is_drawn_matches(families, family, kind, value, pattern):
     texts = {families[family].ramble(chat, rng)["text"] for _ in range(10)}
     assert all(re.fullmatch(pattern, text) for text in texts), texts
     assert len(texts) > 1
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_grammar_keeps_every_option_however_its_file_was_saved(families, mark):
+    chat = kept("grammar", mark + SQL.lstrip().replace("\n", "\r\n" if mark else "\n"))
+    assert all(families["generic"].allows(chat, f"SELECT {each} from t") for each in "a#éAε")
 
 
 @pytest.mark.parametrize("grammar", [SUMS, 'root ::= [0-9] | "(" root "+" root ")"'])

@@ -17,7 +17,7 @@ from sublet.cpu_backend.device import CpuDevice
 from sublet.engine.request_state import Session
 from sublet.loader.models import pack_model
 from sublet.protocol.requests import Target, Tenant
-from sublet.protocol.sampling import Sampling
+from sublet.protocol.sampling import Restrictions, Sampling
 from sublet.settings import Settings
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text.chat import Chat, Constraint
@@ -110,6 +110,32 @@ def tokens_of(outputs):
 def test_a_request_that_arrives_with_tokens_goes_on_from_them(worker, expected):
     for count in (1, 30, len(expected) - 1):
         assert tokens_of(worker.start(generated=expected[:count])) == expected[count:]
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_restrictions_hold_with_drafts_and_from_any_token_on(worker, plain, isolated):
+    """The stop string comes early, and counts only after `min_tokens`."""
+    letters = Constraint("[a-d]*", "regex")
+    a, b, c, d = range(67, 71)
+    banned = {(): [d], (a, a): [a], (b, c, b): [c]}
+    fields = {
+        "grammar": grammar_of(Chat([], constraint=letters), PLAIN, adds_space=False),
+        "restrictions": Restrictions(
+            vocab_size=models.VOCAB_SIZE, bad_tokens=banned, min_tokens=60
+        ),
+        "sampling": Sampling(seed=1, logit_bias={a: 30, b: 30, c: 30, d: 50}),
+        "stop": ["ab"],
+    }
+    outputs = list(plain.start(**fields))
+    text = "".join(output.text for output in outputs)
+    assert len(outputs) > 60 and "ab" in text and outputs[-1].finish.stop_reason == "ab"
+    assert not any(word in text for word in ("d", "aaa", "bcbc"))
+    fields["target"] = replace(worker.call.target, isolated=isolated, id=f"restricted-{isolated}")
+    before = worker.loop.engine.scheduler.counters["accepted_tokens"]
+    for count in (0, 0, *range(1, len(outputs), 7)):
+        rest = list(worker.start(generated=tokens_of(outputs[:count]), **fields))
+        assert [(o.token, o.text) for o in rest] == [(o.token, o.text) for o in outputs[count:]]
+    assert worker.loop.engine.scheduler.counters["accepted_tokens"] > before
 
 
 @pytest.mark.parametrize("isolated", [False, True])

@@ -13,10 +13,11 @@ from sublet.text.rules import Rules, quoted
 
 GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
-FURTHER_OPTION = re.compile(r"(?:(?<=\s)#[^\r\n\"\]]*)?\r?\n\s*\|")  # with a comment before it
+COMMENT = re.compile(r'("(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\])|#.*')  # or what may hold a #
+FURTHER_OPTION = re.compile(r"\n\s*\|")
 LINE = re.compile(r"(?:at )?(\d+)\(\d+\): ")
-# In Rust's syntax, these would be any script's digits and the ends of a word.
-MEANT = {r"\d": "[0-9]", r"\<": "<", r"\>": ">"}
+# As Python's users mean them. Rust takes any script's digits, and the ends of a word.
+MEANT = {r"\d": "[0-9]", r"\<": "<", r"\>": ">", r"\Z": r"\z"}
 
 
 def rule_of(constraint: Constraint, rules: Rules) -> str:
@@ -25,12 +26,13 @@ def rule_of(constraint: Constraint, rules: Rules) -> str:
     if constraint.kind == "schema":
         return rules.json(enforceable(value), is_strict=True)
     if constraint.kind == "choice":
-        return rules.terminal(" | ".join(map(quoted, value)))
+        return rules.terminal(" | ".join(map(quoted, value)).replace("\x7f", r"\u007f"))
     if constraint.kind == "regex":
         if ESCAPE.sub("", value).endswith("\\"):
             raise constraint.failed("it ends in the middle of an escape")
         regex = ESCAPE.sub(lambda found: MEANT.get(found[0], found[0]), value)
         return rules.terminal(f"/{regex_to_lark(regex)}/")
+    value = value.removeprefix("\ufeff").replace("\r\n", "\n")  # as read from a Windows file
     is_gbnf = bool(GBNF_RULE.search(value))
     try:
         lark = _from_gbnf(value) if is_gbnf else value
@@ -45,8 +47,9 @@ def rule_of(constraint: Constraint, rules: Rules) -> str:
 
 
 def _from_gbnf(text: str) -> str:
-    """xgrammar lets a line begin with `|`, and the converter spoils the escapes of letters."""
-    lark = gbnf_to_lark(ESCAPE.sub(_unescaped, FURTHER_OPTION.sub(" |", text)))
+    """xgrammar lets a line begin with `|`, and the converter takes few of its escapes."""
+    text = FURTHER_OPTION.sub(" |", COMMENT.sub(r"\1", text))
+    lark = gbnf_to_lark(ESCAPE.sub(_unescaped, text))
     # A terminal takes all the text that it can, so that `[a-z]+ "s"` would never end. Within one
     # terminal nothing is greedy, and a grammar without recursion can be one.
     whole = re.sub(r"^start:", "start: WHOLE__\nWHOLE__:", lark, flags=re.MULTILINE)
@@ -54,7 +57,8 @@ def _from_gbnf(text: str) -> str:
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    if len(escape[0]) == len(r"\n"):
+    letter, digits = escape[0][1], escape[0][2:]
+    if not digits and letter.isalnum():
         return escape[0]
-    code = int(escape[0][2:], 16)
+    code = int(digits, 16) if digits else ord(letter)
     return f"\\x{code:02x}" if code < 0x80 else chr(code)

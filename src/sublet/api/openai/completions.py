@@ -135,7 +135,7 @@ class CompletionReply(ChoicesReply):
             "logprobs": logprobs if self._scores else None,
             **answer.ending,
             **self.about_tokens(answer.tokens.json()),
-            **self._about_prompts[index // self.call.request.n],
+            **self._about_prompts.get(index // self.call.request.n, {}),  # unless it never began
         }
 
     def pieces(self, index: int, output: Output) -> list[Json]:
