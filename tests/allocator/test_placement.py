@@ -44,10 +44,16 @@ def test_the_largest_batch_comes_first_then_cpus_then_gpus_and_empty_workers_las
         other={"models": {"n": 2}},
         small={"models": {"m": 1}},
         large={"models": {"m": 4}},
-        crowded={"models": {"m": 9}, "spare": 0},
+        crowded={"models": {"n": 9}, "spare": 0},
         draining={"models": {"m": 8}, "is_draining": True},
     )
     assert placement.candidates(NEED) == ["large", "small", "other", "empty", "crowded", "gpu"]
+
+
+def test_a_model_in_use_is_loaded_again_on_an_idle_worker_but_last_on_a_busy_one():
+    holder = {"device": "cuda", "models": {"m": 9}, "spare": 0}
+    placement = placement_of(other={"models": {"n": 2}}, holder=holder, empty={})
+    assert placement.candidates(NEED) == ["empty", "holder", "other"]
 
 
 def test_between_like_batches_a_warm_version_and_then_a_cached_prefix_decide():
@@ -212,11 +218,20 @@ def test_a_long_queue_gets_no_feasibility_check(monkeypatch):
     assert verdict_of(only, "b", may_decline=False).verdict == "defer"
 
 
-@pytest.mark.parametrize(("memory_mb", "model"), [(1000, SLOW), (150, FAST)])
-def test_endless_calls_to_one_model_do_not_starve_a_burst_to_another(memory_mb, model):
+@pytest.mark.parametrize(("memory_mb", "model", "wait_s"), [(1000, SLOW, 20), (150, FAST, 8)])
+def test_endless_calls_to_one_model_do_not_starve_a_burst_to_another(memory_mb, model, wait_s):
     only = node(memory_mb=memory_mb, a=model, b=model)
     calls = [call(0.5 * at, "a") for at in range(80)] + [call(5.1, "b")] * 8
     answers = Mesh([only]).run(sorted(calls, key=lambda call: call.arrival_s), 40)
     for answer in (answer for answer in answers if answer.call.function == "b"):
         assert len(answer.token_times_s) == 100
-        assert answer.token_times_s[0] < 5.1 + 8
+        assert answer.token_times_s[0] < 5.1 + wait_s
+
+
+def test_an_aged_call_for_another_model_drains_only_the_smallest_batch():
+    only = node(memory_mb=230)
+    busy, light = [call(at / 4, "a") for at in range(120)], [call(at, "b") for at in range(30)]
+    late = replace(call(2, "c", output=20), slo=Slo(ttft_ms=1))
+    answers = Mesh([only]).run(sorted([*busy, *light, late], key=lambda c: c.arrival_s), 90)
+    assert inside(answer for answer in answers if answer.call.function == "a") == len(busy)
+    assert next(answer for answer in answers if answer.call is late).token_times_s[0] < 15

@@ -172,6 +172,13 @@ def test_a_strict_request_is_refused_only_when_it_cannot_be_on_time():
     assert not outcome_of(impossible, []).token_times_s
 
 
+def test_late_work_leaves_the_next_call_time_for_its_first_token():
+    slow = DEVICE._replace(yields=1, costs=Costs._make(2 * cost for cost in DEVICE.costs))
+    late = [call(prompt=1000, slo=Slo(deadline_ms=1)) for _ in range(12)]
+    timely = [call(0.77 * index, prompt=290) for index in range(12)]
+    assert sum(map(workload.is_inside_slo, simulate(late + timely, slow))) >= 11  # a late one ages
+
+
 @pytest.mark.parametrize(("slowdown", "seed"), [(1, 1), (3.4, 2)])
 def test_overload_earns_more_than_every_baseline(slowdown, seed):
     device = Device(yields=1, costs=Costs._make(slowdown * cost for cost in DEVICE.costs))

@@ -12,9 +12,10 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from sublet.allocator.fairness import CREDIT_S, DeviceShares
-from sublet.allocator.feasibility import Capacity, FeasibilityCheck, victims_for
+from sublet.allocator.feasibility import NO_MEMORY_S, Capacity, FeasibilityCheck, victims_for
+from sublet.allocator.leftovers import Leftovers
 from sublet.allocator.policy import SHORTLIST
-from sublet.allocator.queues import LATE_S, Queues
+from sublet.allocator.queues import Queues
 from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item
 from sublet.allocator.slo_tracker import SloTracker, look_ahead
@@ -40,13 +41,14 @@ class AdmissionController:
         self, queues: Queues, capacity: Capacity, shares: DeviceShares, slos: SloTracker
     ) -> None:
         self.runners: Counter[Item] = Counter()  # with their requests
+        self.leftovers = Leftovers(capacity)
         self._queues = queues
         self._capacity = capacity
         self._shares = shares
         self._slos = slos
         self._admitted: dict[Request, None] = {}
         self._hopeful: dict[Request, None] = {}  # deferred, but they could still be on time
-        self._review_s = self._arrival_s = 0.0
+        self._review_s = 0.0
 
     def decide(
         self, request: Request, now_s: float, may_decline: bool = False, may_evict: bool = False
@@ -59,6 +61,9 @@ class AdmissionController:
             return Decision("decline", float(count))
         if not may_decline and len(self._admitted) >= self._capacity.max_running:
             return DEFER
+        leftovers = self.leftovers
+        if may_decline and leftovers.open.get(request.tier) and not leftovers.is_open(request):
+            return Decision("decline", NO_MEMORY_S)
         request.likely_cached = self._capacity.cached_tokens(request)
         self._slos.promise(request, now_s)
         check = self._check(list(self._admitted), now_s)
@@ -74,7 +79,8 @@ class AdmissionController:
         self.runners[request.instance.runner] += 1
         if request.tier != "flex":
             self._file(request, decision.verdict == "accept")
-            self._review_s, self._arrival_s = 0.0, now_s
+            self._review_s = 0.0
+            self.leftovers.note_arrival(request, now_s)
 
     def remove(self, request: Request) -> None:
         self._admitted.pop(request, None)
@@ -89,7 +95,7 @@ class AdmissionController:
         if now_s < self._review_s:
             return
         self._review_s = now_s + REVIEW_EVERY_S
-        self._hopeful |= dict.fromkeys(self._queues.age(now_s))
+        self._hopeful |= dict.fromkeys(self._queues.age(now_s, self._own_passes_s))
         for request in list(self._admitted):
             if not request.output_tokens or now_s > request.futile_s:
                 self._file(request, False)
@@ -99,30 +105,24 @@ class AdmissionController:
                 {tenant: _backlog_s(lane, now_s) for tenant, lane in lanes}
             )
         self._hopeful = {r: None for r in self._hopeful if now_s < r.futile_s or _is_owed(r)}
+        leftovers = self.leftovers
+        leftovers.open.clear()
         if not self._hopeful:
             return
         answers, check = list(self._admitted), self._check([], now_s)
         for tier in PROMISED:
             check.extend(r for r in answers if r.tier == tier)
             for request in self._candidates(tier, now_s):
-                if check.admit(request):
+                if leftovers.is_open(request) and check.admit(request):
                     self._file(request, True)
                 elif _is_owed(request):
-                    break  # or it might never fit
+                    leftovers.make_way(request)
 
-    def leaves_room(self, request: Request, now_s: float) -> bool:
-        """Whether a deferred request may start. An answer that has begun cannot be put out again.
-
-        So while calls keep coming, a tenant's late ones take no more room than they leave free.
-        """
-        if request.tier != "default" or now_s > self._arrival_s + LATE_S:
-            return True
-        running = self._capacity.running
-        tenant = request.instance.tenant
-        late = [r for r in running if not r.is_admitted and r.instance.tenant == tenant]
-        flex = [r for r in running if r.tier == "flex"]
-        staying = [*(r for r in running if r.tier != "flex"), request]
-        return not late or self._capacity.shortfall(staying, flex, late) <= 0
+    def _own_passes_s(self, request: Request) -> float:
+        """Its part of the passes that its answer would add to those of the running ones."""
+        runner = request.instance.runner
+        passes_s = request.left_tokens * runner.timing.pass_s / self.runners[runner]
+        return passes_s if self.leftovers.is_apart(request) else 0.0
 
     def _check(self, admitted: list[Request], now_s: float) -> FeasibilityCheck:
         check = FeasibilityCheck(self._capacity, now_s)

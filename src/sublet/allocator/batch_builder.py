@@ -9,6 +9,7 @@ from sublet.allocator.fairness import FairShares
 from sublet.allocator.policy import Ranking
 from sublet.allocator.prediction.latency import SAFETY
 from sublet.allocator.request import Request
+from sublet.allocator.residency.memory import Item
 from sublet.allocator.slo_tracker import cannot_be_on_time, is_stalled
 from sublet.allocator.step_plan import StepPlan
 from sublet.protocol.slo import RANKS, TIERS, Tier
@@ -38,7 +39,7 @@ class BatchBuilder:
         self._now_s = now_s
         self._is_trial = is_trial
         self._leaves_room = leaves_room
-        self._crowded: set[str] = set()  # tenants whose deferred requests have their room
+        self._crowded: set[tuple[str, Item]] = set()  # tenants and runners with no room for more
         self._loading: list[Request] = []
         # Nobody behind a request may take what it waits for, or it could wait for ever.
         self._closed_rank = len(TIERS)
@@ -112,9 +113,10 @@ class BatchBuilder:
             return False
         self.batch.is_full = False
         if not (request.is_admitted or request.is_streaming) and (
-            instance.tenant in self._crowded or not self._leaves_room(request, now_s)
+            (instance.tenant, instance.runner) in self._crowded
+            or not self._leaves_room(request, now_s)
         ):
-            self._crowded.add(instance.tenant)
+            self._crowded.add((instance.tenant, instance.runner))
             return False
         load_s = sum(item.load_s for item in instance.items if item.state == "absent")
         obstacle = kv.start(request, now_s)

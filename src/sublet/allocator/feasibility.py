@@ -94,8 +94,7 @@ class FeasibilityCheck:
         self._lacking: dict[tuple[Item, ...], int] = {}  # tokens known not to fit, by the weights
         self._hasty: set[str] = set()  # tenants that ask for more than the default pace
         self._late_s: dict[Request, float] | None = None
-        late = [r for r in capacity.running if not r.is_admitted and r.output_tokens]
-        self._late_share = sum(r.token_s for r in late) / STALL_S
+        self._late_share = _late_share(capacity.running)
 
     def extend(self, requests: Iterable[Request]) -> None:
         self._late_s = None
@@ -248,6 +247,16 @@ def report(
         places=places,
         models=models,
     )
+
+
+def _late_share(running: Collection[Request]) -> float:
+    """Of the device, that it takes to keep deferred answers moving. Some need passes of their own."""
+    if not (late := [r for r in running if not r.is_admitted and r.output_tokens]):
+        return 0.0
+    runners = {r.instance.runner for r in running}
+    apart = runners - {r.instance.runner for r in running if r.is_admitted}
+    passes_s = sum(runner.timing.pass_s for runner in apart) if len(runners) > 1 else 0.0
+    return (passes_s + sum(r.token_s for r in late)) / STALL_S
 
 
 def _can_move(request: Request, now_s: float) -> bool:

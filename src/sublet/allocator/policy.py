@@ -18,8 +18,8 @@ from sublet.allocator.slo_tracker import is_stalled
 SHORTLIST = 32
 # A prompt with time to spare does not wait longer while other runners' streams get further ahead.
 LONGEST_TURN_WAIT_S = 0.5
-# Deferred requests share a deadline's steps only if it stays this many times as fast as it needs.
-RATE_MARGIN = 3
+# Deferred requests take one part in this many of the time that a timely one has to spare.
+MARGIN = 3
 
 ARRIVAL, DUE = attrgetter("arrival_s"), attrgetter("due_s")
 
@@ -35,7 +35,7 @@ Policy = Callable[[list[Request], float], Ranking]
 
 
 def goodput(requests: list[Request], now_s: float, used_s: Callable[[str], float]) -> Ranking:
-    """Admitted answers, admitted prompts, and then the deferred of the least served tenant."""
+    """Admitted answers, admitted prompts, and then the deferred: first those that have a chance."""
     answers, prompts, stalled, begun, waiting = (list[Request]() for _ in range(5))
     for request in requests:
         if request.is_admitted:
@@ -46,13 +46,17 @@ def goodput(requests: list[Request], now_s: float, used_s: Callable[[str], float
             (begun if request.blocks else waiting).append(request)
     answers.sort(key=DUE)
     prompts.sort(key=DUE)
-    begun.sort(key=lambda r: (not r.is_decoding, r.served_s))
-    if waiting:
-        tenants = {tenant: used_s(tenant) for tenant in {r.instance.tenant for r in waiting}}
-        waiting = heapq.nsmallest(
-            SHORTLIST, waiting, key=lambda r: (tenants[r.instance.tenant], r.arrival_s)
-        )
-    deferred = begun + waiting
+    tenants = {tenant: used_s(tenant) for tenant in {r.instance.tenant for r in waiting}}
+    waiting = heapq.nsmallest(
+        SHORTLIST,
+        waiting,
+        key=lambda r: (
+            tenants[r.instance.tenant],
+            -r.density if now_s < r.futile_s else r.arrival_s,
+        ),
+    )
+    begun.sort(key=lambda r: r.served_s)
+    deferred = sorted(begun + waiting, key=lambda r: (not r.is_decoding, now_s >= r.futile_s))
     budget_s, spare_s = _budgets_s(answers, now_s)
     least_s = answers[0].instance.latency.short_step_s if answers else 0.0
     held: list[Request] = []
@@ -109,7 +113,7 @@ def _budgets_s(answers: list[Request], now_s: float) -> tuple[float, float]:
         if request.end_s < math.inf:
             left_s = request.end_s - now_s
             budget_s = min(budget_s, left_s - (request.safe_tokens - 1) * round_s / SAFETY)
-            spare_s = min(spare_s, left_s / request.safe_tokens / RATE_MARGIN)
+            spare_s = min(spare_s, left_s / request.safe_tokens / MARGIN)
     return budget_s, spare_s / max(1, len(runners))
 
 

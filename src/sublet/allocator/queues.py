@@ -1,6 +1,6 @@
 """Every unfinished request by tier and tenant, how long it may wait, and how a late one ages."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sublet import limits
 from sublet.allocator.quota import Lender, QueueQuota
@@ -74,7 +74,7 @@ class Queues:
             if not r.is_in_pass
         ]
 
-    def age(self, now_s: float) -> list[Request]:
+    def age(self, now_s: float, own_passes_s: Callable[[Request], float]) -> list[Request]:
         """Now and then, each lane's oldest request that still waits, so that none starves."""
         aged = []
         for lanes in (self.lanes["priority"], self.lanes["default"]):
@@ -84,10 +84,13 @@ class Queues:
                 oldest = next((r for r in lane if not (r.is_admitted or r.output_tokens)), None)
                 if not oldest or oldest.is_aged:
                     continue
-                if now_s > max(oldest.futile_s, oldest.arrival_s + LATE_S):
+                # Others must make way for a runner's passes, so its calls earn those first.
+                share, passes_s = AGING_SHARE / len(lanes), own_passes_s(oldest)
+                wait_s = min(max(LATE_S, passes_s / share), MOST_AGING_GAP_S)
+                if now_s > max(oldest.futile_s, oldest.arrival_s + wait_s):
                     oldest.is_aged = True
                     aged.append(oldest)
-                    gap_s = len(lanes) * oldest.rest_s / AGING_SHARE
+                    gap_s = (oldest.rest_s + passes_s) / share
                     lane.next_aging_s = now_s + min(gap_s, MOST_AGING_GAP_S)
         return aged
 

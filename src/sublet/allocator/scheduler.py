@@ -181,8 +181,8 @@ class Scheduler(BaseScheduler):
                     yield from ((tier, [tenant]) for tenant in tenants)
 
     def _fill(self, tiers: list[Tier], now_s: float) -> StepPlan | None:
-        leaves_room = self.admission.leaves_room
-        builder = BatchBuilder(self.kv, self.shares.tenants, now_s, leaves_room=leaves_room)
+        leftovers, shares = self.admission.leftovers, self.shares.tenants
+        builder = BatchBuilder(self.kv, shares, now_s, leaves_room=leftovers.leaves_room)
         batch = builder.batch
         for tier, tenants in self._groups(tiers, batch):
             lanes = self.queues.lanes[tier]
@@ -191,8 +191,12 @@ class Scheduler(BaseScheduler):
                 requests += self._pressing(tier, set(tenants), now_s)
             ranking = self._rank(tier, self._eligible(requests), now_s)
             most_s = self._owed_s[tier] if tier == tiers[0] != "priority" else math.inf
+            leftover_s = leftovers.step_s(requests[0], now_s)
+            if tier == "flex":
+                most_s = min(most_s, leftover_s)
+            ranking = ranking._replace(spare_s=min(ranking.spare_s, leftover_s))
             if builder.offer(tier, ranking, most_s):
-                self.shares.tenants[tier].advance(tenants)
+                shares[tier].advance(tenants)
                 if batch.is_full or self._is_backlogged(batch):
                     break
         return self._conclude(builder, now_s)

@@ -153,17 +153,21 @@ def _time_stream(request: Request) -> None:
 
 def _time_deadline(request: Request, now_s: float) -> None:
     latency, left = request.instance.latency, request.left_tokens
-    # In a workflow that has begun, a stage that overruns its share borrows from those after it.
-    last_s = max(request.stage_deadline_s, request.deadline_s - request.later_s / 2)
+    # A stage that overruns its share borrows from those after it, but nothing to pass on to others.
+    last_s = request.deadline_s
     latest_s = last_s if request.stake_tokens or request.blocks else request.stage_deadline_s
-    needed_s = now_s + 2 * (request.next_s + left * latency.short_step_s)
+    answer_s = left * latency.short_step_s
+    needed_s = now_s + request.next_s + answer_s
     end_s = request.end_s = max(request.stage_deadline_s, min(latest_s, needed_s))
     likely = request.length.likely - request.output_tokens
     request.safe_tokens = left if end_s < last_s else max(left, likely)
     if request.is_decoding:
         request.due_s = min(request.due_s, now_s + (end_s - now_s) / request.safe_tokens)
     else:
-        request.due_s = min(request.due_s, end_s - left * latency.short_step_s)
+        request.due_s = min(request.due_s, end_s - answer_s)
+        if request.workflow:  # it begins as soon as a stream, and keeps its slack for later stages
+            start_s = request.arrival_s + default_ttft_s(request.prompt_tokens)
+            request.due_s = min(request.due_s, start_s)
     request.futile_s = min(request.futile_s, latest_s - request.rest_s - left * latency.pass_s)
 
 

@@ -126,7 +126,11 @@ class KVCacheManager:
     ) -> float:
         """As `feasibility.Capacity`. The planned ledger knows only those that have started."""
         waiting = [request for request in admitted if not request.blocks]
-        items = {item for request in waiting for item in request.instance.items if not item.pins}
+        items = [
+            item
+            for requests in (waiting, twice)
+            for item in {item for r in requests for item in r.instance.items if not item.pins}
+        ]
         kv_bytes = sum(
             r.expected_blocks * r.instance.runner.kv.block_bytes for r in (*waiting, *twice)
         )

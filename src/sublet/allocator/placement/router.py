@@ -16,7 +16,7 @@ Pool = Literal["cpu", "cuda", "vllm"]
 POOLS: dict[str, Pool] = {"cpu": "cpu", "openvino": "cpu", "cuda": "cuda", "vllm": "vllm"}
 ANY_POOL: tuple[Pool, ...] = ("cpu", "cuda", "vllm")
 
-OFFERS = 2  # to each sort of worker, in each pool
+OFFERS = 4  # to each sort of worker, in each pool
 REMEMBERED = 200_000  # versions and prompts, with the worker that last had each
 LOAD_STEPS = 8  # shelves for each doubling of the load
 LOAD_OF_ONE = 0.1  # until a report tells
@@ -94,12 +94,16 @@ class Placement:
             self.update(worker, counted)
 
     def candidates(self, need: Need) -> list[str]:
+        """Another copy of a model takes memory from other models, so busy workers load it last."""
+        reports, shelves = self.reports, self._shelves
         found = [worker for pool in need.pools for worker in self._holders(pool, need)]
+        busy = [w for pool in need.pools for w in _first(shelves[pool, need.model].crowded)]
+        if busy := [worker for worker in busy if not reports[worker].is_full]:
+            roomy = (w for pool in need.pools for w in _first(shelves[pool, ""].roomy))
+            found += [worker for worker in roomy if not reports[worker].requests] + busy
         for pool in need.pools:
-            every = self._shelves[pool, ""]
-            found += _first(every.roomy, reverse=True) + _first(every.roomy)
-            crowded = _first(self._shelves[pool, need.model].crowded) + _first(every.crowded)
-            found += sorted(crowded, key=lambda w: (self.reports[w].is_full, self.reports[w].load))
+            every = shelves[pool, ""]
+            found += _first(every.roomy, reverse=True) + _first(every.roomy) + _first(every.crowded)
         return list(dict.fromkeys(found))
 
     def search(self, need: Need) -> "Search":

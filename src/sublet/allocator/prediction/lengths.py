@@ -15,7 +15,8 @@ LIKELY, BOUND = 0.8, 0.95  # quantiles
 HISTORY = 256
 # The answers that count are those to the nearest prompts: this share of all, or at least so many.
 NEAREST_SHARE, LEAST_NEAREST = 0.2, 5
-LEAST_OWN = 16  # with fewer, a function goes by all of its tenant's answers
+# With fewer, a function goes by its tenant's answers, and a tenant by the first guess.
+LEAST_KNOWN = 16
 
 SIZE = attrgetter("size")
 
@@ -55,8 +56,9 @@ class Lengths:
 
     def estimate(self, prompt_tokens: int, generated: int, max_tokens: int) -> Estimate:
         """Only answers longer than what has been generated still say anything about this one."""
-        known = self.wider if self.wider and len(self._recent) < LEAST_OWN else self
-        nearest = known._nearest(math.log1p(prompt_tokens))
+        known = self.wider if self.wider and len(self._recent) < LEAST_KNOWN else self
+        is_known = len(known._recent) >= LEAST_KNOWN
+        nearest = known._nearest(math.log1p(prompt_tokens)) if is_known else []
         lengths = sorted([one.tokens for one in nearest if one.tokens > generated])
         if count := len(lengths):
             median, likely = lengths[count // 2], lengths[int(count * LIKELY)]
