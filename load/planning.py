@@ -27,9 +27,14 @@ class Case(NamedTuple):
     burst: int  # larger, so that the requests stay above `least` for many steps
     counts_running: bool
     target_ms: float
+    device: str = "cpu"
 
 
-CASES = {"batch": Case(64, 90, True, 0.5), "queue": Case(2000, 2300, False, 3.0)}
+CASES = {
+    "batch": Case(64, 90, True, 0.5),
+    "gpu": Case(64, 90, True, 0.5, "cuda"),
+    "queue": Case(2000, 2300, False, 3.0),
+}
 
 
 class Run(NamedTuple):
@@ -58,7 +63,7 @@ def timed(method: Callable, times_ms: list[float]) -> Callable:
 
 
 def run(case: Case, seed: int) -> Run:
-    simulation = simulator.Simulation(simulator.Device())
+    simulation = simulator.Simulation(simulator.Device(name=case.device))
     scheduler, plans_ms, results_ms = simulation.scheduler, [], []
     scheduler.plan = timed(scheduler.plan, plans_ms)
     scheduler.finished = timed(scheduler.finished, results_ms)
@@ -80,8 +85,9 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         runs = report.by_field(*report.alternate(options.repeats, partial(run, case)))
         mean_ms, p99_ms, results_ms, steps = map(statistics.median, runs)
         counted = "requests" if case.counts_running else "waiting"
+        part = ", less what is planned during a GPU's pass" if case.device == "cuda" else ""
         yield Row(
-            f"a plan with {case.least:,} {counted} (mean ms)",
+            f"a plan with {case.least:,} {counted}{part} (mean ms)",
             mean_ms,
             at_most=case.target_ms,
             notes=f"p99 {p99_ms:.3f}; results {results_ms:.3f}; {steps:.0f} steps a run",

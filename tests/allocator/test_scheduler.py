@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from sublet.allocator.admission import AdmissionController
 from sublet.allocator.prediction.latency import Costs
 from sublet.allocator.request import Prompt
 from sublet.allocator.residency.memory import Caps
@@ -170,6 +171,23 @@ def test_a_strict_request_is_refused_only_when_it_cannot_be_on_time():
     possible, impossible = (call(prompt=500, slo=Slo(ttft_ms=ms, strict=True)) for ms in (900, 90))
     assert outcome_of(possible, []).complete
     assert not outcome_of(impossible, []).token_times_s
+
+
+def test_a_gpu_chooses_who_is_admitted_during_its_passes_and_loses_little_by_it():
+    calls = [call(index / 15, 200, 30) for index in range(90)]
+    simulation = Simulation(DEVICE._replace(yields=1, name="cuda"))
+    admission, review, between = simulation.scheduler.admission, AdmissionController.review, []
+
+    def note(now_s):
+        between.append(bool(simulation.live) and not any(r.is_in_pass for r in simulation.live))
+        review(admission, now_s)
+
+    admission.review = note
+    on_gpu, on_cpu = simulation.replay(calls), simulate(calls, DEVICE._replace(yields=1))
+    assert sum(between) < 0.1 * len(between)
+    assert all(outcome.complete for outcome in on_gpu)
+    inside = [sum(map(workload.is_inside_slo, outcomes)) for outcomes in (on_gpu, on_cpu)]
+    assert inside[0] > 0.9 * inside[1] > 20
 
 
 def test_late_work_leaves_the_next_call_time_for_its_first_token():

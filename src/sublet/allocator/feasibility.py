@@ -250,7 +250,7 @@ def report(
 
 
 def _late_share(running: Collection[Request]) -> float:
-    """Of the device, that it takes to keep deferred answers moving. Some need passes of their own."""
+    """The share of the device that keeps deferred answers moving. Some need their own passes."""
     if not (late := [r for r in running if not r.is_admitted and r.output_tokens]):
         return 0.0
     runners = {r.instance.runner for r in running}

@@ -49,6 +49,7 @@ class Scheduler(BaseScheduler):
         self._swap = swap
         self._owed_s = self.shares.owed_s
         self._undisturbed_until_s = 0.0
+        self._is_planned_ahead = False
 
     def add(
         self, request: Request, weight: float, now_s: float, decision: Decision = ACCEPT
@@ -67,11 +68,21 @@ class Scheduler(BaseScheduler):
         loaded = (item.name for item in self._memory.pools if not item.requires)
         return feasibility.report(device, list(self.queues), loaded, self.kv.max_running)
 
+    def plan_ahead(self, end_s: float) -> None:
+        """While a GPU runs a pass that ends then: what the next plan can do without its tokens.
+
+        That is the choice of the admitted set. A place that the pass frees is given a step later.
+        """
+        self._review(end_s)
+        self._is_planned_ahead = True
+
     def plan(self, now_s: float) -> StepPlan | None:
         """A new batch, or the parked one to go on with. Nothing waits for a fuller batch."""
         self.wake_s, self._undisturbed_until_s = math.inf, now_s
         self.preempted = []
-        self._review(now_s)
+        if not self._is_planned_ahead:
+            self._review(now_s)
+        self._is_planned_ahead = False
         if not self.parked and (suspect := self.trials.current(now_s)):
             batch = self._try_alone(suspect, now_s)
             # One that is over its cap needs the others to go on and end.

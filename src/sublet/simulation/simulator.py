@@ -139,6 +139,8 @@ class Simulation:
         yields, truth = self._device.yields, self._truths[batch.runner]
         whole_s = truth.predict_s(batch.counts()) * self._random.lognormvariate(0, NOISE)
         whole_s, left = self._passes.pop(batch, (whole_s, yields))
+        if self._device.name == "cuda":
+            self.scheduler.plan_ahead(self.now_s + batch.seconds)
         while left := left - 1:
             self._advance(self.now_s + whole_s / yields)
             if self.scheduler.interrupts(batch, self.now_s):

@@ -87,7 +87,7 @@ class NativeEngine(EngineCore):
             self._profiler.busy_s = now_s
         if plan:
             self.requests.send(now_s + plan.seconds)
-            self._executor.run(plan, self.listen)
+            self._executor.run(plan, partial(self._meanwhile, now_s + plan.seconds))
         elif not self._profiler.advance(self._registry.model_runner, self.listen, now_s):
             return min(self._review_s, scheduler.wake_s)
         return 0.0
@@ -171,6 +171,11 @@ class NativeEngine(EngineCore):
             self.scheduler.trials.suspects[request] = None
         if not request.instance.latency.is_profiled:
             self._profiler.want(request.instance.model)
+
+    def _meanwhile(self, end_s: float) -> None:
+        self.listen()
+        if self._device.name == "cuda":  # on a CPU it would take the pass's own cores
+            self.scheduler.plan_ahead(end_s)
 
     def _propose(self, request: Request) -> Proposal:
         state = self.requests[request]
