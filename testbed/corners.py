@@ -23,13 +23,14 @@ import msgspec
 import numpy as np
 
 from sublet import limits
-from testbed import batches, graphs, models
+from testbed import batches, classifiers, graphs, models
 from testbed.server import Tenant, wait_until
 
 CHAT, COMPLETIONS = batches.CHAT, batches.COMPLETIONS
 RESPONSES, EMBEDDINGS = "/v1/responses", "/v1/embeddings"
 TOKENIZE, DETOKENIZE = "/v1/tokenize", "/v1/detokenize"
 MESSAGES = "/v1/messages"
+CLASSIFY, RERANK, SCORE = "/v1/classify", "/v1/rerank", "/v1/score"
 FINISHED, VECTOR = b'"finish_reason":"', b'"embedding":'
 GRAPH_FILES = ("model.onnx", "tokenizer.json", "config.json")
 POLL_S = 0.1
@@ -68,6 +69,8 @@ class Neighbour:
         self.tenant.deploy(self.folder / "long", "long", compression="none")
         for name in ("wide", "narrow"):
             self.tenant.deploy(self.folder / name, name, pooling="mean")
+        for name in ("classes", "ranker"):
+            self.tenant.deploy(self.folder / name, name)
 
     def send(self, method, route, body=None, *, status=200, having=(b"", 0), path=(), **options):
         """The reply's end and its id. `having` is a marker, and how often the reply has it."""
@@ -126,6 +129,8 @@ def save_models(folder: Path) -> Path:
     tokenizer.save(str(long / "tokenizer.json"))
     _save_graph(folder / "wide", limits.MAX_EMBEDDING_DIMENSIONS)
     _save_graph(folder / "narrow", 4)
+    classifiers.tiny_encoder(folder / "ranker", num_labels=1)
+    classifiers.tiny_decoder(folder / "classes", long, num_labels=limits.MAX_EMBEDDING_DIMENSIONS)
     return folder
 
 
@@ -324,6 +329,25 @@ def the_most_tokens_to_embed(neighbour, choose):
     text = "a " * (limits.MAX_EMBEDDING_TOKENS // inputs - 2)
     body = {"model": "narrow", "input": [text] * inputs}
     neighbour.send("POST", EMBEDDINGS, body, having=(VECTOR, inputs))
+
+
+@corner
+def the_most_classes(neighbour, choose):
+    inputs = choose(1, 200)  # each is a request of its own, in the steps of others' chats
+    body = {"model": "classes", "input": ["a"] * inputs}
+    neighbour.send("POST", CLASSIFY, body, having=(b'"probs":', inputs))
+
+
+@corner
+def the_most_pairs(neighbour, choose):
+    count = limits.MAX_EMBEDDING_INPUTS
+    query, text = choose(("a", "b " * 1500), ("a " * 500_000, "b"))
+    body = {"model": "ranker", "documents": [text] * choose(count, count // 4)}
+    body["truncate_prompt_tokens"] = 8
+    having = b'"relevance_score":', len(body["documents"])
+    neighbour.send("POST", RERANK, body | {"query": query}, having=having)
+    body |= {"model": "narrow", "queries": ["a"] * count, "documents": ["b"] * count}
+    neighbour.send("POST", SCORE, body, having=(b'"score":', count))
 
 
 @corner

@@ -219,7 +219,7 @@ def tiny_model(
     tokens = {"bos_token_id": TURN_START_ID, "eos_token_id": END_ID, "pad_token_id": PAD_ID}
     settings = SIZES | FAMILIES[family] | tokens | {"tie_word_embeddings": tied} | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **deepcopy(settings)))
-    _randomise(model, seed)
+    randomise(model, seed)
     model.to(getattr(torch, dtype))
     model.save_pretrained(
         folder, max_shard_size="60KB" if sharded else "5GB", save_original_format=hub_names
@@ -235,13 +235,13 @@ def tiny_vision_model(folder, kind="gemma3") -> Path:
 
     config = AutoConfig.for_model(kind, eos_token_id=END_ID, **deepcopy(VISION_MODELS[kind]))
     model = AutoModelForImageTextToText.from_config(config)
-    _randomise(model, 0)
+    randomise(model, 0)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return Path(folder)
 
 
-def _randomise(model, seed):
+def randomise(model, seed):
     torch, adds_one = _torch(), model.config.model_type.startswith(("gemma3", "qwen3_5"))
     means = {"bias": 0, "A_log": -2.5, "linear_attn.norm.weight": 1}  # a state that fades slowly
     if "gemma4" in model.config.model_type:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
 from sublet_client import builds, credentials
 from sublet_client.builds import Preset, Show
-from sublet_client.folders import Pooling
+from sublet_client.folders import Pooling, ProblemType
 from sublet_client.rest import RestClient, given, item_path
 
 FUNCTIONS = "/v1/functions"
@@ -36,6 +36,8 @@ class DeployOptions(TypedDict, total=False):
     calibration: str | os.PathLike[str] | None
     pooling: Pooling | None
     normalize: bool | None
+    problem_type: ProblemType | None
+    truncate_prompt_tokens: int | None
 
 
 class Deployment(NamedTuple):

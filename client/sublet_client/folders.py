@@ -18,6 +18,7 @@ TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE, TOOL_TEMPLATE_PATH = "tool_use.jinja", "additional_chat_templates/tool_use.jinja"
 GRAPH = "model.onnx"
 MODULES, SENTENCE_CONFIG = "modules.json", "sentence_bert_config.json"
+SENTENCE_MODEL_CONFIG, WORD_PIECES = "config_sentence_transformers.json", "vocab.txt"
 POOLING_CONFIG = "pooling_config.json"  # what 1_Pooling/config.json is called once it has arrived
 # Early checkpoints of these kinds say nothing of it in config.json.
 QUANTISER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -41,7 +42,9 @@ SETTINGS_FILES = {
     ADAPTER_CONFIG,
     MODULES,
     SENTENCE_CONFIG,
+    SENTENCE_MODEL_CONFIG,
     POOLING_CONFIG,
+    WORD_PIECES,
 }
 # Mistral's repositories hold every weight a second time, as consolidated*.safetensors.
 SHARD = re.compile(r"(?!consolidated)\w[\w.-]*\d-of-\d+\.safetensors")
@@ -49,6 +52,10 @@ WEIGHTS = re.compile(rf"(adapter_model|adapters|model)\.safetensors|{SHARD.patte
 GRAPH_PART = re.compile(r"model\.onnx([._]data(_\d{1,4})?)?")  # the graph, or its external data
 SEARCHED = ("*", "*/*", f"*/{TOOL_TEMPLATE_PATH}")  # all that `wanted_paths` looks at
 POOLING_PATH = re.compile(r"\d+_Pooling/config\.json")
+# A file of another of sentence-transformers' modules, which arrives with a dot for its slash.
+MODULE_FILE = re.compile(
+    r"\d{1,2}_(Dense|LayerNorm|LogitScore)[./](config\.json|model\.safetensors)"
+)
 PICKLED = re.compile(r"(?!training_args|optimizer|scheduler|scaler|rng_).*\.(bin|pth?|ckpt|pkl)")
 TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d{1,12})(?:/|$)")
 
@@ -68,6 +75,7 @@ MAX_FILE_NAME_BYTES = 255
 EXAMPLES_SHOWN, LIST_SHOWN, NAME_CHARS_SHOWN = 5, 100, 160
 
 Pooling = Literal["mean", "cls", "last", "max"]
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
 
 def check_name(name: str) -> None:
@@ -82,7 +90,8 @@ def check_name(name: str) -> None:
 
 def is_wanted(name: str) -> bool:
     """Whether serving needs this file. No other is uploaded, downloaded or opened."""
-    return name in SETTINGS_FILES or WEIGHTS.fullmatch(name) is not None or is_graph_part(name)
+    patterns = (WEIGHTS, GRAPH_PART, MODULE_FILE)
+    return name in SETTINGS_FILES or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def is_graph_part(name: str) -> bool:
@@ -93,13 +102,14 @@ def wanted_paths(paths: Iterable[str]) -> dict[str, str]:
     """What serving needs of a folder and its subfolders, by the plain name that each file gets."""
     paths = sorted(paths)
     top = _within(paths, "")
+    if pooling := next(filter(POOLING_PATH.fullmatch, paths), None):
+        top[POOLING_CONFIG] = pooling
     if (prefix := _graph_prefix(paths)) is None:
         return top | _within(paths, _adapter_prefix(paths))
     beside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
+    beside = {name: path for name, path in beside.items() if "/" not in name}
     # An exporter saves the settings beside the graph, and those at the top come first.
     found = {name: path for name, path in beside.items() if is_wanted(name)} | top
-    if pooling := next(filter(POOLING_PATH.fullmatch, paths), None):
-        found[POOLING_CONFIG] = pooling
     return {name: path for name, path in found.items() if not WEIGHTS.fullmatch(name)}
 
 
@@ -140,9 +150,9 @@ def examples(names: Iterable[str]) -> str:
 
 
 def _within(paths: list[str], prefix: str) -> dict[str, str]:
-    """What a language model needs of one folder."""
+    """What a model that is no graph needs of one folder."""
     inside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
-    found = {name: path for name, path in inside.items() if is_wanted(name)}
+    found = {name.replace("/", "."): path for name, path in inside.items() if is_wanted(name)}
     if TOOL_TEMPLATE_PATH in inside:
         found[TOOL_TEMPLATE] = inside[TOOL_TEMPLATE_PATH]
     return {name: path for name, path in found.items() if not is_graph_part(name)}

@@ -54,11 +54,13 @@ MASK_CPU_S = 10.0  # one round of a tenant's masks, with loading a vocabulary
 GRAMMAR_MEMORY_BYTES = 2 * GIB
 MAX_IDLE_MASK_PROCESSES = 16  # that one worker keeps between calls
 
-# Embeddings
+# Embeddings and classifiers
 MAX_EMBEDDING_INPUTS = 2048
 MAX_EMBEDDING_TOKENS = 300_000  # in all the inputs of a call
 MAX_EMBEDDING_CONTEXT_TOKENS = 8192
-MAX_EMBEDDING_DIMENSIONS = 8192
+MAX_EMBEDDING_DIMENSIONS = 8192  # or labels
+MAX_DEFAULT_PROMPTS, MAX_DEFAULT_PROMPT_CHARS = 512, 2048  # in a model's files
+MAX_RUNNING_INPUTS = 128  # requests of one call that workers have at once
 GRAPH_LOAD_S, GRAPH_RUN_S = 120.0, 10.0
 
 # Stored responses

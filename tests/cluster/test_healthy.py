@@ -27,7 +27,7 @@ from sublet.protocol import wire
 from sublet.settings import Settings
 from sublet.worker.rpc import security
 from sublet.worker.rpc.client import WorkerClient
-from testbed import batches, models
+from testbed import batches, classifiers, models
 from testbed.server import wait_until
 from tests.support.cluster import drained, held, through, total
 from tests.support.console import PATIENCE_MS, confirm, figure, follow, open_browser, press, sign_in
@@ -62,6 +62,26 @@ def test_a_message_is_the_chat_that_the_other_gateway_gives(cluster):
     assert message.content[0].text == reply.choices[0].message.content
     first, second = (tenant.get(f"/v1/usage/{each.id}") for each in (message, reply))
     assert first["input_tokens"] == second["input_tokens"] and Decimal(first["cost"]) > 0
+
+
+def test_classifiers_are_built_and_served_across_nodes(cluster, hub, tiny_llama, tmp_path):
+    from transformers import AutoTokenizer
+
+    tenant, texts = cluster.tenant(), ["one", "another"]
+    peft = classifiers.tiny_decoder(tmp_path / "adapter", tiny_llama, lora={})
+    hub.add("acme/encoder", encoder := classifiers.tiny_encoder(tmp_path / "encoder"))
+    for source, logits in (
+        (
+            tmp_path / "adapter",
+            classifiers.outputs(peft, AutoTokenizer.from_pretrained(tiny_llama), texts),
+        ),
+        ("acme/encoder", classifiers.reference(encoder, texts)),
+    ):
+        tenant.deploy(source, "judge", keep_alive_s=0)
+        rows = tenant.call("POST", "/v1/classify", json={"model": "judge", "input": texts})["data"]
+        assert [row["probs"] for row in rows] == pytest.approx(
+            classifiers.softmax(logits), abs=0.005
+        )
 
 
 def test_credit_for_one_call_buys_one_of_fifty(cluster):

@@ -15,7 +15,7 @@ from sublet.billing.money import format_usd
 from sublet.loader import files
 from sublet.platform.tenants import tenants
 from sublet.store.database import Database
-from testbed import finetunes, folders, models
+from testbed import classifiers, finetunes, folders, models
 from tests.billing import books
 from tests.support.console import (
     MARKUP,
@@ -166,6 +166,24 @@ def test_a_failed_build_says_why_and_a_fine_tune_has_its_report(page, server, ti
     shown = figure(page, "KL divergence").inner_text(), figure(page, "Smaller by").inner_text()
     assert float(shown[0]) == pytest.approx(report["kl"], abs=1e-4)
     assert float(shown[1][:-1]) == pytest.approx(report["ratio"], abs=0.1)
+
+
+def test_the_playground_classifies_and_ranks(page, server, tmp_path):
+    tenant = server.tenant()
+    folder = classifiers.tiny_encoder(tmp_path, id2label={0: MARKUP})
+    tenant.deploy(folder, "judge", truncate_prompt_tokens=-1)
+    sign_in(page, tenant.key, "playground?model=judge@1")
+    say(page, "a b")
+    [[probability]] = classifiers.sigmoid(classifiers.reference(folder, ["a b"]))
+    expect(page.locator(".answer")).to_contain_text(re.compile(rf"{probability:.4f}.*Time.*Cost"))
+    expect(page.locator(".answer")).to_contain_text(MARKUP)
+    page.get_by_label("Mode", exact=True).select_option("rank")
+    say(page, f"which\nthis\n{MARKUP}")
+    body = {"model": "judge", "query": "which", "documents": ["this", MARKUP]}
+    results = tenant.call("POST", "/v1/rerank", json=body)["results"]
+    lines = (f"{one['relevance_score']:.4f} {one['document']['text']}" for one in results)
+    expect(page.locator(".answer p")).to_have_text(" ".join(lines))
+    assert_no_markup(page)
 
 
 def test_the_playground_compares_two_models_and_usage_adds_them_up(page, server, adapter):
@@ -395,6 +413,8 @@ def test_the_console_sends_the_files_that_the_cli_would(page):
         ["config.json", "model.safetensors", *graph],
         ["config.json", "model.safetensors", "modules.json", "onnx/config.json", *graph],
         ["model.onnx", "tokenizer.json", *others],
+        ["model.safetensors", "vocab.txt", "1_Pooling/config.json", "2_Dense/model.safetensors"],
+        ["config_sentence_transformers.json", "2_Dense/config.json", "2_Dense/other.bin", *graph],
         ["adapter_config.json", "adapters.safetensors", "0000100_adapters.safetensors"],
         [
             "tokenizer.json",

@@ -237,7 +237,7 @@ def test_names_from_a_raw_state_dict_are_understood(pack, plain, adapter):
         ({"use_qalora": True}, "use_qalora"),
         ({"kasa_config": {"beta": 1}}, "kasa_config"),
         ({"peft_type": "IA3"}, "IA3"),
-        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"task_type": "TOKEN_CLS"}, "TOKEN_CLS"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*path_initial_model"),
         ({"init_lora_weights": "OLoRA"}, "OLoRA.*path_initial_model"),
         ({"init_lora_weights": "corda"}, "corda.*path_initial_model"),

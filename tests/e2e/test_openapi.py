@@ -18,7 +18,7 @@ import pytest
 
 from sublet.api.anthropic.schemas import Answer
 from sublet.api.openai import schemas
-from testbed import graphs, models
+from testbed import classifiers, graphs, models
 from testbed.hub import MockHub
 from testbed.server import Server
 from tests.support.variations import TEXTS, least, variations
@@ -33,6 +33,8 @@ UNREACHED = re.compile(
     r"|POST .*/cancel"  # the batch and the build have ended
     r"|GET /admin/backbones/.*/builds/{id}|DELETE /admin/backbones/{name}"
 )
+MODELS = {"/v1/embeddings": "search", "/v1/classify": "judge"}
+MODELS |= dict.fromkeys(("/v1/rerank", "/v1/score"), "search")
 FRESH = "<fresh>"  # becomes a name that no request has had
 
 
@@ -163,7 +165,8 @@ def _bodies(schema, sound):
 
 def _sound_fields(path, schema, known):
     fields = {
-        "model": "search" if path == "/v1/embeddings" else "support",
+        "model": MODELS.get(path, "support"),
+        **dict.fromkeys(("query", "queries", "documents"), "Hi"),
         "messages": [{"role": "user", "content": "Hi"}],
         "input": "Hi",
         "max_tokens": 1,
@@ -181,6 +184,8 @@ def _sound_fields(path, schema, known):
         "keep_versions": 100,
         **PRICES,
     }
+    if path == "/v1/classify":
+        del fields["messages"]
     if path == "/admin/prices":
         fields["backbone"] = "tiny"
     return {name: value for name, value in fields.items() if name in schema.get("properties", ())}
@@ -188,7 +193,8 @@ def _sound_fields(path, schema, known):
 
 def _known_names(server, tenant, graph, adapter):
     """By the part of the path that comes before them."""
-    tenant.deploy(graphs.save_graph(graph), "search")
+    tenant.deploy(graphs.save_graph(graph / "search"), "search")
+    tenant.deploy(classifiers.tiny_encoder(graph / "judge"), "judge")
     *_, build = (tenant.deploy(adapter, "support", keep_alive_s=s) for s in (60, 61, 62))
     client = tenant.openai
     file = client.files.create(file=("in.jsonl", b"{}"), purpose="batch")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet import limits
-from sublet.engine.step import finish
+from sublet.engine.step import Text, finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding
 from sublet.functions.options import Declared, Options, Resolved
@@ -21,7 +21,7 @@ from sublet.worker.embedding.embedder import Embedder
 from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
 from testbed.hub import MockHub
 
-TEXTS = [[2, 9, 3], [2, *range(4, 20), 3], [2, 30, 31, 3]]
+TEXTS = [Text([2, 9, 3]), Text([2, *range(4, 20), 3]), Text([2, 30, 31, 3])]
 POOLED = "sentence_embedding = Gather<axis=1>(states, first)"
 POOLED_OUTPUT = f"float[b, {DIMENSIONS}] sentence_embedding"
 LOOP = """
@@ -49,7 +49,7 @@ def build(tmp_path, monkeypatch):
         served.add("acme/tiny", save_graph(tmp_path / "saved", **graph))
         hub.fetch("acme/tiny", tmp_path / "files", None, lambda _: None)
         options = Options(pooling=pooling, normalize=normalize)
-        resolved = Resolved("embedding", options, frozenset(), Declared())
+        resolved = Resolved("embedding", "embed", options, frozenset(), Declared())
         made = embedding.build(tmp_path / "files", resolved, 1, artifacts)
         return made, stack.enter_context(
             contextlib.closing(Embedder(artifacts.path(made.weights.digest), 1))
@@ -62,7 +62,7 @@ def build(tmp_path, monkeypatch):
 
 def check(result, texts, *how):
     vectors = np.frombuffer(result.vectors, np.float32).reshape(len(texts), -1)
-    np.testing.assert_allclose(vectors, [expected(text, *how) for text in texts], atol=1e-5)
+    np.testing.assert_allclose(vectors, [expected(text.tokens, *how) for text in texts], atol=1e-5)
 
 
 @pytest.mark.parametrize(

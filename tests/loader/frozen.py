@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sublet.deltas.lora import pack_adapter
 from sublet.loader import graphs, packed, passthrough
+from sublet.loader.heads import Head
 from sublet.loader.models import pack_model
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term, Variant
@@ -93,7 +94,9 @@ def graph(work, artifacts):
         batches=True,
         memory_bytes=1 << 27,
     )
-    digest = graphs.pack_graph(graphs.graph_paths(folder), index, artifacts).digest
+    digest = graphs.pack_graph(
+        graphs.graph_paths(folder), index, Head(normalizes=True), artifacts
+    ).digest
     return digest, tiny_graphs.expected(TOKENS).tolist()
 
 

@@ -265,7 +265,7 @@ def test_harmless_keys_pass(tmp_path):
     ("edit", "message"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "auto_map"),
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),

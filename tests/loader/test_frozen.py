@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from sublet.engine.step import finish
+from sublet.engine.step import Text, finish
 from sublet.errors import DamagedArtifact
 from sublet.loader import packed
 from sublet.loader.packed import PackedFile
@@ -57,7 +57,7 @@ def test_an_embedding_graph(frozen):
     artifacts, expected = frozen
     digest, vector = expected["graph"]
     with contextlib.closing(Embedder(artifacts.path(digest), 1)) as embedder:
-        [result] = finish(embedder.run([[TOKENS]]))
+        [result] = finish(embedder.run([[Text(TOKENS)]]))
     np.testing.assert_allclose(np.frombuffer(result.vectors, np.float32), vector, atol=1e-5)
 
 

@@ -64,7 +64,7 @@ def test_it_takes_a_vllm_worker(plane, gpt2, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"architectures": ["GPT2ForSequenceClassification"]}, "causal"),
+        ({"architectures": ["GPT2ForTokenClassification"]}, "causal"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"n_positions": -1}, "position"),
     ],

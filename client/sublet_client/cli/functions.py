@@ -15,7 +15,7 @@ from sublet_client.cli import output
 from sublet_client.cli.options import Json, Newest, Since, past_s
 from sublet_client.cli.progress import progress
 from sublet_client.errors import InvalidInput
-from sublet_client.folders import Pooling
+from sublet_client.folders import Pooling, ProblemType
 from sublet_client.rest import RestClient, as_operator, as_tenant, given, item_path
 from sublet_client.sizes import format_size
 
@@ -46,6 +46,8 @@ RESETS = {
     "max-kl": "max_kl",
     **{name: name for name in ("backbone", "isolated", "slo", "compression", "calibration")},
     **{name: name for name in ("pooling", "normalize")},
+    "problem-type": "problem_type",
+    "truncate-prompt-tokens": "truncate_prompt_tokens",
 }
 SLO_RESETS = {
     f"slo-{field.replace('_', '-')}": field
@@ -79,6 +81,18 @@ def deploy(
     ] = None,
     normalize: Annotated[
         bool | None, Option("--normalize/--no-normalize", help="Its vectors, to length 1.")
+    ] = None,
+    problem_type: Annotated[
+        ProblemType | None,
+        Option(
+            metavar="TYPE",
+            help="A classifier's, where no config.json says: single_label_classification, "
+            "multi_label_classification or regression.",
+        ),
+    ] = None,
+    truncate_prompt_tokens: Annotated[
+        int | None,
+        Option(metavar="N", help="Cut texts to classify, rank or embed. -1 is the model's window."),
     ] = None,
     isolated: Annotated[
         bool | None, Option("--isolated/--no-isolated", help="Run it in its own process.")
@@ -118,14 +132,15 @@ def deploy(
 ) -> None:
     """Deploy a new version of a function.
 
-    The source holds an adapter, a full fine-tune, a whole model or an embedding model. Options
-    that you leave out carry over from the live version.
+    The source holds an adapter, a full fine-tune, a whole model, a classifier or an embedding
+    model. Options that you leave out carry over from the live version.
     """
     slo = given(ttft_ms=slo_ttft_ms, tbt_ms=slo_tbt_ms, deadline_ms=slo_deadline_ms)
     fields = _resets(reset or [], slo | given(strict=slo_strict))
     fields |= given(name=name, backbone=backbone, compression=compression, max_kl=max_kl)
     fields |= given(isolated=isolated, keep_alive_s=keep_alive, force=force or None)
-    fields |= given(pooling=pooling, normalize=normalize)
+    fields |= given(pooling=pooling, normalize=normalize, problem_type=problem_type)
+    fields |= given(truncate_prompt_tokens=truncate_prompt_tokens)
     fields |= given(promote=None if promote else False, labels=_labels(label) if label else None)
     fields |= {} if keep is None else {"keep_versions": _count(keep)}
     with progress(name) as on_progress:
@@ -154,7 +169,8 @@ def show(name: str, as_json: Json = False) -> None:
     versions, slo, report = (function.pop(field) for field in ("versions", "slo", "report"))
     function |= {f"slo_{name}": value for name, value in slo.items()}
     options, hint = function.pop("options"), function.pop("hint")
-    function |= given(**{name: options[name] for name in ("max_kl", "pooling", "normalize")})
+    shown = ("max_kl", "pooling", "normalize", "problem_type", "truncate_prompt_tokens")
+    function |= given(**{name: options.get(name) for name in shown})
     if report:
         function["compression"] = _quality(report)
     output.result(function | given(hint=hint), as_json)
@@ -281,6 +297,8 @@ def _summary(built: dict[str, Any]) -> str:
         what = f"a whole model of {size}"
     elif built["kind"] == "embedding":
         what = f"an embedding model of {size}"
+    elif built["kind"] == "classifier":
+        what = f"a classifier of {size}"
     version = f"{name}@{built['version']}"
     first = f'{version} is live: {what}. Call it as model "{name}".'
     if built["unchanged"]:

@@ -97,6 +97,12 @@ def create_app(settings: Settings) -> FastAPI:
             app.include_router(
                 router, prefix="/t/{tenant}/v1", dependencies=guards, include_in_schema=False
             )
+    for prefix in ("/v2", "/t/{tenant}/v2"):
+        is_plain = prefix == "/v2"
+        guard = auth.for_calls()
+        app.include_router(
+            routes.cohere_router, prefix=prefix, dependencies=[guard], include_in_schema=is_plain
+        )
     for router in (
         backbones.router,
         backbones.builds_router,

@@ -1,6 +1,7 @@
 """A tenant's ONNX graph on ONNX Runtime. Only a confined process may import this."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -9,14 +10,22 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from sublet.engine.step import Texts
 from sublet.loader.files import GRAPH, Pooling, quoted
-from sublet.loader.graphs import Readout, normalized
+from sublet.loader.graphs import Readout
 
 TYPES = {"tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(float)": np.float32}
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 FATAL_ONLY = 4
 
 Array = NDArray[Any]
+
+POOLINGS: dict[Pooling, Callable[[Array], Any]] = {
+    "cls": lambda states: states[0],
+    "last": lambda states: states[-1],
+    "mean": lambda states: states.mean(0),
+    "max": lambda states: states.max(0),
+}
 
 
 class Session:
@@ -39,7 +48,7 @@ class Session:
         ]
         if odd or "input_ids" not in inputs:
             raise ValueError(
-                f"its inputs are {quoted(odd or inputs)}, and an embedding model takes input_ids "
+                f"its inputs are {quoted(odd or inputs)}, and a text model takes input_ids "
                 f"and perhaps {', '.join(INPUTS[1:])}, as integers"
             )
         self._types = {name: TYPES[each.type] for name, each in inputs.items()}
@@ -47,24 +56,26 @@ class Session:
         self.fixed_tokens = sizes[-1] if sizes and isinstance(sizes[-1], int) else 0
         self.ranks = {each.name: len(each.shape) for each in self._session.get_outputs()}
 
-    def embed(self, texts: list[list[int]], readout: Readout) -> Array:
+    def embed(self, texts: Texts, readout: Readout) -> Array:
+        """What the head reads of each text."""
         output, pooling = readout.output, readout.pooling
-        lengths = np.array([len(text) for text in texts])
+        lengths = np.array([len(text.tokens) for text in texts])
         positions = np.arange(self.fixed_tokens or lengths.max())
         mask = positions < lengths[:, None]
         ids = np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate(texts)
-        values = dict(zip(INPUTS, (ids, mask, 0 * ids, positions * mask), strict=True))
+        ids[mask] = np.concatenate([text.tokens for text in texts])
+        typed_from = [len(ids[0]) if one.typed_from is None else one.typed_from for one in texts]
+        types = mask & (positions >= np.array(typed_from)[:, None])
+        values = dict(zip(INPUTS, (ids, mask, types, positions * mask), strict=True))
         feeds = {name: values[name].astype(type) for name, type in self._types.items()}
         result = np.asarray(self._session.run([output], feeds)[0], np.float32)
         if result.shape[:-1] != (mask.shape if pooling else lengths.shape):
             raise ValueError(f"its output {quoted([output])} has the shape {result.shape}")
-        vectors = _pool(result, lengths, pooling) if pooling else result
-        return normalized(vectors) if readout.normalizes else vectors
-
-
-def _pool(states: Array, lengths: Array, pooling: Pooling) -> Array:
-    if pooling in ("cls", "last"):
-        return np.asarray(states[np.arange(len(states)), lengths - 1 if pooling == "last" else 0])
-    texts = (rows[:length] for rows, length in zip(states, lengths, strict=True))
-    return np.stack([rows.mean(0) if pooling == "mean" else rows.max(0) for rows in texts])
+        if not pooling:
+            return result
+        return np.stack(
+            [
+                POOLINGS[pooling](states[text.pooled_from : length])
+                for states, text, length in zip(result, texts, lengths, strict=True)
+            ]
+        )

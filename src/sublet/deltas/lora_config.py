@@ -14,7 +14,7 @@ from sublet.deltas.lora_files import is_mlx, open_adapter
 from sublet.deltas.patterns import first_matches
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import unwrapped
-from sublet.loader.files import ADAPTER_CONFIG, parse, quoted, read_json
+from sublet.loader.files import ADAPTER_CONFIG, MODULES, parse, quoted, read_json
 from sublet.models.spec import Module
 
 EMBED_MODULE, HEAD_MODULE = "model.embed_tokens", "lm_head"
@@ -59,6 +59,8 @@ CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 # Unsloth's note of how lora_B orders the experts of a stack. PEFT's own way is the first.
 B_LAYOUT, BY_RANK, BY_EXPERT = "lora_B_layout", "rank_major", "grouped_by_expert"
 
+GENERATES, CLASSIFIES, EMBEDS = "CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION"
+
 FUSE = "Make it a whole model with mlx_lm.fuse --dequantize, and deploy that."
 
 Rank = Annotated[int, Meta(ge=1, le=limits.MAX_LORA_RANK)]
@@ -74,7 +76,7 @@ class Config(msgspec.Struct, kw_only=True):
 
     peft_type: str
     peft_version: Any = "0.0.0"  # PEFT has written it since 0.18
-    task_type: str = "CAUSAL_LM"
+    task_type: str = GENERATES
     base_model_name_or_path: str | None = None
     init_lora_weights: bool | str = True
     r: Rank = 8
@@ -136,11 +138,16 @@ def read_config(folder: Path) -> Config:
         raw = {"target_modules": []} | raw | {B_LAYOUT: _b_layout(raw)}
     _check_other_keys(raw)
     config = parse(ADAPTER_CONFIG, raw, Config)
-    if config.task_type != "CAUSAL_LM":
+    if config.task_type not in (GENERATES, CLASSIFIES, EMBEDS):
         raise InvalidInput(
             f"{ADAPTER_CONFIG} has the task_type {quoted([config.task_type])}, and only "
-            "'CAUSAL_LM' is supported."
+            f"{quoted([GENERATES, CLASSIFIES, EMBEDS])} are supported."
         )
+    # PEFT needs no task_type, and trains the same with the wrong one.
+    if "score" in config.modules_to_save:
+        config.task_type = CLASSIFIES
+    elif "task_type" not in raw and (folder / MODULES).exists():
+        config.task_type = EMBEDS
     _check_init(str(config.init_lora_weights))
     return config
 
@@ -163,6 +170,9 @@ def find_targets(
         whole.update(TABLES)
     elif keeps_tied and _mentions_table(config.target_modules):
         adapted.update(TABLES)
+    if config.task_type != GENERATES:  # its model has no such module
+        whole.discard(HEAD_MODULE)
+        adapted.discard(HEAD_MODULE)
     adapted -= whole
     names = {own: name for own, name in matrices.items() if name in adapted} | {
         f"{own}.weight": name

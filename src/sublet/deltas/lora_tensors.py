@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from sublet import limits
 from sublet.deltas.lora_config import (
+    CLASSIFIES,
     EMBED_MODULE,
+    GENERATES,
     HEAD_MODULE,
     TABLES,
     Config,
@@ -15,7 +17,7 @@ from sublet.deltas.lora_config import (
     find_targets,
 )
 from sublet.deltas.lora_experts import Stack, find_stacks, respelled, routed_modules
-from sublet.deltas.lora_files import ADAPTER_NAME
+from sublet.deltas.lora_files import ADAPTER_NAME, is_score
 from sublet.errors import InvalidInput
 from sublet.loader.files import ADAPTER_CONFIG, examples, quoted
 from sublet.models.spec import EMBED, Architecture, Module
@@ -70,6 +72,8 @@ class Plan:
 def plan_changes(
     config: Config, shapes: dict[str, Shape], architecture: Architecture, prefix: str = "model."
 ) -> Plan:
+    if config.task_type == CLASSIFIES:
+        shapes = {tensor: shape for tensor, shape in shapes.items() if not is_score(tensor)}
     stacks, stack_misfits = find_stacks(config, shapes, architecture, prefix)
     stacked = {tensor for stack in stacks for tensor in (stack.a, stack.b)}
     shapes = {tensor: shape for tensor, shape in shapes.items() if tensor not in stacked}
@@ -97,6 +101,8 @@ def plan_changes(
     for name in TABLES:
         table = changes[name]
         table.module = table.module._replace(shape=(vocab_size, architecture.hidden_size))
+    if config.task_type != GENERATES:  # so nothing reads that table
+        changes[HEAD_MODULE] = Change(modules[HEAD_MODULE])
 
     misfits, missing = [], []
     for name, change in changes.items():

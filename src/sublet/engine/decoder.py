@@ -105,6 +105,17 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch) -> Generator[None, None, Rows]:
         """Give the wanted rows' logits. A pass can be parked or dropped wherever it yields."""
+        return self.logits((yield from self.states(batch)), batch.wanted_segments)
+
+    def logits(self, states: Rows, segments: Segments) -> Rows:
+        logits = self._ops.linear(states, self._head, segments)
+        logits = self._scaled(logits, self.architecture.multipliers.logits)
+        if limit := self.architecture.logit_cap:
+            self._ops.cap(logits, limit)
+        return logits
+
+    def states(self, batch: ForwardBatch) -> Generator[None, None, Rows]:
+        """The wanted rows, as a head reads them."""
         ops, segments, multipliers = self._ops, batch.segments, self.architecture.multipliers
         hidden = ops.embed(batch.tokens, self._embedding, segments)
         hidden, update = self._scaled(hidden, multipliers.embedding), None
@@ -143,11 +154,7 @@ class Decoder:
             if params.factor is not None:
                 ops.scale_by(self._input(hidden, update, None, segments), params.factor, segments)
                 update = None
-        x = ops.norm(hidden, update, self._final_norm, segments)
-        logits = self._scaled(ops.linear(x, self._head, segments), multipliers.logits)
-        if limit := self.architecture.logit_cap:
-            ops.cap(logits, limit)
-        return logits
+        return ops.norm(hidden, update, self._final_norm, segments)
 
     def _projected(self, embedded: Rows, segments: Segments) -> Rows:
         """One half of every layer's own input, side by side."""

@@ -16,6 +16,14 @@ Pass = Generator[None, None, Value]
 RunnerPass = Generator[Literal["masks"] | None, None, Value]
 
 
+class Averaging(msgspec.Struct, array_like=True):
+    """A slice's part in the mean of a text's last states, which is what its head reads."""
+
+    rows: int  # so many of its last tokens count
+    total: bytes  # float64: the sum of those in earlier slices, if there were any
+    count: int | None  # of them all, if the slice ends the text
+
+
 class Slice(msgspec.Struct, array_like=True):
     """The tokens of one request that a step computes."""
 
@@ -30,6 +38,7 @@ class Slice(msgspec.Struct, array_like=True):
     is_long: bool = False
     draft_draws: list[SamplingMetadata] = []  # so many of its last tokens are drafted: after each
     masks: list[bytes] | None = None  # a grammar's, for as many of its draws as may be made
+    averaging: Averaging | None = None
 
     @property
     def draws(self) -> list[SamplingMetadata]:
@@ -44,9 +53,18 @@ class Sampled(msgspec.Struct, array_like=True):
     prompt_logprobs: list[Logprobs] = []  # for the slice's `scored`
     finite: bool = True  # False if the weights overflowed for this request
     is_void: bool = False  # its mask was late, or its draft overflowed: it is to be computed again
+    vector: bytes = b""  # of an `Averaging`: its next total, or at the end the head's float32
 
 
-Texts = list[list[int]]  # to embed, each as its tokens
+class Text(msgspec.Struct, array_like=True):
+    """One that a graph runs whole."""
+
+    tokens: list[int]
+    typed_from: int | None = None  # where tokens have the type 1, as the second of a pair does
+    pooled_from: int = 0
+
+
+Texts = list[Text]
 
 
 class Pooled(msgspec.Struct, array_like=True):

@@ -14,6 +14,7 @@ from sublet.deltas.presets import CompressionReport
 from sublet.errors import InvalidInput
 from sublet.functions import backbones, compression, fit, pipeline
 from sublet.functions.backbones import Backbone
+from sublet.functions.contents import contents_of
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.specs import BackboneSpec
 from sublet.loader import passthrough
@@ -30,8 +31,9 @@ from sublet.text.config import TextConfig
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
-    if pipeline.contents_of(build.folder) == "graph":
-        raise InvalidInput("An ONNX model cannot be a backbone. Deploy it as a function.")
+    if contents_of(build.folder).task != "generate":
+        message = "A classifier or an embedding model cannot be a backbone."
+        raise InvalidInput(f"{message} Deploy it as a function.")
     capacities = pipeline.capacities(build.settings)
     if lora.is_adapter(build.folder):
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")

@@ -36,6 +36,11 @@ class Capacities(NamedTuple):
         sizes = defaultdict(int, {POOLS[device]: size for device, size in rising})
         return cls(sizes["cpu"], max(sizes["cpu"], sizes["cuda"]), sizes["vllm"])
 
+    def without_vllm(self) -> Self:
+        if not self.engine_bytes:
+            raise InvalidInput("Only vLLM workers are up, and there a model only generates text.")
+        return self._replace(vllm_bytes=0)
+
     def for_model(self, architecture: Architecture | Foreign) -> int:
         if not isinstance(architecture, Foreign):
             return max(self)
@@ -91,9 +96,11 @@ def check_version(
 
 def check_graph(process_bytes: int, caps: Caps, capacities: Capacities) -> None:
     if caps.max_isolated == 0:
-        raise Forbidden("An embedding function runs isolated, and the operator allows you none.")
+        raise Forbidden(
+            "An encoder or an ONNX model runs isolated, and the operator allows you none."
+        )
     if not capacities.cpu_bytes:
-        raise InvalidInput("Embedding functions run on CPU workers, and none is up.")
+        raise InvalidInput("Encoders and ONNX models run on CPU workers, and none is up.")
     _check_function(process_bytes, 0, caps, capacities.cpu_bytes)
 
 

@@ -8,11 +8,18 @@ import msgspec
 
 from sublet import limits
 from sublet.errors import InvalidInput, SubletError
-from sublet.functions.specs import Compression, FunctionSpec, Kind
-from sublet.loader.files import Pooling
+from sublet.functions.specs import Compression, FunctionSpec, Kind, TaskName
+from sublet.loader.files import Pooling, ProblemType
 from sublet.protocol.slo import Slo
 
-Contents = Literal["adapter", "model", "graph"]  # of a folder
+Form = Literal["adapter", "model", "graph"]  # an encoder becomes a graph
+
+
+class Contents(NamedTuple):
+    """Of a folder."""
+
+    form: Form
+    task: TaskName
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +34,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     calibration: bool = False  # whether a file came with it
     pooling: Pooling | None = None
     normalize: bool | None = None
+    problem_type: ProblemType | None = None
+    truncate_prompt_tokens: int | None = None
 
 
 class Declared(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -38,13 +47,25 @@ class Declared(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     base_model: str | None = None
     pooling: Pooling | None = None
     normalize: bool | None = None
+    problem_type: ProblemType | None = None  # which every classifier has
 
 
 class Resolved(NamedTuple):
     kind: Kind
+    task: TaskName
     options: Options
     carried: frozenset[str]  # the options that the deploy did not name, and that are not default
     overruled: Declared  # by the live version
+
+    def check_carried(self, declared: Declared) -> None:
+        """Refuse an option that carried over, if these files ask for something new."""
+        for option in self.carried & {"pooling", "normalize", "problem_type"}:
+            own, kept = getattr(declared, option), getattr(self.options, option)
+            if own not in (None, kept, getattr(self.overruled, option)):
+                raise InvalidInput(
+                    f"This model's files ask for {option} {own}, and the live version has {kept}.",
+                    param=option,
+                )
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -64,6 +85,12 @@ class Resolved(NamedTuple):
 DEFAULTS: dict[str, Any] = msgspec.to_builtins(Options())
 TUNING = ("max_kl", "calibration")
 COMPRESSING = ("compression", *TUNING)
+FOR_TASKS = {
+    "pooling": (("embed",), "embedding models"),
+    "normalize": (("embed",), "embedding models"),
+    "problem_type": (("classify",), "classifiers"),
+    "truncate_prompt_tokens": (("embed", "classify"), "classifiers and embedding models"),
+}
 
 
 def resolve(spec: FunctionSpec, contents: Contents, live: Options, overruled: Declared) -> Resolved:
@@ -86,20 +113,27 @@ def resolve(spec: FunctionSpec, contents: Contents, live: Options, overruled: De
             "--calibration, or do without it with --reset calibration.",
             param="calibration",
         )
-    return Resolved(kind, msgspec.convert(values, Options), carried, overruled)
+    return Resolved(kind, contents.task, msgspec.convert(values, Options), carried, overruled)
 
 
 def _kind(contents: Contents, values: dict[str, Any]) -> tuple[Kind, dict[str, str]]:
     """What the files become, and why each of some options would mean nothing for that."""
-    if contents == "graph":
-        cause = "means nothing for an embedding model. Leave it out"
-        return "embedding", dict.fromkeys(("backbone", *COMPRESSING), cause)
-    causes = dict.fromkeys(
-        ("pooling", "normalize"), "is for embedding models in ONNX. Leave it out"
-    )
-    if contents == "adapter":
+    form, task = contents
+    causes = {
+        name: f"is for {models}. Leave it out"
+        for name, (tasks, models) in FOR_TASKS.items()
+        if task not in tasks
+    }
+    if form == "graph":
+        cause = "means nothing for an encoder or an ONNX model. Leave it out"
+        kind: Kind = "embedding" if task == "embed" else "classifier"
+        return kind, causes | dict.fromkeys(("backbone", *COMPRESSING), cause)
+    if form == "adapter":
         cause = "is for full fine-tunes, and this is a LoRA adapter. Leave it out"
         return "lora", causes | dict.fromkeys(COMPRESSING, cause)
+    if task != "generate" and values["compression"] != "none":
+        cause = "is for models that generate text, and this one is served whole. Leave it out"
+        return "model", causes | dict.fromkeys(COMPRESSING, cause)
     if values["compression"] == "none":
         cause = "has no effect when compression is 'none'. Leave it out"
         return "model", causes | dict.fromkeys(TUNING, cause)

@@ -13,11 +13,8 @@ from typing import Any
 from sqlalchemy import Connection
 
 from sublet import limits
-from sublet.deltas import lora
 from sublet.errors import SubletError
 from sublet.functions import compression, fit
-from sublet.functions.options import Contents
-from sublet.loader.files import GRAPH, wanted_paths
 from sublet.sandbox import confined
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts, Stored
@@ -42,12 +39,6 @@ class Build:
 
 class Outdated(Exception):
     """The version that a build took its options from is no longer live, so it starts again."""
-
-
-def contents_of(folder: Path) -> Contents:
-    if GRAPH in wanted_paths(path.name for path in folder.iterdir()):
-        return "graph"
-    return "adapter" if lora.is_adapter(folder) else "model"
 
 
 def pack_text(build: Build, vocab_size: int, inherited: TextConfig | None) -> TextConfig:

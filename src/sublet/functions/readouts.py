@@ -1,51 +1,96 @@
-"""Which of an ONNX graph's outputs becomes a text's vector, and by what pooling."""
+"""Which of a model's outputs becomes a text's vector, by what pooling, and through what head."""
 
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from sublet.errors import InvalidInput, SubletError
 from sublet.functions import matching
 from sublet.functions.options import Declared, Resolved
-from sublet.loader import files, graphs
-from sublet.loader.graphs import Readout, Recipe
+from sublet.loader import files
+from sublet.loader.files import Pooling
+from sublet.loader.graphs import LOGITS, STATES, VECTOR
+from sublet.loader.heads import Head
+from sublet.loader.recipes import Recipe, read_recipe
 from sublet_client import model_names
 
-TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # Neither is trained to tell texts apart: a classifier's or a language model's head, and BERT's.
-UNFIT_OUTPUTS = ("logits", "pooler_output")
-RECIPE_PATHS = {files.MODULES: files.MODULES, files.POOLING_CONFIG: "1_Pooling/config.json"}
+UNFIT_OUTPUTS = (LOGITS, "pooler_output")
+RECIPE_PATHS = {
+    files.MODULES: files.MODULES,
+    files.SENTENCE_MODEL_CONFIG: files.SENTENCE_MODEL_CONFIG,
+    files.POOLING_CONFIG: "1_Pooling/config.json",
+}
 
 
-def choose(
+class Choice(NamedTuple):
+    output: str
+    pooling: Pooling | None  # None if the graph has pooled it
+    head: Head
+    recipe: Recipe
+    declared: Declared = Declared()
+
+
+def of_states(folder: Path, recipe: Recipe, resolved: Resolved) -> Choice:
+    """For a checkpoint that gives a state for each token, and leaves the rest to its modules."""
+    if recipe.obstacle:
+        raise InvalidInput(
+            f"{recipe.obstacle}. Export the whole model to ONNX, so that the graph gives {VECTOR}."
+        )
+    if not (pooling := resolved.options.pooling or recipe.pooling):
+        raise _unknown_pooling("The folder has no 1_Pooling/config.json")
+    return _choice(folder, STATES, pooling, recipe, resolved, has_layers=True)
+
+
+def of_export(
     folder: Path, ranks: dict[str, int], recipe: Recipe, resolved: Resolved, scratch: Path
-) -> tuple[Readout, Declared]:
+) -> Choice:
     """A vector that the graph has pooled is preferred, unless the options name a pooling."""
-    options, base = resolved.options, matching.base_model(folder)
+    if resolved.task == "classify" and not recipe.pooling:
+        if ranks.get(LOGITS) != 2:
+            raise InvalidInput(
+                f"The graph's outputs are {files.quoted(ranks)}, and a classifier gives {LOGITS} "
+                "for each text. Export it for text-classification."
+            )
+        return Choice(LOGITS, None, Head(), recipe)
+    chosen = resolved.options.pooling
     fit = [name for name in ranks if name not in UNFIT_OUTPUTS]
-    fit.sort(key=lambda name: name not in ("sentence_embedding", *TOKEN_OUTPUTS))
+    fit.sort(key=lambda name: name not in (VECTOR, STATES, "token_embeddings"))
     of_tokens = [name for name in fit if ranks[name] != 2]
     pooled = [name for name in fit if ranks[name] == 2 and ("embed" in name or not of_tokens)]
-    if pooled and not options.pooling:
-        output, pooling = pooled[0], None
-    elif of_tokens:
-        recipe = _completed(recipe, base, resolved, scratch)
-        output, pooling = of_tokens[0], options.pooling or recipe.pooling
-    elif pooled:
+    skips_prompt = not recipe.pools_prompt and any((recipe.model.prompts or {}).values())
+    if pooled and not chosen and not skips_prompt:
+        return _choice(folder, pooled[0], None, recipe, resolved, has_layers=False)
+    if of_tokens:
+        recipe = _completed(recipe, matching.base_model(folder), resolved, scratch)
+        pooling = chosen or recipe.pooling
+        return _choice(folder, of_tokens[0], pooling, recipe, resolved, has_layers=not chosen)
+    if pooled and chosen:
+        message = "The graph pools its output itself, and takes no pooling."
+        raise InvalidInput(message, param="pooling")
+    if pooled:
         raise InvalidInput(
-            "The graph pools its output itself, and takes no pooling.", param="pooling"
+            "The graph pools every token, and this model must leave out its prompt's. Deploy its "
+            "safetensors instead."
         )
-    else:
-        raise InvalidInput(
-            f"The graph's outputs are {files.quoted(ranks)}, so it is no embedding model."
-        )
+    raise InvalidInput(
+        f"The graph's outputs are {files.quoted(ranks)}, so it is no embedding model."
+    )
+
+
+def _choice(
+    folder: Path,
+    output: str,
+    pooling: Pooling | None,
+    recipe: Recipe,
+    resolved: Resolved,
+    has_layers: bool,
+) -> Choice:
+    base, asked = matching.base_model(folder), resolved.options.normalize
     declared = Declared(base_model=base, pooling=recipe.pooling, normalize=recipe.normalizes)
-    for option in resolved.carried & {"pooling", "normalize"}:
-        own, kept = getattr(declared, option), getattr(options, option)
-        if own not in (None, kept, getattr(resolved.overruled, option)):
-            message = f"This model's files ask for {option} {own}, and the live version has {kept}."
-            raise InvalidInput(message, param=option)
-    normalizes = recipe.normalizes if options.normalize is None else options.normalize
-    return Readout(output, pooling, normalizes is not False), declared
+    normalizes = recipe.normalizes is not False if asked is None else asked
+    head = Head(recipe.layers(folder) if has_layers else (), normalizes, recipe.model.truncate_dim)
+    return Choice(output, pooling, head, recipe, declared)
 
 
 def _completed(recipe: Recipe, base: str | None, resolved: Resolved, scratch: Path) -> Recipe:
@@ -58,10 +103,12 @@ def _completed(recipe: Recipe, base: str | None, resolved: Resolved, scratch: Pa
     if repository and not (recipe.pooling or recipe.obstacle or is_vouched):
         try:
             theirs = _fetch_recipe(repository, scratch)
-            normalizes = theirs.normalizes if recipe.normalizes is None else recipe.normalizes
-            obstacle = theirs.obstacle and f"It is exported from {repository}. {theirs.obstacle}"
             recipe = recipe._replace(
-                pooling=theirs.pooling, obstacle=obstacle, normalizes=normalizes
+                pooling=theirs.pooling,
+                obstacle=theirs.obstacle and f"It is exported from {repository}. {theirs.obstacle}",
+                normalizes=theirs.normalizes if recipe.normalizes is None else recipe.normalizes,
+                model=recipe.model if recipe.model.prompts else theirs.model,
+                pools_prompt=theirs.pools_prompt,
             )
             unknown = f"Nor has {repository}, which it was exported from"
         except SubletError as error:
@@ -71,11 +118,14 @@ def _completed(recipe: Recipe, base: str | None, resolved: Resolved, scratch: Pa
     if recipe.obstacle:
         raise InvalidInput(
             f"{recipe.obstacle}. Export the whole model, so that the graph gives "
-            "sentence_embedding, or choose a plain pooling with --pooling."
+            f"{VECTOR}, or choose a plain pooling with --pooling."
         )
-    raise InvalidInput(
-        f"The export has no 1_Pooling/config.json. {unknown}. Give the pooling that its model card "
-        "names: --pooling mean, cls, last or max.",
+    raise _unknown_pooling(f"The export has no 1_Pooling/config.json. {unknown}")
+
+
+def _unknown_pooling(cause: str) -> InvalidInput:
+    return InvalidInput(
+        f"{cause}. Give the pooling that its model card names: --pooling mean, cls, last or max.",
         param="pooling",
         code="pooling_unknown",
     )
@@ -86,4 +136,4 @@ def _fetch_recipe(repository: str, scratch: Path) -> Recipe:
 
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         hub.fetch_settings(repository, RECIPE_PATHS, Path(folder))
-        return graphs.read_recipe(Path(folder))
+        return read_recipe(Path(folder))

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Row, Select, func, null, select
 from sublet.deltas.presets import CompressionReport
 from sublet.errors import Conflict, NotFound, TooLarge
 from sublet.functions.options import Declared, Options
-from sublet.functions.specs import Kind
+from sublet.functions.specs import Kind, TaskName, task_of
 from sublet.protocol.slo import Slo
 from sublet.store.database import new_id, upsert
 from sublet.store.tables import batches
@@ -94,6 +94,10 @@ class Version(msgspec.Struct, frozen=True):
     split: dict[str, int] | None  # its function's, as is the next
     keep_versions: int | None
     text: str = ""  # a TextConfig as JSON. It can be long, so only `live_version` reads it
+
+    @property
+    def task(self) -> TaskName:
+        return task_of(self.dimensions, self.declared.problem_type if self.declared else None)
 
     @property
     def traffic_percent(self) -> int:

@@ -9,18 +9,24 @@ from sqlalchemy import Connection, Integer, bindparam, func, null, select
 
 from sublet import limits
 from sublet.billing.money import Prices
-from sublet.errors import NotFound
+from sublet.errors import InvalidInput, NotFound
 from sublet.functions import traffic
+from sublet.functions.specs import GRAPH_KINDS, TaskName, task_of
 from sublet.models.spec import Foreign
 from sublet.models.version1 import decode_architecture
 from sublet.protocol.requests import Target
 from sublet.protocol.slo import Slo
 from sublet.store.prepared import Prepared
 from sublet.store.tables.functions import backbones, functions, versions
-from sublet.text.config import TextConfig
+from sublet.text.config import TaskConfig, TextConfig
 from sublet_client.names import NAME
 
 REFERENCE = re.compile(rf"({NAME.pattern})(?:@([0-9]{{1,9}}))?")
+OUTPUTS: dict[TaskName, tuple[str, str]] = {
+    "generate": ("text", "/chat/completions or /completions"),
+    "embed": ("embeddings", "/embeddings"),
+    "classify": ("scores", "/classify, /rerank or /score"),
+}
 
 _SHARED = (
     backbones.c.digest.label("model"),
@@ -59,10 +65,25 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     backbone_text: TextConfig | None = None  # what the operator vouches for, unlike a tenant's own
     vocab_size: int
     context_tokens: int
-    dimensions: int | None = None  # of its vectors, if it gives embeddings
+    dimensions: int | None = None  # of its vectors, if it gives embeddings or scores
     prices: Prices
     slo: Slo = Slo()  # for calls that set none
     created_at: float
+
+    @property
+    def task(self) -> TaskName:
+        return "generate" if self.dimensions is None else self.reading.name
+
+    @property
+    def reading(self) -> TaskConfig:
+        """For one that does not generate."""
+        return self.text.task or TaskConfig(name="embed")
+
+    def check_task(self, *asked: TaskName) -> None:
+        if self.task not in asked:
+            (does, routes), lacks = OUTPUTS[self.task], OUTPUTS[asked[0]][0]
+            message = f"The model {self.name!r} gives {does}. It gives no {lacks}. Call {routes}."
+            raise InvalidInput(message, param="model")
 
 
 class Listed(msgspec.Struct, frozen=True):
@@ -71,6 +92,12 @@ class Listed(msgspec.Struct, frozen=True):
     backbone: str | None
     context_tokens: int
     created_at: float
+    dimensions: int | None = None
+    declared: dict[str, Any] | None = None
+
+    @property
+    def task(self) -> TaskName:
+        return task_of(self.dimensions, (self.declared or {}).get("problem_type"))
 
 
 def resolve(
@@ -119,7 +146,7 @@ def callable_models(connection: Connection, tenant_id: str) -> list[Listed]:
             versions.c.number,
             backbones.c.name.label("backbone"),
             versions.c.context_tokens,
-            versions.c.created_at,
+            *versions.c["created_at", "dimensions", "declared"],
         )
         .select_from(functions.join(versions).outerjoin(backbones))
         .where(functions.c.tenant_id == tenant_id, versions.c.number == functions.c.live_version)
@@ -141,7 +168,7 @@ def tokenizers(connection: Connection) -> tuple[list[str], list[str]]:
 def _model(name: str, row: Any, max_keep_alive_s: float, whole_prices: Prices) -> Model:
     text = _decode_text(row.text).checked()
     keep_alive_s = limits.DEFAULT_KEEP_ALIVE_S if row.keep_alive_s is None else row.keep_alive_s
-    is_whole = row.kind in ("model", "embedding")
+    is_whole = row.kind in ("model", *GRAPH_KINDS)
     backbone_text = _decode_text(row.backbone_text) if row.backbone else None
     shared = backbone_text.tokenizer if backbone_text and not is_whole else text.tokenizer
     prices = whole_prices
@@ -161,7 +188,8 @@ def _model(name: str, row: Any, max_keep_alive_s: float, whole_prices: Prices) -
             isolated=bool(row.isolated),
             keep_alive_s=min(keep_alive_s, max_keep_alive_s),
             needs_vllm=not is_whole and _is_foreign(row.architecture),
-            embeds=row.kind == "embedding",
+            embeds=row.kind in GRAPH_KINDS,
+            has_head=text.task is not None and row.kind not in GRAPH_KINDS,
         ),
         text=text,
         backbone_text=backbone_text,

@@ -7,11 +7,13 @@ from msgspec import UNSET, UnsetType
 
 from sublet.billing.money import Prices
 from sublet.deltas.presets import Preset
-from sublet.loader.files import Pooling
+from sublet.loader.files import Pooling, ProblemType
 from sublet.loader.weights import Precision
 from sublet.models.spec import KvBits
 
-Kind = Literal["lora", "delta", "model", "embedding"]
+Kind = Literal["lora", "delta", "model", "embedding", "classifier"]
+GRAPH_KINDS = ("embedding", "classifier")  # those that ONNX Runtime runs
+TaskName = Literal["generate", "embed", "classify"]
 Compression = Literal[Preset, "none"]
 
 
@@ -44,6 +46,8 @@ class FunctionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="function/1"):
     calibration: bool | UnsetType | None = UNSET
     pooling: Pooling | UnsetType | None = UNSET
     normalize: bool | UnsetType | None = UNSET
+    problem_type: ProblemType | UnsetType | None = UNSET
+    truncate_prompt_tokens: int | UnsetType | None = UNSET
 
     def given(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)  # which leaves out what is UNSET
@@ -51,3 +55,8 @@ class FunctionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="function/1"):
 
 
 Spec = BackboneSpec | FunctionSpec
+
+
+def task_of(dimensions: int | None, problem_type: ProblemType | None) -> TaskName:
+    """Of a version, by the size of its vectors and by what its files declared."""
+    return "generate" if dimensions is None else "classify" if problem_type else "embed"

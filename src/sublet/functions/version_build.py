@@ -8,13 +8,14 @@ import msgspec
 from sqlalchemy import Connection
 
 from sublet import limits, system
-from sublet.deltas import foreign_lora, lora
+from sublet.deltas import foreign_lora, lora, lora_files
 from sublet.deltas.presets import DEFAULT_PRESET, CompressionReport
 from sublet.errors import InvalidInput
 from sublet.functions import (
     backbones,
     collection,
     compression,
+    decoder_heads,
     effect,
     fit,
     matching,
@@ -24,11 +25,13 @@ from sublet.functions import (
     traffic,
 )
 from sublet.functions.backbones import Backbone
+from sublet.functions.contents import contents_of
+from sublet.functions.decoder_heads import DecoderHead
 from sublet.functions.options import Declared, Resolved
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.releases import Version
-from sublet.functions.specs import FunctionSpec
-from sublet.loader import passthrough
+from sublet.functions.specs import GRAPH_KINDS, FunctionSpec
+from sublet.loader import files, passthrough
 from sublet.loader.config import read_architecture
 from sublet.loader.graphs import Graph
 from sublet.loader.models import pack_model
@@ -51,27 +54,27 @@ class Packed(NamedTuple):
     report: CompressionReport | None = None
     declared: Declared = Declared()
     hint: str | None = None
+    dimensions: int | None = None  # of its embedding or its scores
 
 
 def run(build: Build, spec: FunctionSpec) -> Publish:
     with build.database.reading() as connection:
         live = releases.live_version(connection, spec.tenant_id, spec.name)
-    resolved = succession.resolve(spec, pipeline.contents_of(build.folder), live, build.artifacts)
+    resolved = succession.resolve(spec, contents_of(build.folder), live, build.artifacts)
     kind, options = resolved.kind, resolved.options
     sent = {path.name: path for path in build.folder.iterdir()}
     digest = files_digest(sent, build.calibration if options.calibration else None)
     if not spec.force:
-        succession.check_task(live, kind)
-    packers = {"lora": _adapter, "delta": _delta, "model": _whole_model, "embedding": _embedding}
+        succession.check_task(live, resolved.task)
+    packers = {"lora": _adapter, "delta": _delta, "model": _whole_model}
     with resolved.explaining():
-        packed = packers[kind](build, spec, resolved)
+        packed = packers.get(kind, _graph)(build, spec, resolved)
         _check_fit(build, spec, resolved, packed)
-    backbone, text, shape = packed.backbone, packed.text, packed.architecture
-    dimensions = shape.dimensions if isinstance(shape, Graph) else None
+    backbone, text, dimensions = packed.backbone, packed.text, packed.dimensions
     if not spec.force:
         succession.check_calls(live, text, dimensions)
     hints = [packed.hint]
-    if backbone and kind != "model":
+    if backbone and kind != "model" and resolved.task == "generate":
         hints.append(_check_effect(build, spec, packed.weights, backbone))
     if kind == "model":
         pipeline.profile(build, packed.weights)
@@ -88,7 +91,7 @@ def run(build: Build, spec: FunctionSpec) -> Publish:
         vocab_size=packed.vocab_size,
         context_tokens=packed.context_tokens,
         dimensions=dimensions,
-        isolated=options.isolated or kind == "embedding",
+        isolated=options.isolated or kind in GRAPH_KINDS,
         keep_alive_s=options.keep_alive_s,
         slo=options.slo,
         report=packed.report,
@@ -110,6 +113,7 @@ def run(build: Build, spec: FunctionSpec) -> Publish:
         same = live if live and succession.repeats(live, built, backbone) else None
         return _release(connection, spec, built, same) | {
             "kind": kind,
+            "task": resolved.task,
             "backbone": backbone.name if backbone else None,
             "size_bytes": built.size_bytes,
             "report": msgspec.to_builtins(packed.report),
@@ -141,19 +145,29 @@ def _release(
 
 
 def _adapter(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
-    choices, asked = _all_backbones(build), resolved.options.backbone
+    choices, asked, head = _all_backbones(build), resolved.options.backbone, None
+    if resolved.task == "classify" and not (build.folder / files.POOLING_CONFIG).exists():
+        lora_files.score_tensor(lora_files.open_adapter(build.folder))  # which no backbone cures
     backbone = matching.choose_backbone(build.folder, choices, asked, build.artifacts)
     declared = Declared(base_model=matching.base_model(build.folder))
     hint = matching.check_base(declared.base_model, backbone, choices, resolved)
     _claim(build, backbone)
     if isinstance(backbone.architecture, Foreign):
+        if resolved.task != "generate":
+            message = f"Only vLLM runs the backbone {backbone.name!r}, and there it only generates."
+            raise InvalidInput(message, param="backbone")
         stored = foreign_lora.pack_adapter(build.folder, backbone.digest, build.artifacts)
         vocab_size = backbone.vocab_size
     else:
-        stored, vocab_size = lora.pack_adapter(build.folder, backbone.digest, build.artifacts)
+        if resolved.task != "generate":
+            head = decoder_heads.read(build.folder, backbone.architecture, resolved)
+        stored, vocab_size = lora.pack_adapter(
+            build.folder, backbone.digest, build.artifacts, head.choice.head if head else None
+        )
     text = pipeline.pack_text(build, vocab_size, backbone.text)
     shape, context_tokens = backbone.architecture, backbone.context_tokens
-    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
+    packed = Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
+    return _with_head(build, resolved, packed, head) if head else packed
 
 
 def _delta(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
@@ -183,23 +197,42 @@ def _whole_model(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed
     if resolved.options.backbone is not None:
         backbone, declared, hint = _fine_tuned_backbone(build, resolved)
     packing = partial(build.progress, "packing")
-    stored, shape = pack_model(build.folder, "auto", build.artifacts, packing)
+    head = None
+    if resolved.task != "generate":
+        head = decoder_heads.read(build.folder, read_architecture(build.folder), resolved)
+    stored, shape = pack_model(
+        build.folder, "auto", build.artifacts, packing, head=head.choice.head if head else None
+    )
     vocab_size = shape.vocab_size
     text = pipeline.pack_text(build, vocab_size, backbone.text if backbone else None)
     longest = backbone.context_tokens if backbone else limits.DEFAULT_CONTEXT_TOKENS
-    if backbone is None and resolved.options.compression is None:
+    if backbone is None and resolved.options.compression is None and not head:
         hint = matching.delta_hint(build.folder, _all_backbones(build), build.artifacts)
     context_tokens = min(shape.max_positions, longest)
-    return Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
+    packed = Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
+    return _with_head(build, resolved, packed, head) if head else packed
 
 
-def _embedding(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
+def _with_head(build: Build, resolved: Resolved, packed: Packed, head: DecoderHead) -> Packed:
+    _, declared, summary = head.described
+    tokens = min(packed.context_tokens, head.choice.recipe.context_tokens or packed.context_tokens)
+    return packed._replace(
+        text=head.text(build.folder, packed.text, resolved, build.artifacts),
+        context_tokens=tokens,
+        declared=msgspec.structs.replace(declared, base_model=packed.declared.base_model),
+        hint=f"{summary}, for inputs of up to {tokens:,} tokens. {packed.hint or ''}".strip(),
+        dimensions=head.dimensions,
+    )
+
+
+def _graph(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
     from sublet.functions import embedding  # here, so that the idle job process does without it
 
     threads = build.settings.threads or system.usable_cores()
     made = embedding.build(build.folder, resolved, threads, build.artifacts)
     sizes = made.graph.vocab_size, made.context_tokens
-    return Packed(None, made.graph, made.weights, made.text, *sizes, None, made.declared, made.hint)
+    packed = Packed(None, made.graph, made.weights, made.text, *sizes)
+    return packed._replace(declared=made.declared, hint=made.hint, dimensions=made.graph.dimensions)
 
 
 def _check_effect(
@@ -220,7 +253,9 @@ def _check_fit(build: Build, spec: FunctionSpec, resolved: Resolved, packed: Pac
         capacities = pipeline.capacities(build.settings)
         fit.check_graph(packed.architecture.memory_bytes, _caps(build, spec), capacities)
         return
-    is_whole = resolved.kind == "model"
+    is_whole, capacities = resolved.kind == "model", pipeline.capacities(build.settings)
+    if resolved.task != "generate":
+        capacities = capacities.without_vllm()
     backbone_bytes = packed.backbone.size_bytes if packed.backbone and not is_whole else 0
     fit.check_version(
         own_bytes=packed.weights.size_bytes,
@@ -228,7 +263,7 @@ def _check_fit(build: Build, spec: FunctionSpec, resolved: Resolved, packed: Pac
         architecture=packed.architecture,
         isolated=resolved.options.isolated,
         caps=_caps(build, spec),
-        capacities=pipeline.capacities(build.settings),
+        capacities=capacities,
     )
 
 

@@ -67,10 +67,10 @@ class Passes:
             self._buffer.clear()
             batch = _batch(cache, inputs, *sizes, _plan(needs), self._buffer.add)
             self._buffer.flush()
-            if not (graph := history.graphs.get((sizes, needs))):
+            if not (graph := history.graphs.get(key := (model, sizes, needs))):
                 self._make_room()
-                graph = Graph(runtime.capture(lambda: finish(model(batch()))))
-            logits, graph.used_s, history.graphs[sizes, needs] = graph.replay(), now_s, graph
+                graph = Graph(runtime.capture(lambda: finish(model(batch())).float()))
+            logits, graph.used_s, history.graphs[key] = graph.replay(), now_s, graph
             yield  # the worker takes in new calls meanwhile
         else:
             whole = _batch(cache, inputs, *_sizes(inputs), _plan(needs), runtime.send)()

@@ -39,6 +39,8 @@ WRAPPERS = {
     "_forward_module",  # Lightning
 }
 PEFT_PREFIX = re.compile(r"^(base_model\.model\.)+")  # once for each get_peft_model()
+ROOTED = re.compile(r"(language_model\.)?(model|lm_head|score)\.")
+SCORE_TENSOR = "score.weight"  # a classifier's head
 FLAT = re.compile(r"flat_param(_\d+)?$")
 GATHER = "Under DeepSpeed or FSDP, gather the weights before saving them."
 
@@ -46,6 +48,11 @@ GATHER = "Under DeepSpeed or FSDP, gather the weights before saving them."
 def unwrapped(tensor: str) -> str:
     """A tensor's name as it would be had the model been trained bare."""
     return PEFT_PREFIX.sub("", ".".join(part for part in tensor.split(".") if part not in WRAPPERS))
+
+
+def rooted(tensor: str) -> str:
+    """The same, where a decoder was saved with no head, and so with no `model.` before its own."""
+    return name if ROOTED.match(name := unwrapped(tensor)) else f"model.{name}"
 
 
 class Checkpoint:
@@ -71,7 +78,7 @@ class Checkpoint:
     def of_model(cls, folder: Path) -> Self:
         """A merge that does not unload PEFT's layers leaves each weight in its `base_layer`."""
         paths, scheme = weight_paths(folder), read_config(folder).scheme
-        return cls(paths, lambda name: unwrapped(name).replace(".base_layer.", "."), scheme)
+        return cls(paths, lambda name: rooted(name).replace(".base_layer.", "."), scheme)
 
     def is_quantised(self, name: str) -> bool:
         tensor, part = self._sources.get(name, (None, None))

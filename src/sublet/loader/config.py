@@ -4,6 +4,7 @@ transformers ignores keys that it does not know, and real checkpoints are full o
 pass here too. Those that ask for other mathematics are refused by name.
 """
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,22 +69,30 @@ def _family(raw: dict[str, Any]) -> type[Family]:
     classes = str(raw.get("architectures") or [model_class]).replace(
         "'FSDP", "'"
     )  # FSDP2 renames it
-    if not any(
-        repr(one).lower() in classes.lower() for one in (model_class, *family.other_classes)
-    ):
+    generating = (model_class, *family.other_classes)
+    stems = "|".join(name.rpartition("For")[0] for name in generating)
+    if pooled := re.search(rf"'(?:{stems})(?:Text)?(Model|ForSequenceClassification)'", classes):
+        is_bare = pooled[1] == "Model"
+        refuse_own_code(raw, "AutoModel" if is_bare else f"AutoModel{pooled[1]}", pooled[0])
+        return family
+    if not any(repr(one).lower() in classes.lower() for one in generating):
         raise InvalidInput(
             f"{MODEL_CONFIG} has the architectures {quoted([classes])}. Of this family, Sublet "
-            f"serves only {model_class}."
+            f"serves only {model_class}, classifiers of whole texts, and embedding models."
         )
     code = raw.get("auto_map")
     own = code.get("AutoModelForCausalLM") if isinstance(code, dict) else None
-    is_adopted = str(own).rpartition("--")[2] == family.adopted_code  # a hub id may come first
-    if "AutoModelForCausalLM" in str(code) and not is_adopted:
+    if str(own).rpartition("--")[2] != family.adopted_code:  # a hub id may come first
+        refuse_own_code(raw, "AutoModelForCausalLM", model_class)
+    return family
+
+
+def refuse_own_code(raw: dict[str, Any], auto_class: str, plain: str) -> None:
+    if auto_class in str(raw.get("auto_map")):
         raise InvalidInput(
             f"{MODEL_CONFIG} has an auto_map, which asks for the model's own code. Sublet runs "
-            f"none: remove the key if the model is a plain {model_class}."
+            f"none: remove the key if the model is a plain {plain}."
         )
-    return family
 
 
 def _text_part(raw: dict[str, Any]) -> tuple[type[Family], dict[str, Any]]:

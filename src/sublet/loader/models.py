@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.checkpoint import Checkpoint
+from sublet.loader.checkpoint import SCORE_TENSOR, Checkpoint
 from sublet.loader.codes import pack_as_they_are
 from sublet.loader.config import read_config
+from sublet.loader.heads import Head
 from sublet.loader.matrix import Matrix, pack_bf16, pack_exact, pack_int8
 from sublet.loader.packed import FORMAT_VERSION, PackedWriter
 from sublet.loader.schemes import Scheme
@@ -40,6 +41,7 @@ def pack_model(
     artifacts: Artifacts,
     progress: Progress,
     kv_bits: KvBits = 16,
+    head: Head | None = None,
 ) -> tuple[Stored, Architecture]:
     """Equal weights give equal bytes, however they were sharded."""
     files.check_listing(path.name for path in folder.iterdir())
@@ -47,6 +49,11 @@ def pack_model(
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
     architecture, settings, scheme = read_config(folder)
     checkpoint = Checkpoint.of_model(folder)
+    if head:  # in place of a language model's, for which the embedding stands in
+        checkpoint.shapes.pop(SCORE_TENSOR, None)
+        if EMBED_TENSOR in checkpoint.shapes:
+            checkpoint.shapes.pop(HEAD_TENSOR, None)
+        architecture = msgspec.structs.replace(architecture, tied_head=True)
     _check_tensors(checkpoint, architecture, scheme)
     architecture = _settle_tying(checkpoint, architecture)
     architecture = msgspec.structs.replace(architecture, kv_bits=kv_bits)
@@ -60,7 +67,9 @@ def pack_model(
             else:
                 done += _write_param(writer, model, param, modules, checkpoint)
                 progress(done / total)
-        stored = writer.finish(model)
+        stored = writer.finish(
+            msgspec.structs.replace(model, head=head.pack(writer) if head else None)
+        )
     progress(1.0)
     return stored, architecture
 

@@ -25,6 +25,13 @@ def weight_names(
     offered: Collection[str], folder: Path, source: str, check: Callable[[Path], object]
 ) -> list[str]:
     """Those to download, once the settings in `folder` show that they can be served."""
+    of_modules = sorted(filter(files.MODULE_FILE.fullmatch, offered))
+    return _own_weights(offered, folder, source, check) + of_modules
+
+
+def _own_weights(
+    offered: Collection[str], folder: Path, source: str, check: Callable[[Path], object]
+) -> list[str]:
     if adapter := files.adapter_weights(offered):
         return [adapter]
     if files.GRAPH in offered:

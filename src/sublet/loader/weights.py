@@ -21,6 +21,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from sublet.loader.heads import PackedHead
 from sublet.loader.packed import MOST_DIMENSION, ArrayRef, Dimension, MatrixRef
 from sublet.models.spec import Architecture
 from sublet.models.version1 import Uniform
@@ -30,13 +31,14 @@ from sublet.store.artifacts import damaged
 Precision = Literal["auto", "exact", "bf16", "int8", "int4"]
 
 
-class Model(msgspec.Struct, frozen=True, dict=True, tag="model"):
+class Model(msgspec.Struct, frozen=True, dict=True, tag="model", omit_defaults=True):
     stored: Architecture | Uniform = msgspec.field(name="architecture")
     precision: Precision
     matrices: dict[str, MatrixRef]  # by param; a tied head refers to the embedding's bytes
     biases: dict[str, ArrayRef]  # float32, as wide as the param
     vectors: dict[str, ArrayRef] = msgspec.field(name="norms")  # and filters; flat float32
     config: dict[str, Any] = {}  # the keys of config.json that gave the architecture
+    head: PackedHead | None = None  # if it gives scores or an embedding, and no text
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -77,7 +79,8 @@ class Patch(msgspec.Struct, frozen=True, array_like=True):
     bias: ArrayRef | None = None  # float32, as wide as the param
 
 
-class Variant(msgspec.Struct, frozen=True, tag="variant"):
+class Variant(msgspec.Struct, frozen=True, tag="variant", omit_defaults=True):
     backbone: str  # the digest of the model that it patches
     vocab_size: Dimension
     patches: dict[str, Patch]  # by param
+    head: PackedHead | None = None  # as a model's

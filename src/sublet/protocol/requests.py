@@ -34,6 +34,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     keep_alive_s: float
     needs_vllm: bool = False  # the model is a checkpoint that our engine cannot run
     embeds: bool = False  # the model is an ONNX graph, which gives vectors
+    has_head: bool = False  # it is a decoder that gives vectors, and no text
 
     @property
     def tokenizers(self) -> list[str]:
@@ -80,7 +81,9 @@ class Generate(BaseInput, frozen=True, kw_only=True):
 
 
 class Embed(BaseInput, frozen=True, kw_only=True):
-    lengths: list[int]  # of the texts that `prompt` joins
+    lengths: list[int]  # of the texts that `prompt` joins. A decoder takes one
+    typed_from: list[int | None] = []  # for each, where its tokens have the type 1
+    pooled_from: list[int] = []  # for each text, the first position that counts
 
 
 Input = Generate | Embed

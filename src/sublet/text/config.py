@@ -1,6 +1,6 @@
 """What a backbone or a version knows about text. It is stored as JSON on its row."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -27,6 +27,25 @@ class SamplingChoices(msgspec.Struct, kw_only=True):
         return {name: value for name, value in values.items() if value is not None}
 
 
+class TaskConfig(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a model that generates nothing reads its inputs, and what its outputs mean."""
+
+    name: Literal["embed", "classify"]
+    labels: list[str] = []
+    activation: Literal["softmax", "sigmoid", "none"] = "none"
+    reads_last: bool = False  # it is a decoder that is pooled at its last token
+    pad_token: int | None = None  # which never counts as that last token
+    has_token_types: bool = False
+    prompts: dict[str, str] = {}  # sentence-transformers', by name
+    default_prompt: str | None = None  # one of those names
+    pools_prompt: bool = True
+    # If texts go through the chat template: whether a content is a string or a list of parts.
+    message_format: Literal["flat", "structured"] | None = None
+    template_kwargs: dict[str, Any] = {}
+    truncate_tokens: int | None = None  # for calls that do not say
+    truncation_side: Literal["left", "right"] = "right"
+
+
 class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT_VERSION
     tokenizer: str  # the digest of an artifact; see `detokenizer.TokenizerIndex`
@@ -36,6 +55,7 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     end_tokens: list[int] = []
     model_type: str | None = None  # config.json's, on which a tokenizer's settings depend
     sampling: dict[str, int | float] = {}  # `SamplingChoices`, for calls that leave them out
+    task: TaskConfig | None = None  # None for a language model, and for an early embedding model
 
     def checked(self) -> Self:
         """For those who use it. Listing a model needs no check."""

@@ -72,34 +72,46 @@ def pack_text(
     if inherited and not any((folder / name).exists() for name in files.TEXT_FILES):
         return inherited
     configs = _configs(folder)
-    own_tokens = {role: text for config in configs for role, text in _special_tokens(config)}
-    controls = {*own_tokens.values(), *(text for c in configs for text in _other_controls(c))}
+    own_tokens = special_tokens(folder)
     tokenizer = _tokenizer(folder, artifacts, inherited)
     model_type = read_optional(folder / files.MODEL_CONFIG, ModelType, {}).model_type
     model_type = model_type or (inherited.model_type if inherited else None)
     apply_settings(tokenizer, folder, model_type)
-    tokenizer_build.add_tokens(tokenizer, _added_tokens(folder, configs, tokenizer), controls)
+    controls = add_listed_tokens(folder, tokenizer, set(own_tokens.values()))
 
-    special_tokens = (inherited.special_tokens if inherited else {}) | own_tokens
+    specials = (inherited.special_tokens if inherited else {}) | own_tokens
     templates = _templates(folder, configs) or (inherited.templates if inherited else {})
-    if len(msgspec.json.encode([templates, special_tokens])) > limits.MAX_TEMPLATE_BYTES:
+    if len(msgspec.json.encode([templates, specials])) > limits.MAX_TEMPLATE_BYTES:
         raise InvalidInput(f"The chat template is over {limits.MAX_TEMPLATE_BYTES:,} bytes.")
     end_tokens = _end_tokens(folder, inherited)
     if (end := tokenizer.token_to_id(own_tokens.get("eos_token", ""))) is not None:
         end_tokens = sorted({*end_tokens, end})
     sampling = _sampling(folder, inherited)
-    trial = _try_template(templates["default"], special_tokens) if "default" in templates else ""
+    trial = _try_template(templates["default"], specials) if "default" in templates else ""
     _check_rows(tokenizer, end_tokens, trial, vocab_size)
     stored = tokenizer_build.pack_tokenizer(tokenizer, controls, vocab_size, artifacts)
     return TextConfig(
         tokenizer=stored.digest,
         size_bytes=stored.size_bytes,
         templates=templates,
-        special_tokens=special_tokens,
+        special_tokens=specials,
         end_tokens=end_tokens,
         model_type=model_type,
         sampling=sampling,
     )
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """By their roles, such as "bos_token"."""
+    return {role: text for config in _configs(folder) for role, text in _special_tokens(config)}
+
+
+def add_listed_tokens(folder: Path, tokenizer: Tokenizer, specials: set[str]) -> set[str]:
+    """Those that the folder's settings add. Gives the spellings of all control tokens."""
+    configs = _configs(folder)
+    controls = {*specials, *(text for config in configs for text in _other_controls(config))}
+    tokenizer_build.add_tokens(tokenizer, _added_tokens(folder, configs, tokenizer), controls)
+    return controls
 
 
 def _configs(folder: Path) -> list[TokenizerConfig]:

@@ -17,8 +17,10 @@ from sublet.text.layout import Layout
 from sublet.text.prompt_tasks import (
     Decode,
     EncodeChat,
+    EncodeInputs,
     EncodeTexts,
     GetFraming,
+    Input,
     Stage,
     Task,
     Truncation,
@@ -67,6 +69,9 @@ class Encoder:
     def encode_all(self, task: EncodeTexts) -> list[list[int] | None]:
         encoded: list[list[int] | None] = self._ask(task)
         return encoded
+
+    def encode_inputs(self, task: EncodeInputs) -> list[Input | None]:
+        return msgspec.convert(self._ask(task), list[Input | None])
 
     def encode_chat(
         self,

@@ -20,10 +20,12 @@ from sublet.sandbox import child, confined, forks
 from sublet.sandbox.child import Channel
 from sublet.text import chat_prompt, grammar, templates
 from sublet.text.chat import Chat
+from sublet.text.inputs import InputEncoder
 from sublet.text.layout import PLAIN, Layout
 from sublet.text.prompt_tasks import (
     Decode,
     EncodeChat,
+    EncodeInputs,
     EncodeTexts,
     GetFraming,
     Stage,
@@ -50,6 +52,8 @@ class TenantProcess:
         task = TASKS.decode(data)
         if isinstance(task, GetFraming):
             return self._tokenizer.framing()
+        if isinstance(task, EncodeInputs):
+            return InputEncoder(self._tokenizer, task).encode()
         if isinstance(task, Decode):
             names = self._tokenizer.names(task.tokens)  # which refuses too long a text
             return names if task.names else self._tokenizer.decode(task.tokens)

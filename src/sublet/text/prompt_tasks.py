@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sublet.text.chat import Chat, Constraint
+from sublet.text.chat import Chat, Constraint, Message
 from sublet.text.config import TextConfig
 
 
@@ -45,6 +45,29 @@ class EncodeTexts(Struct, frozen=True, tag=True, kw_only=True):
     truncation: Truncation | None = None
 
 
+class EncodeInputs(Struct, frozen=True, tag=True, kw_only=True):
+    """For a model that has a task. The reply ends early, as that of `EncodeTexts` does."""
+
+    text: TextConfig
+    texts: list[str] = []
+    queries: list[str] = []  # what comes first in a pair: one for all the texts, or one for each
+    messages: list[Message] = []  # in place of those
+    prompt: str = ""
+    max_tokens: int
+    max_total_tokens: int
+    truncation: Truncation | None = None
+    max_query_tokens: int | None = None  # these two cut their texts before all else
+    max_text_tokens: int | None = None
+
+
+class Input(Struct, array_like=True):
+    """A text, a pair or a conversation as tokens."""
+
+    tokens: list[int]
+    typed_from: int | None = None  # where those of the type 1 begin
+    prompt_tokens: int = 0  # that come before the text's own
+
+
 class GetFraming(Struct, frozen=True, tag=True):
     pass
 
@@ -60,4 +83,4 @@ class Decode(Struct, frozen=True, tag=True):
     names: bool = False  # each one's name in the vocabulary, rather than their text
 
 
-Task = EncodeChat | EncodeTexts | GetFraming | WriteGrammar | Decode
+Task = EncodeChat | EncodeTexts | EncodeInputs | GetFraming | WriteGrammar | Decode

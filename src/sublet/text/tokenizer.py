@@ -1,6 +1,7 @@
 """A stored tokenizer, loaded. Only a confined process may hold one: see prompt_process.py."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import normalizers
@@ -13,6 +14,13 @@ PIECE_CHARS = 1 << 15
 # Cutting a text in two costs it far fewer tokens than this, unless the cut is in an added token.
 CUT_TOKENS = 64
 NO_TOKEN = (1 << 32) - 1
+
+
+class PairFraming(NamedTuple):
+    head: list[int]
+    middle: list[int]
+    tail: list[int]
+    typed_tokens: int | None  # of the middle, that have the type 1. None if the second text has 0
 
 
 class Tokenizer:
@@ -40,6 +48,23 @@ class Tokenizer:
             raise ValueError("its post-processor does not keep a text as it is")
         at = tokens.index(NO_TOKEN)
         return tokens[:at], tokens[at + 1 :]
+
+    def pair_framing(self) -> PairFraming:
+        first, second = (self._tokenizer.encode("", add_special_tokens=False) for _ in range(2))
+        first.pad(1, pad_id=NO_TOKEN)
+        second.pad(1, pad_id=NO_TOKEN - 1)
+        pair = self._tokenizer.post_process(first, second)
+        tokens, types = pair.ids, pair.type_ids
+        if [token for token in tokens if token >= NO_TOKEN - 1] != [NO_TOKEN, NO_TOKEN - 1]:
+            raise ValueError("its post-processor does not keep a pair as it is")
+        one, two = tokens.index(NO_TOKEN), tokens.index(NO_TOKEN - 1)
+        typed_tokens = sum(types[one:two]) if types[two] else None
+        return PairFraming(tokens[:one], tokens[one + 1 : two], tokens[two + 1 :], typed_tokens)
+
+    def beginning(self, text: str, max_tokens: int) -> str:
+        """As much of it as its first tokens spell."""
+        encoding = self._encode(text)
+        return text if len(encoding) <= max_tokens else text[: encoding.offsets[max_tokens - 1][1]]
 
     def encode(self, text: str, max_tokens: int) -> list[int] | None:
         """None for too many tokens. A long text is counted in pieces first, to see that early."""

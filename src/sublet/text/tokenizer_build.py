@@ -131,7 +131,7 @@ def _canonical(definition: Json, controls: set[str], vocab_size: int) -> Json:
 def _adds_tokens(step: Json) -> bool:
     if step["type"] != "TemplateProcessing":
         return bool(step["type"] != "ByteLevel")
-    return len(step["single"]) > 1
+    return len(step["single"]) > 1 or len(step["pair"]) > 2
 
 
 def _speller(decoder: Json | None) -> tuple[Callable[[str], bytes], bool]:

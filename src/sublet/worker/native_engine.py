@@ -16,7 +16,7 @@ from sublet.allocator.scheduler import Scheduler
 from sublet.allocator.speculation import Proposal, add_drafts
 from sublet.engine.core import EngineCore
 from sublet.engine.device import Device
-from sublet.engine.embedding import EmbeddingState
+from sublet.engine.embedding import DecoderState, GraphState
 from sublet.engine.generation import GenerationState
 from sublet.engine.request_state import Arrival, RequestState
 from sublet.errors import SubletError
@@ -159,7 +159,9 @@ class NativeEngine(EngineCore):
         check_caps(arrival.input, instance)
         max_tokens, is_cold = fit(arrival, instance, self._memory), instance.state != "warm"
         if isinstance(arrival.input, Embed):
-            return EmbeddingState(arrival, instance, is_cold, now_s)
+            return (GraphState if target.embeds else DecoderState)(
+                arrival, instance, is_cold, now_s
+            )
         vocabularies = partial(self._registry.vocabularies, instance)
         return GenerationState(arrival, instance, max_tokens, vocabularies, is_cold, now_s)
 

@@ -74,7 +74,8 @@ class Profiles:
     def graph_latency(self, process: Item, graph: Graph, size_bytes: int) -> Latency:
         """A graph is never run but for a request, so its steps alone correct the guess."""
         weights = size_bytes // 4  # if they are float32
-        multiplies = max(weights - graph.vocab_size * graph.dimensions, weights // 10)
+        width = graph.pooled_size or graph.dimensions
+        multiplies = max(weights - graph.vocab_size * width, weights // 10)
         latency = self._latency(process, Shape(4 * multiplies, multiplies, graph.dimensions, 0, 0))
         latency.is_profiled = True
         return latency

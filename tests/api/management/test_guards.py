@@ -13,12 +13,13 @@ pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 PUBLIC = {"/healthz", "/readyz", "/docs", "/openapi.json", "/console", "/console/{name:path}"}
 PUBLIC |= {"/health", "/t/{tenant}/health"}
 OPERATORS = ("/admin/", "/metrics")
-TENANTS = re.compile(r"(?:/t/\{tenant\})?/v1/(\w+)")
+TENANTS = re.compile(r"(?:/t/\{tenant\})?/v[12]/(\w+)")
 EITHER = "deploy billing"
 # By the first part of a tenant's path. None is for any scope.
 SCOPE_OF = {
     **dict.fromkeys(["chat", "completions", "responses", "embeddings", "models"], "infer"),
     **dict.fromkeys(["messages", "tokenize", "detokenize", "files", "batches"], "infer"),
+    **dict.fromkeys(["classify", "rerank", "score"], "infer"),
     **dict.fromkeys(["functions", "builds", "keys", "audit", "manifests"], "deploy"),
     **dict.fromkeys(["usage", "invoices", "budgets", "prices", "terms", "transfers"], "billing"),
     "calls": EITHER,

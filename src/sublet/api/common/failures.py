@@ -26,7 +26,7 @@ PERMANENT = (errors.InsufficientQuota, errors.Conflict, errors.DamagedArtifact)
 TEMPORARY = (errors.Overloaded, errors.Unavailable)
 CALL_PATH = re.compile(
     r"(?:/t/[^/]+)?(/v1/(?:(?:chat/)?completions|responses|embeddings|(?:de)?tokenize"
-    r"|messages(?:/count_tokens)?))"
+    r"|messages(?:/count_tokens)?|classify|score)|/v[12]/rerank)"
 )
 
 

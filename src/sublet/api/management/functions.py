@@ -28,9 +28,10 @@ from sublet.errors import Forbidden
 from sublet.functions import releases, traffic
 from sublet.functions.options import Options
 from sublet.functions.releases import Version
-from sublet.functions.specs import Compression, FunctionSpec, Kind
-from sublet.loader.files import Pooling
+from sublet.functions.specs import Compression, FunctionSpec, Kind, TaskName
+from sublet.loader.files import Pooling, ProblemType
 from sublet.platform.building import deploys
+from sublet.platform.calls.inputs import KeptTokens, check_kept
 from sublet.platform.jobs import jobs
 from sublet.platform.services import Services
 from sublet.platform.tenants import audit, storage
@@ -82,6 +83,11 @@ class Deploy(Fields, frozen=True, kw_only=True):
     calibration: UnsetType | None = UNSET  # a form can have a file here
     pooling: Pooling | UnsetType | None = UNSET
     normalize: bool | UnsetType | None = UNSET
+    problem_type: ProblemType | UnsetType | None = UNSET
+    truncate_prompt_tokens: KeptTokens | UnsetType | None = UNSET
+
+    def __post_init__(self) -> None:
+        check_kept(self.truncate_prompt_tokens)
 
 
 class Rollback(Fields, frozen=True):
@@ -104,6 +110,7 @@ class VersionView(msgspec.Struct, kw_only=True):
     name: str
     version: int
     kind: Kind
+    task: TaskName
     status: str = "ready"
     state: State
     live: bool
@@ -275,6 +282,7 @@ async def _views(services: Services, tenant: Tenant, versions: list[Version]) ->
             name=version.name,
             version=version.number,
             kind=version.kind,
+            task=version.task,
             state=states.get(version.id, "cold"),
             live=version.live,
             traffic_percent=version.traffic_percent,

@@ -47,9 +47,10 @@ class BuildView(msgspec.Struct, kw_only=True):
     error: dict[str, str | None] | None
     status_url: str
     created_at: int
-    # Known once it is ready. The first three are null for a backbone.
+    # Known once it is ready. The first four are null for a backbone.
     version: int | None = None
     kind: str | None = None
+    task: str | None = None
     backbone: str | None = None
     size_bytes: int | None = None
     report: CompressionReport | None = None  # of a delta

@@ -2,7 +2,7 @@
 
 from sublet import limits
 from sublet.api.common.bodies import parse_json
-from sublet.api.openai import transport
+from sublet.api.openai import scores, transport
 from sublet.api.openai.chat import ChatBody, ChatReply
 from sublet.api.openai.completions import CompletionBody, CompletionReply
 from sublet.api.openai.embeddings import EmbeddingBody, EmbeddingReply
@@ -16,11 +16,14 @@ from sublet.platform.calls.records import CallRecord
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 
-CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS = ENDPOINTS = (
+CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS, CLASSIFY, RERANK, SCORE = ENDPOINTS = (
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
     "/v1/embeddings",
+    "/v1/classify",
+    "/v1/rerank",
+    "/v1/score",
 )
 
 
@@ -41,6 +44,12 @@ def reply_to(
         return CompletionReply(call_of(completion), completion)
     if url == EMBEDDINGS:
         return EmbeddingReply(services, caller, to_body(fields, EmbeddingBody), record)
+    if url == CLASSIFY:
+        return scores.ClassifyReply(services, caller, to_body(fields, scores.ClassifyBody), record)
+    if url == RERANK:
+        return scores.RerankReply(services, caller, to_body(fields, scores.RerankBody), record)
+    if url == SCORE:
+        return scores.ScoreReply(services, caller, to_body(fields, scores.ScoreBody), record)
     body = to_body(fields, ResponseBody)
     return ResponseReply(call_of(body), body, services.database, caller.tenant.id)
 

@@ -1,8 +1,9 @@
 """/embeddings."""
 
 import base64
-from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, cast
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -15,7 +16,7 @@ from sublet.api.openai.replies import Growing, Json, Reply, Reserve, sliced
 from sublet.errors import InvalidInput
 from sublet.loader.matrix import Floats
 from sublet.platform.calls.embeddings import EmbeddingCall
-from sublet.platform.calls.prompts import Inputs
+from sublet.platform.calls.inputs import Inputs, KeptTokens, check_kept
 from sublet.platform.calls.records import CallRecord
 from sublet.platform.calls.requests import Request
 from sublet.platform.services import Services
@@ -24,14 +25,16 @@ from sublet.platform.tenants.keys import Caller
 FLOAT_BYTES = 4
 
 
-class EmbeddingBody(msgspec.Struct, Fields, kw_only=True):
+class InputsBody(msgspec.Struct, Fields, kw_only=True):
+    """What the routes share that generate nothing."""
+
     harmless: ClassVar = HARMLESS
     neutral: ClassVar = NEUTRAL
 
     model: str
-    input: str | list[str | int | list[int]]
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Annotated[int, Meta(ge=1, le=limits.MAX_EMBEDDING_DIMENSIONS)] | None = None
+    prompt_name: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: Literal["left", "right"] | None = None
     service_tier: ServiceTier | None = None
     slo: SloFields | None = None
     workflow: WorkflowFields | None = None
@@ -40,46 +43,62 @@ class EmbeddingBody(msgspec.Struct, Fields, kw_only=True):
         fields = scheduling(self.service_tier, self.slo, self.workflow)
         return Request(id=id, model=self.model, prompts=[], max_tokens=0, **fields)
 
-    def inputs(self) -> Inputs:
-        kinds = {str} if isinstance(self.input, str) else set(map(type, self.input))
-        if isinstance(self.input, str) or kinds == {int}:
-            return cast(Inputs, [self.input])
-        if len(kinds) != 1 or len(self.input) > limits.MAX_EMBEDDING_INPUTS:
+    def _inputs(self, param: str, **fields: Any) -> Inputs:
+        check_kept(self.truncate_prompt_tokens)
+        return Inputs(
+            param=param,
+            prompt_name=self.prompt_name,
+            kept_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            **fields,
+        )
+
+    def _texts_or_tokens(self, input: str | Sequence[object]) -> Inputs:
+        is_one = isinstance(input, str) or set(map(type, input)) == {int}
+        items = [input] if is_one else input
+        kinds = set(map(type, items))
+        if kinds not in ({str}, {list}) or len(items) > limits.MAX_EMBEDDING_INPUTS:
             raise InvalidInput(
                 "input must be a text, a list of token ids, or a list of 1 to "
                 f"{limits.MAX_EMBEDDING_INPUTS:,} of either.",
                 param="input",
             )
-        return cast(Inputs, self.input)
+        for index, item in enumerate(items):
+            if not item:
+                raise InvalidInput(f"input[{index}] is empty.", param="input")
+        return self._inputs("input", **{"texts" if kinds == {str} else "tokens": items})
 
 
-class EmbeddingReply(Reply):
+class EmbeddingBody(InputsBody, kw_only=True):
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Meta(ge=1, le=limits.MAX_EMBEDDING_DIMENSIONS)] | None = None
+
+    def inputs(self) -> Inputs:
+        return self._texts_or_tokens(self.input)
+
+
+class ListReply(Reply):
+    """One with a row for each input."""
+
     call: EmbeddingCall
-
-    def __init__(
-        self, services: Services, caller: Caller, body: EmbeddingBody, record: CallRecord
-    ) -> None:
-        inputs = body.inputs()
-        request = body.to_request(record.id)
-        super().__init__(EmbeddingCall(services, caller, request, record, inputs, body.dimensions))
-        self._inputs = len(inputs)
-        self._format = _base64 if body.encoding_format == "base64" else _floats
+    field: ClassVar = "data"
 
     async def prepare(self, reserve: Reserve) -> None:
-        reserve(self._inputs * (self.call.model.dimensions or 0) * FLOAT_BYTES)
+        count = len(self.call.inputs) + len(self.call.inputs.queries)
+        reserve(count * (self.call.model.dimensions or 0) * FLOAT_BYTES)
 
     def whole(self) -> Json:
         data = Growing([])  # as Python's floats, the vectors would take eight times their memory
         for row in self._rows():
             data.add([row])
-        return self._rest() | {"data": data.json()}
+        return self._rest() | {self.field: data.json()}
 
     def slices(self) -> Iterator[bytes]:
-        return sliced(self._rest(), "data", self._rows())
+        return sliced(self._rest(), self.field, self._rows())
 
-    def _rows(self) -> Iterator[Json]:
-        for index, vector in enumerate(self.call.vectors()):
-            yield {"object": "embedding", "index": index, "embedding": self._format(vector)}
+    @abstractmethod
+    def _rows(self) -> Iterator[Json]: ...
 
     def _rest(self) -> Json:
         tokens = self.call.usage.input_tokens
@@ -90,6 +109,19 @@ class EmbeddingReply(Reply):
             "service_tier": self.call.tier,
             "sublet": self.last_report(),
         }
+
+
+class EmbeddingReply(ListReply):
+    def __init__(
+        self, services: Services, caller: Caller, body: EmbeddingBody, record: CallRecord
+    ) -> None:
+        inputs, request = body.inputs(), body.to_request(record.id)
+        super().__init__(EmbeddingCall(services, caller, request, record, inputs, body.dimensions))
+        self._format = _base64 if body.encoding_format == "base64" else _floats
+
+    def _rows(self) -> Iterator[Json]:
+        for index, vector in enumerate(self.call.vectors()):
+            yield {"object": "embedding", "index": index, "embedding": self._format(vector)}
 
 
 def _base64(vector: Floats) -> object:

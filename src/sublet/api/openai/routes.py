@@ -14,12 +14,15 @@ from sublet.api.openai.embeddings import EmbeddingBody
 from sublet.api.openai.fields import Body, to_body, unsupported
 from sublet.api.openai.replies import Json, Reply
 from sublet.api.openai.responses import ResponseBody
+from sublet.api.openai.scores import ClassifyBody, RerankBody, ScoreBody
 from sublet.api.openai.transport import CallResponse
 from sublet.functions.routing import Listed, Model
+from sublet.functions.specs import TaskName
 from sublet.platform.calls import responses
 
 calls_router = APIRouter(tags=["OpenAI"])
 router = APIRouter(tags=["OpenAI"])
+cohere_router = APIRouter(tags=["Cohere"])  # at /v2, where its newer client calls
 
 
 class ModelView(msgspec.Struct, kw_only=True):
@@ -29,6 +32,7 @@ class ModelView(msgspec.Struct, kw_only=True):
     owned_by: str
     backbone: str | None
     version: int | None
+    task: TaskName
     context_tokens: int
     max_model_len: int  # the same, where clients written for vLLM look
 
@@ -60,6 +64,25 @@ async def create_completion(request: Request) -> Response:
 async def create_embedding(request: Request) -> Response:
     """A vector for each input, from an embedding function."""
     return await _call(request, calls.EMBEDDINGS)
+
+
+@calls_router.post("/classify", openapi_extra=describe(ClassifyBody, schemas.Classifications))
+async def classify(request: Request) -> Response:
+    """A classifier's probabilities and its label for each input, or a reward model's score."""
+    return await _call(request, calls.CLASSIFY)
+
+
+@calls_router.post("/rerank", openapi_extra=describe(RerankBody, schemas.Ranking))
+@cohere_router.post("/rerank", openapi_extra=describe(RerankBody, schemas.Ranking))
+async def rerank(request: Request) -> Response:
+    """Documents by their relevance to a query, the best first."""
+    return await _call(request, calls.RERANK)
+
+
+@calls_router.post("/score", openapi_extra=describe(ScoreBody, schemas.Scores))
+async def score(request: Request) -> Response:
+    """A score for each pair of texts."""
+    return await _call(request, calls.SCORE)
 
 
 @calls_router.post("/responses", openapi_extra=describe(ResponseBody, schemas.Response))
@@ -144,6 +167,7 @@ def _view(id: str, model: Listed | Model, tenant: str) -> ModelView:
         owned_by="sublet" if model.version is None else tenant,
         backbone=model.backbone,
         version=model.version,
+        task=model.task,
         context_tokens=model.context_tokens,
         max_model_len=model.context_tokens,
     )

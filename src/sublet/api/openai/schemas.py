@@ -128,6 +128,44 @@ class Embeddings(Served):
     usage: dict[Literal["prompt_tokens", "total_tokens"], int]
 
 
+class Classification(Struct):
+    index: int
+    label: str
+    probs: list[float]
+    num_classes: int
+
+
+class Score(Struct):
+    index: int
+    object: Literal["score"]
+    score: float
+
+
+class Ranked(Struct):
+    index: int
+    relevance_score: float
+    document: dict[Literal["text"], str] | UnsetType = UNSET
+
+
+class Judged(Served):
+    id: str
+    object: Literal["list"]
+    created: int
+    usage: dict[Literal["prompt_tokens", "total_tokens"], int]
+
+
+class Classifications(Judged):
+    data: list[Classification]
+
+
+class Scores(Judged):
+    data: list[Score]
+
+
+class Ranking(Judged):
+    results: list[Ranked]
+
+
 class OutputItem(Item, kw_only=True):
     id: str
     status: Literal["completed", "incomplete"]

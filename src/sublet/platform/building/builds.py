@@ -11,8 +11,8 @@ from sublet import system
 from sublet.deltas import lora
 from sublet.functions import backbone_build, pipeline, releases, succession, version_build
 from sublet.functions.collection import ClaimingArtifacts
-from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
-from sublet.loader.config import read_architecture
+from sublet.functions.contents import check_model, contents_of
+from sublet.functions.specs import GRAPH_KINDS, BackboneSpec, FunctionSpec, Spec
 from sublet.loader.files import ADAPTER_CONFIG
 from sublet.platform import faults
 from sublet.platform.building import sources
@@ -106,11 +106,11 @@ def _build(
 
 def _check_lane(database: Database, job: Job, spec: FunctionSpec, folder: Path) -> None:
     """Hand a whole model to its own lane. The files and the live version say which that is."""
-    contents = pipeline.contents_of(folder)
+    contents = contents_of(folder)
     with database.reading() as connection:
         live = releases.live_version(connection, spec.tenant_id, spec.name)
     kind = succession.resolve(spec, contents, live).kind
-    lane = "model" if kind == "embedding" else kind
+    lane = "model" if kind in GRAPH_KINDS else kind
     if lane not in ("lora", job.lane):
         with database.writing() as connection:
             jobs.requeue(connection, job, lane=lane)
@@ -148,7 +148,7 @@ def _download(
             report(done)
 
         token = folder.read_token(job.token_pad) if job.token_pad else None
-        sources.fetch(settings, database, spec, token, into, watch, read_architecture)
+        sources.fetch(settings, database, spec, token, into, watch, check_model)
     for path in into.iterdir():
         system.sync(path)
     into.replace(folder.files)

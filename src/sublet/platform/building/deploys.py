@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import msgspec
 from sqlalchemy import Connection
@@ -11,8 +11,8 @@ from sqlalchemy import Connection
 from sublet import limits
 from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
 from sublet.functions import backbones, options, releases, succession
-from sublet.functions.options import Contents
-from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec
+from sublet.functions.options import Contents, Form
+from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec, TaskName
 from sublet.loader import files
 from sublet.platform import faults
 from sublet.platform.building import sources
@@ -148,7 +148,8 @@ def _repeats_first_release(earlier: Job, spec: Spec, arrival: Arrival) -> bool:
     if isinstance(spec, FunctionSpec):
         del asked["deployed_by"]
         slo = {field: value for field, value in (asked.get("slo") or {}).items() if value}
-        asked = options.DEFAULTS | asked | {"slo": slo}
+        defaults = {name: value for name, value in options.DEFAULTS.items() if name in stored}
+        asked = defaults | asked | {"slo": slo}
     return asked == stored and earlier.fingerprint == _fingerprint(earlier.spec.encode(), arrival)
 
 
@@ -189,7 +190,8 @@ def _admit(connection: Connection, spec: Spec, job: Job) -> None:
 def _check_options(connection: Connection, spec: FunctionSpec, lane: jobs.Lane) -> None:
     """Refuse those that suit nothing that the files can turn out to be."""
     live = releases.live_version(connection, spec.tenant_id, spec.name)
-    possible: list[Contents] = ["adapter"] if lane == "lora" else ["model", "adapter", "graph"]
+    forms: list[Form] = ["adapter"] if lane == "lora" else ["model", "adapter", "graph"]
+    possible = [Contents(form, task) for form in forms for task in get_args(TaskName)]
     refusals = []
     for contents in possible:
         try:

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Self
 
 import msgspec
 
+from sublet import limits
 from sublet.billing import caps
 from sublet.billing.holds import Hold
 from sublet.billing.prices import Scope
@@ -65,6 +67,7 @@ class Call(ABC):
         self._received_at = time.monotonic()
         self._backlog = Backlog()
         self._streams: list[Stream] = []
+        self._unstarted = deque[Stream]()
         self._given_tokens: dict[int, int] = {}  # by each stream that has begun
         self._unread: Outputs = []
         self._beginning: dict[str, Any] = {}  # the timings of its first output
@@ -127,7 +130,7 @@ class Call(ABC):
         self._cancelled = self._holding or not self._is_started
         if self._cancelled and not self.delivered:
             self.record.status = CLIENT_LEFT
-        self._services.nodes.dispatcher.cancel(self._streams)
+        self._cancel_streams()
 
     @abstractmethod
     def _check_task(self) -> None:
@@ -148,7 +151,8 @@ class Call(ABC):
         if self._cancelled:
             await self._void()
         else:
-            self._services.nodes.dispatcher.start(self._streams)
+            self._unstarted.extend(self._streams)
+            self._start_streams(finished=0)
             self._is_started = True
         while not self._beginning:
             if not self._holding:
@@ -156,6 +160,17 @@ class Call(ABC):
             self._unread += await self._next()
         ttft_s = self._beginning["ttft_ms"] / 1000
         self._services.metrics.started(self.model.backbone or "", self.start.cold, ttft_s)
+
+    def _start_streams(self, finished: int) -> None:
+        """So many at a time, so that a call of many texts fits in its tenant's queue."""
+        running = len(self._streams) - len(self._unstarted) - finished
+        count = min(len(self._unstarted), limits.MAX_RUNNING_INPUTS - running)
+        self._services.nodes.dispatcher.start([self._unstarted.popleft() for _ in range(count)])
+
+    def _cancel_streams(self) -> None:
+        self._services.nodes.dispatcher.cancel(self._streams)
+        while self._unstarted:
+            self._unstarted.popleft().end()
 
     async def _hold(self, most: list[int]) -> list[int]:
         """Hold the worst cost, and give the limits on the answers that the hold covers."""
@@ -186,6 +201,7 @@ class Call(ABC):
         if error := self._backlog.refusal or _worst_error(finishes):
             await self._settle_failure()
             raise error
+        self._start_streams(len(finishes))
         events = self._backlog.take()
         for _, event in events:
             if not self._beginning and not isinstance(event, Aborted) and event.start:
@@ -202,7 +218,7 @@ class Call(ABC):
         """Nobody will read on, but the workers' counts are needed for the charge."""
         try:
             if self._is_started:
-                self._services.nodes.dispatcher.cancel(self._streams)
+                self._cancel_streams()
                 while not all(stream.finish for stream in self._streams):
                     await self._backlog.wait()
                 finishes = [stream.finish for stream in self._streams if stream.finish]
@@ -218,7 +234,7 @@ class Call(ABC):
         if not self.delivered:
             await self._void()
             return
-        self._services.nodes.dispatcher.cancel(self._streams)
+        self._cancel_streams()
         await self._charge(self._given())
 
     def _given(self) -> list[Finish]:
@@ -233,7 +249,7 @@ class Call(ABC):
 
     async def _void(self) -> None:
         self._holding = False
-        self._services.nodes.dispatcher.cancel(self._streams)
+        self._cancel_streams()
         await self._ledger.void(self.request.id)
 
     def _usage(self, finishes: list[Finish]) -> Usage:

@@ -150,5 +150,5 @@ def _quarantined(left_s: float) -> Unavailable:
 def _no_worker(need: Need) -> Unavailable:
     if need.pools == ANY_POOL:
         return Unavailable("No worker is running. Try again shortly.", code="no_worker")
-    message = f"This model needs a {need.pools[0]} worker, and none is running."
+    message = f"This model needs a {' or '.join(need.pools)} worker, and none is running."
     return Unavailable(message, code="no_worker")

@@ -1,21 +1,24 @@
-"""A call for embeddings. It is held, run and charged as any call is, with no output tokens."""
+"""A call for each text's vector. It is held, run and charged as any is, with no output tokens."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from sublet.errors import InvalidInput
-from sublet.loader.graphs import normalized
+from sublet.functions.specs import TaskName
+from sublet.loader.heads import normalized
 from sublet.loader.matrix import Floats
+from sublet.platform.calls import inputs
 from sublet.platform.calls.call import Call, Outputs
-from sublet.platform.calls.prompts import Inputs
+from sublet.platform.calls.inputs import Inputs
 from sublet.platform.calls.records import CallRecord
 from sublet.platform.calls.requests import Request, slo_of
 from sublet.platform.calls.stream import Events
 from sublet.platform.services import Services
 from sublet.platform.tenants.keys import Caller
 from sublet.protocol.events import Embedded
-from sublet.protocol.requests import Embed, Input, pack_tokens
+from sublet.protocol.requests import Embed, pack_tokens
+from sublet.text.prompt_tasks import Input
 
 # Short texts of like length travel as one request, which a worker schedules at the cost of one.
 PACK_TOKENS = 256
@@ -23,6 +26,8 @@ PACKS = 128  # a larger call has larger packs, so that it stays well within its 
 
 
 class EmbeddingCall(Call):
+    tasks: tuple[TaskName, ...] = ("embed",)
+
     def __init__(
         self,
         services: Services,
@@ -30,10 +35,10 @@ class EmbeddingCall(Call):
         request: Request,
         record: CallRecord,
         inputs: Inputs,
-        dimensions: int | None,
+        dimensions: int | None = None,
     ) -> None:
         super().__init__(services, caller, request, record)
-        self._texts, self._dimensions = inputs, dimensions
+        self.inputs, self._dimensions = inputs, dimensions
         self._awaited: dict[int, list[int]] = {}  # the inputs' indices, by stream
 
     def vectors(self) -> Floats:
@@ -43,34 +48,45 @@ class EmbeddingCall(Call):
         return self._vectors
 
     def _check_task(self) -> None:
-        model = self.model
-        if model.dimensions is None:
-            message = f"The model {model.name!r} generates text. It gives no embeddings."
-            raise InvalidInput(message, param="model")
-        if (self._dimensions or 0) > model.dimensions:
-            message = f"dimensions can be {model.dimensions} at most for this model."
+        self.model.check_task(*self.tasks)
+        if (self._dimensions or 0) > (self.model.dimensions or 0):
+            message = f"dimensions can be {self.model.dimensions} at most for this model."
             raise InvalidInput(message, param="dimensions")
 
-    async def _inputs(self) -> Iterable[Input]:
-        model, tenant = self.model, self._caller.tenant
-        prompts = self._services.prompts
-        texts = self.prompts = await prompts.prepare_inputs(tenant.id, model, self._texts)
+    async def _encode(self, texts: Inputs) -> list[Input]:
+        return await inputs.encode(
+            self._services.prompts, self._caller.tenant.id, self.model, texts
+        )
+
+    async def _inputs(self) -> Iterable[Embed]:
+        model, texts = self.model, await self._encode(self.inputs)
+        self.prompts = [text.tokens for text in texts]
         await self._hold([0])
-        self._awaited = dict(enumerate(pack([len(text) for text in texts])))
+        lengths = [len(text.tokens) for text in texts]
+        packs = pack(lengths) if model.target.embeds else [[at] for at in range(len(texts))]
+        self._awaited = dict(enumerate(packs))
         width = self._dimensions or model.dimensions or 0
         self._vectors = np.empty((len(texts), width), np.float32)
-        return [
-            Embed(
-                tenant=tenant.for_worker(),
-                target=model.target,
-                prompt=pack_tokens(token for index in indices for token in texts[index]),
-                lengths=[len(texts[index]) for index in indices],
-                tier=self.tier,
-                slo=slo_of(self.request, model),
-                workflow=self.request.workflow,
-            )
-            for indices in self._awaited.values()
-        ]
+        return [self._embed([texts[index] for index in indices]) for indices in packs]
+
+    def _embed(self, texts: list[Input]) -> Embed:
+        return Embed(
+            tenant=self._caller.tenant.for_worker(),
+            target=self.model.target,
+            prompt=pack_tokens(token for text in texts for token in text.tokens),
+            lengths=[len(text.tokens) for text in texts],
+            typed_from=[text.typed_from for text in texts],
+            pooled_from=list(map(self._pooled_from, texts)),
+            tier=self.tier,
+            slo=slo_of(self.request, self.model),
+            workflow=self.request.workflow,
+        )
+
+    def _pooled_from(self, text: Input) -> int:
+        task, last = self.model.reading, len(text.tokens) - 1
+        return (
+            last if task.reads_last else 0 if task.pools_prompt else min(text.prompt_tokens, last)
+        )
 
     def _outputs(self, events: Events) -> Outputs:
         for index, event in events:

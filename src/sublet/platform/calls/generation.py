@@ -45,9 +45,7 @@ class GenerationCall(Call):
         self._is_encoded = True
 
     def _check_task(self) -> None:
-        if self.model.target.embeds:
-            message = f"The model {self.model.name!r} gives embeddings, not text. Call /embeddings."
-            raise InvalidInput(message, param="model")
+        self.model.check_task("generate")
 
     async def _inputs(self) -> Iterable[Input]:
         request, model, tenant = self.request, self.model, self._caller.tenant

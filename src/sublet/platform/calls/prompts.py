@@ -1,4 +1,4 @@
-"""A call's prompts or inputs as tokens, checked against the model."""
+"""A call's prompts as tokens, checked against the model."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -10,12 +10,11 @@ from sublet.platform.calls.encoders import Encoders
 from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
 from sublet.text.chat import Chat
-from sublet.text.encoder import Encoded, Encoder, Framing
+from sublet.text.encoder import Encoded, Encoder
 from sublet.text.layout import PLAIN, Layout
 from sublet.text.prompt_tasks import EncodeTexts, Truncation
 
 Prompt = Chat | str | list[int]
-Inputs = list[str] | list[list[int]]  # of a call for embeddings
 Result = TypeVar("Result")
 
 
@@ -44,34 +43,15 @@ class Prompts:
             return [_checked(model, tokens, "messages")], layout
         most = max(limits.MAX_PROMPT_TOKENS, model.context_tokens)
         encoded = await self._encode(
-            tenant_id, model, prompts, most, False, opened is not False, truncation
+            tenant_id, model, prompts, most, opened is not False, truncation
         )
         checked = [_checked(model, tokens, "prompt") for tokens in encoded]
-        _check_total(checked, most, "prompt")
+        check_total(checked, most, "prompt")
         return checked, PLAIN
 
     async def ask(self, tenant_id: str, model: Model, work: Callable[[Encoder], Result]) -> Result:
         """Other work for the model's tokenizer, in the tenant's process."""
         return await self._encoders.run(tenant_id, model, work)
-
-    async def prepare_inputs(self, tenant_id: str, model: Model, inputs: Inputs) -> list[list[int]]:
-        for index, input in enumerate(inputs):
-            if not input:
-                raise InvalidInput(f"input[{index}] is empty.", param="input")
-        if given := [input for input in inputs if isinstance(input, list)]:
-            _check_framing(given, await self._encoders.run(tenant_id, model, Encoder.framing))
-        most = limits.MAX_EMBEDDING_TOKENS
-        texts: list[list[int]] = []
-        for tokens in await self._encode(tenant_id, model, inputs, most, closed=True):
-            name = f"input[{len(texts)}]"
-            if tokens is None or len(tokens) > model.context_tokens:
-                raise too_long(model, f"{name} is longer. Shorten or split it", "input")
-            if not tokens:
-                raise InvalidInput(f"{name} is empty.", param="input")
-            check_tokens(model, tokens, "input")
-            texts.append(tokens)
-        _check_total(texts, most, "input")
-        return texts
 
     async def encode_chat(
         self,
@@ -100,9 +80,8 @@ class Prompts:
         model: Model,
         prompts: Sequence[Prompt],
         most: int,
-        closed: bool,
-        opened: bool = True,
-        truncation: Truncation | None = None,
+        opened: bool,
+        truncation: Truncation | None,
     ) -> Sequence[list[int] | None]:
         """All are text or all are tokens. They end early where they pass a limit."""
         if not (texts := [prompt for prompt in prompts if isinstance(prompt, str)]):
@@ -113,30 +92,12 @@ class Prompts:
             max_tokens=model.context_tokens,
             max_total_tokens=most,
             opened=opened,
-            closed=closed,
             truncation=truncation,
         )
         return await self._encoders.run(tenant_id, model, lambda own: own.encode_all(task))
 
 
-def _check_framing(inputs: list[list[int]], framing: Framing) -> None:
-    """Another tokenizer's ids would give vectors too, and only their framing tells them apart."""
-    head, tail = framing
-    cure = (
-        "Send text. LangChain's OpenAIEmbeddings does so when it is given "
-        "check_embedding_ctx_length=False, and otherwise sends OpenAI's token ids."
-    )
-    if not head + tail:
-        cause = "This model's tokenizer frames no text, so its ids cannot be told from another's."
-        raise InvalidInput(f"{cause} {cure}", param="input")
-    for index, tokens in enumerate(inputs):
-        if tokens[: len(head)] != head or tokens[len(tokens) - len(tail) :] != tail:
-            shape = ", ".join(map(str, [*head[:4], "...", *tail[-4:]]))
-            cause = f"input[{index}] is not from this model's tokenizer, which gives [{shape}]."
-            raise InvalidInput(f"{cause} {cure}", param="input")
-
-
-def _check_total(texts: list[list[int]], most: int, param: str) -> None:
+def check_total(texts: list[list[int]], most: int, param: str) -> None:
     if sum(map(len, texts)) > most:
         message = f"The {param}s of a call may have {most:,} tokens together. Send fewer at a time."
         raise InvalidInput(message, param=param, code="max_tokens_per_request")

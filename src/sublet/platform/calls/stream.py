@@ -160,4 +160,6 @@ class Stream:
 def pools_for(target: Target) -> tuple[Pool, ...]:
     if target.needs_vllm:
         return ("vllm",)
-    return ("cpu",) if target.isolated else ANY_POOL
+    if target.isolated:
+        return ("cpu",)
+    return ("cpu", "cuda") if target.has_head else ANY_POOL

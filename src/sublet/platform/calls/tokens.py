@@ -31,7 +31,7 @@ class ModelTokenizer:
                 max_tokens=most,
                 max_total_tokens=most,
                 opened=opened is not False,
-                closed=opened is not False and model.target.embeds,
+                closed=opened is not False and model.task != "generate",
                 truncation=truncation,
             )
             [tokens] = await self._prompts.ask(
@@ -44,6 +44,9 @@ class ModelTokenizer:
         return tokens
 
     async def decode(self, tokens: list[int]) -> str:
+        if self.model.target.embeds:  # whose tokenizer is stored without its decoder
+            message = "An encoder's tokens cannot be decoded. /tokenize has return_token_strs."
+            raise InvalidInput(message, param="model")
         check_tokens(self.model, tokens, "tokens")
         return await self._prompts.ask(self._tenant_id, self.model, lambda own: own.decode(tokens))
 

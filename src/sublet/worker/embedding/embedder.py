@@ -1,4 +1,4 @@
-"""An embedding function's runner. A request is a few texts, and runs whole."""
+"""The runner of an ONNX graph. A request is a few texts, and runs whole."""
 
 import time
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from sublet import limits
 from sublet.engine.step import Pass, Pooled, Texts
 from sublet.errors import SubletError
 from sublet.loader.graphs import Graph
+from sublet.loader.heads import Head
 from sublet.loader.packed import PackedFile
 from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
 from sublet.worker.isolation.process import TURN_S
@@ -31,7 +32,8 @@ class Awaited:
 
 class Embedder:
     def __init__(self, path: Path, threads: int) -> None:
-        graph = self._graph = PackedFile.open(path).verify().index(Graph)
+        graph = self._graph = PackedFile.open(path).verify().index(Graph)  # these pages are let go
+        self._head = Head.load(PackedFile.open(path), graph.readout)
         parts = {name: (path, ref.offset_bytes, ref.length) for name, ref in graph.parts.items()}
         self._process = GraphProcess(parts, threads)
         self._awaited: Awaited | None = None
@@ -40,11 +42,12 @@ class Embedder:
     def run(self, requests: list[Texts]) -> Pass[list[Pooled]]:
         texts = [text for request in requests for text in request]
         vectors = np.empty((len(texts), self._graph.dimensions), np.float32)
-        for run in _runs([len(text) for text in texts], self._graph.batches):
+        for run in _runs([len(text.tokens) for text in texts], self._graph.batches):
             reply = yield from self._embed([texts[index] for index in run])
-            if len(reply) != len(run) * vectors[0].nbytes:
+            pooled = np.frombuffer(reply, np.float32)
+            if pooled.size != len(run) * (self._graph.pooled_size or self._graph.dimensions):
                 raise GraphFailed("the size of its vectors has changed")
-            vectors[run] = np.frombuffer(reply, np.float32).reshape(len(run), -1)
+            vectors[run] = self._head.apply(pooled.reshape(len(run), -1))
         each = np.split(vectors, list(accumulate(map(len, requests)))[:-1])
         return [Pooled(rows.tobytes(), bool(np.isfinite(rows).all())) for rows in each]
 
@@ -54,7 +57,7 @@ class Embedder:
     def close(self) -> None:
         self._process.close()
 
-    def _embed(self, texts: list[list[int]]) -> Pass[bytes]:
+    def _embed(self, texts: Texts) -> Pass[bytes]:
         while self._awaited:  # the run of a pass that was parked
             self._collect(self._awaited)
             yield

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from sublet import limits
+from sublet.engine.step import Texts
 from sublet.errors import InvalidInput
 from sublet.loader.graphs import Readout
 from sublet.sandbox import child, privileges
@@ -37,7 +38,7 @@ class Signature(msgspec.Struct):
 
 
 class Run(msgspec.Struct):
-    texts: list[list[int]]
+    texts: Texts
     readout: Readout
 
 

@@ -23,7 +23,16 @@ const SLO_TIMES = {
   deadline_ms: "whole answer",
 };
 const SLO = [...Object.keys(SLO_TIMES), "strict"];
-const CARRIED = ["compression", "max_kl", "keep_alive_s", "pooling", "normalize", "isolated"];
+const PROBLEM_TYPES = [
+  ["", "The model’s own"],
+  ["single_label_classification", "One label (softmax)"],
+  ["multi_label_classification", "Several labels (sigmoid)"],
+  ["regression", "Raw scores"],
+];
+const CARRIED = [
+  ...["compression", "max_kl", "keep_alive_s", "isolated"],
+  ...["pooling", "normalize", "problem_type", "truncate_prompt_tokens"],
+];
 const AUTOMATIC = "*"; // which no backbone can be called
 
 /**
@@ -59,7 +68,7 @@ export async function deploy(page) {
   }
   form.oninput = ({ target }) => (target.name === "name" ? showLive() : edited.add(target.name));
   showLive();
-  const summary = "A LoRA adapter, a full fine-tune or an embedding model.";
+  const summary = "A LoRA adapter, a full fine-tune, a classifier or an embedding model.";
   return [back("Functions", "#/functions"), heading("Deploy", summary), whole];
 }
 
@@ -142,6 +151,12 @@ function options() {
     number("Keep-alive", "keep_alive_s", "Seconds that it stays warm after a call."),
     select("Pooling", "pooling", POOLINGS, { hint: "For an embedding model." }),
     select("Normalise", "normalize", NORMALIZE, { hint: "Its vectors, to length 1." }),
+    select("Problem type", "problem_type", PROBLEM_TYPES, { hint: "For a classifier." }),
+    input("Cut texts at", "truncate_prompt_tokens", {
+      type: "number",
+      min: -1,
+      hint: "Tokens to classify, rank or embed; -1 for all that fit.",
+    }),
     input("Labels", "labels", {
       placeholder: "commit=4f1c, run=7",
       pattern: "[^=,]+=[^,]*(,[^=,]+=[^,]*)*",
@@ -161,12 +176,11 @@ function result(build) {
     `${version} ${build.unchanged ? "has these files and options already" : state}`,
     `${kindOf(build)}${build.backbone ? ` on ${build.backbone}` : ""}, ${bytes(build.size_bytes)}.`,
     h("a.button.primary", { href: path`#/functions/${build.name}` }, "Open the function"),
-    build.kind !== "embedding" &&
-      h(
-        "a.button",
-        { href: path`#/playground?model=${build.live ? build.name : version}` },
-        "Try it",
-      ),
+    h(
+      "a.button",
+      { href: path`#/playground?model=${build.live ? build.name : version}` },
+      "Try it",
+    ),
   );
   return [card(null, done), build.hint && h("p.notice", build.hint), report(build)];
 }

@@ -7,9 +7,10 @@ import { button } from "./ui.js";
 
 const SETTINGS = new Set(
   `adapter_config.json added_tokens.json chat_template.jinja chat_template.json config.json
-  generation_config.json model.safetensors.index.json modules.json pooling_config.json
-  quant_config.json quantize_config.json sentence_bert_config.json special_tokens_map.json
-  tokenizer.json tokenizer.model tokenizer_config.json tool_use.jinja vocab.json`.split(/\s+/),
+  config_sentence_transformers.json generation_config.json model.safetensors.index.json
+  modules.json pooling_config.json quant_config.json quantize_config.json sentence_bert_config.json
+  special_tokens_map.json tokenizer.json tokenizer.model tokenizer_config.json tool_use.jinja
+  vocab.json vocab.txt`.split(/\s+/),
 );
 const WEIGHTS = /^(adapter_model|adapters|model|(?!consolidated)\w[\w.-]*\d-of-\d+)\.safetensors$/;
 const ADAPTER_WEIGHTS = /^(adapter_model|adapters)\.safetensors$/;
@@ -17,6 +18,7 @@ const ADAPTER_SUBFOLDER = /^([^/]+\/)adapter_config\.json$/;
 const PICKLED = /^(?!training_args|optimizer|scheduler|scaler|rng_)[^/]*\.(bin|pth?|ckpt|pkl)$/;
 const GRAPH_PART = /^model\.onnx([._]data(_\d{1,4})?)?$/;
 const POOLING = /^\d+_Pooling\/config\.json$/;
+const MODULE_FILE = /^\d{1,2}_(Dense|LayerNorm|LogitScore)[./](config\.json|model\.safetensors)$/;
 const TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja";
 const NOTHING_CHOSEN = "Only weights, configs and the tokenizer are sent.";
 const NO_WEIGHTS =
@@ -34,6 +36,10 @@ export function wanted(paths) {
   };
   const settings = within("", (name) => SETTINGS.has(name));
   const weights = within("", (name) => WEIGHTS.test(name));
+  const modules = [
+    ...within("", (name) => POOLING.test(name)).map(([, path]) => ["pooling_config.json", path]),
+    ...within("", (name) => MODULE_FILE.test(name)).map(([, at]) => [at.replace("/", "."), at]),
+  ];
   const prefix = ["", "onnx/"].find((prefix) => paths.includes(`${prefix}model.onnx`));
   const embeds =
     paths.includes("modules.json") && !paths.some((path) => ADAPTER_WEIGHTS.test(path));
@@ -42,13 +48,11 @@ export function wanted(paths) {
       ...within(prefix, (name) => SETTINGS.has(name) || WEIGHTS.test(name)),
       ...within(prefix, (name) => name === TOOL_TEMPLATE).map(([, at]) => ["tool_use.jinja", at]),
     ]);
-    return Object.fromEntries(found.some(([name]) => WEIGHTS.test(name)) ? found : []);
+    const hasWeights = found.some(([name]) => WEIGHTS.test(name));
+    return Object.fromEntries(hasWeights ? [...found, ...modules] : []);
   }
   const graph = within(prefix, (name) => SETTINGS.has(name) || GRAPH_PART.test(name));
-  const pooling = paths
-    .filter((path) => POOLING.test(path))
-    .map((path) => ["pooling_config.json", path]);
-  return Object.fromEntries([...graph, ...settings, ...pooling]);
+  return Object.fromEntries([...graph, ...settings, ...modules]);
 }
 
 /** The subfolder of the one adapter, where the top has no model of its own. */

@@ -44,7 +44,7 @@ export async function oneFunction(page, name) {
         [name, badge(found.state)],
         null,
         button("Delete", () => remove(url, name), "danger"),
-        canAnswer(found) && h("a.button", { href: path`#/playground?model=${callable}` }, "Try it"),
+        h("a.button", { href: path`#/playground?model=${callable}` }, "Try it"),
         h("a.button.primary", { href: path`#/deploy?name=${name}` }, "Deploy a new version"),
       ),
       builds,
@@ -59,7 +59,6 @@ export async function oneFunction(page, name) {
 }
 
 const abridged = (id) => id.replace(/(?<=^key_).+(?=.{6})/, "…");
-const canAnswer = ({ kind }) => kind !== "embedding";
 
 function details(live) {
   const limit = (ms, what) => ms && `${what} in ${duration(ms)}`;
@@ -145,7 +144,7 @@ function versions(page, url, found) {
       Actions: (row) => [
         found.live &&
           !row.live && [
-            canAnswer(row) && h("a.button.small", { href: compare(row.version) }, "Compare"),
+            h("a.button.small", { href: compare(row.version) }, "Compare"),
             row.report &&
               h("a.button.small", { href: `${page.href}?report=${row.version}` }, "Report"),
           ],
@@ -184,9 +183,11 @@ function remove(url, name) {
 }
 
 function example(baseUrl, found) {
-  const [route, input] = canAnswer(found)
-    ? ["chat/completions", { messages: [{ role: "user", content: "Hello" }] }]
-    : ["embeddings", { input: "Hello" }];
+  const [route, input] = {
+    generate: ["chat/completions", { messages: [{ role: "user", content: "Hello" }] }],
+    embed: ["embeddings", { input: "Hello" }],
+    classify: ["classify", { input: "Hello" }],
+  }[found.task];
   return [
     `curl ${baseUrl}/${route}`,
     `-H "Authorization: Bearer $SUBLET_API_KEY" -H "Content-Type: application/json"`,

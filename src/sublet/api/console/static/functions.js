@@ -11,9 +11,14 @@ const KINDS = {
   delta: "Compressed fine-tune",
   model: "Whole model",
   embedding: "Embedding model",
+  classifier: "Classifier",
 };
+const TASKS = { classify: "classifies", embed: "embeds" };
 
-export const kindOf = (version) => KINDS[version.kind] ?? version.kind;
+export function kindOf({ kind, task }) {
+  const isDecoder = TASKS[task] && ["lora", "model"].includes(kind);
+  return isDecoder ? `${KINDS[kind]} that ${TASKS[task]}` : (KINDS[kind] ?? kind);
+}
 
 /** The versions that take a function's calls. */
 export function serving({ version, live, split }) {

@@ -5,10 +5,12 @@ import { fill, h, patch } from "./dom.js";
 import { count, duration, money } from "./format.js";
 import { input, labelled, select, validate, values } from "./forms.js";
 import { badge, button, card, empty, heading, problem } from "./ui.js";
+import { judge } from "./verdicts.js";
 
 const MODES = [
   ["chat", "Chat"],
   ["completion", "Completion"],
+  ["rank", "Rank lines for the first"],
 ];
 const TIERS = ["default", "priority", "flex"];
 const SETTINGS = { mode: "chat", tier: "default", temperature: 0, max_tokens: 128 };
@@ -33,10 +35,11 @@ export async function playground(page) {
       card(null, empty("No models yet", "Deploy one, or ask the operator to add a backbone.")),
     ];
   }
+  const tasks = new Map(listed.map(({ id, task }) => [id, task]));
   const save = () => remember(state);
   const panes = [
-    pane("Model", models, state.panes[0], save),
-    pane("Compare with", [["", "Nothing"], ...models], state.panes[1], save),
+    pane("Model", models, tasks, state.panes[0], save),
+    pane("Compare with", [["", "Nothing"], ...models], tasks, state.panes[1], save),
   ];
   return [
     title,
@@ -125,7 +128,7 @@ function composer(page, panes, state, save) {
 }
 
 /** One model's conversation. `own` has its model and its turns, as plain data. */
-function pane(label, models, own, save) {
+function pane(label, models, tasks, own, save) {
   const log = h("div.log", { role: "log", tabindex: 0, "aria-label": `Answers: ${label}` });
   const field = select(label, "model", models, { value: own.model, onchange: clear });
   const choice = field.querySelector("select");
@@ -161,7 +164,10 @@ function pane(label, models, own, save) {
     };
     [answer.ariaBusy, log.scrollTop] = ["true", log.scrollHeight];
     try {
-      await stream(own.model, given, earlier, turn, signal, showSoon);
+      const task = tasks.get(own.model) ?? (await get(path`v1/models/${own.model}`)).task;
+      if (task !== "generate" || given.mode === "rank") {
+        await judge(own.model, task, given, turn, signal);
+      } else await stream(own.model, given, earlier, turn, signal, showSoon);
     } catch (error) {
       if (signal.aborted) turn.note = STOPPED;
       else turn.error = error.message;
@@ -252,6 +258,7 @@ function answerOf(turn) {
 function measures({
   firstMs,
   lastMs,
+  wholeMs,
   tokens,
   version,
   cost,
@@ -265,6 +272,7 @@ function measures({
   return [
     version && measure("Version", version),
     firstMs && measure("TTFT", duration(firstMs)),
+    wholeMs && measure("Time", duration(wholeMs)),
     output > 1 &&
       lastMs > firstMs &&
       !note &&
