@@ -109,7 +109,7 @@ class Trial:
         self._parts = {path.name: (path, 0, path.stat().st_size) for path in paths}
         self._threads, self._vocab_size = threads, vocab_size
         self._random = random.Random(0)
-        self.process = GraphProcess(self._parts, threads)
+        self.process = GraphProcess(self._parts, threads, is_trial=True)
 
     def close(self) -> None:
         self.process.close()
@@ -163,7 +163,7 @@ class Trial:
                     raise
             # In a new process, as this one keeps the memory that it took.
             self.process.close()
-            self.process = GraphProcess(self._parts, self._threads)
+            self.process = GraphProcess(self._parts, self._threads, is_trial=True)
             tokens = 1 << (tokens - 1).bit_length() - 1
 
     def _text(self, tokens: int) -> list[int]:

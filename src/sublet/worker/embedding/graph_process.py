@@ -30,6 +30,7 @@ Reply = TypeVar("Reply")
 class Setup(msgspec.Struct):
     parts: dict[str, tuple[int, int, int]]  # by name: a descriptor, an offset and a size
     threads: int
+    is_trial: bool  # so its limits count its threads' own time, however busy the machine is
 
 
 class Signature(msgspec.Struct):
@@ -55,7 +56,9 @@ class GraphLost(GraphFailed):
 class GraphProcess:
     """Each request has one reply. The process ends by itself if that takes too long."""
 
-    def __init__(self, parts: dict[str, tuple[Path, int, int]], threads: int) -> None:
+    def __init__(
+        self, parts: dict[str, tuple[Path, int, int]], threads: int, is_trial: bool = False
+    ) -> None:
         with contextlib.ExitStack() as stack:
             opened = {
                 name: (stack.enter_context(path.open("rb")).fileno(), offset, size)
@@ -64,7 +67,7 @@ class GraphProcess:
             self._child = Child(__name__, files=[part[0] for part in opened.values()])
         self.pid = self._child.pid
         try:
-            self.send(Setup(opened, threads), limits.GRAPH_LOAD_S)
+            self.send(Setup(opened, threads, is_trial), limits.GRAPH_LOAD_S)
             self.signature = self.receive(Signature)
         except BaseException:
             self.close()
@@ -105,7 +108,10 @@ def _serve() -> None:
     size_bytes = sum(part.size for part in parts.values())
     privileges.confine(LOAD_COPIES * size_bytes + setup.threads * STACK_BYTES)
     # The timer's signal has no handler, so it ends the process even inside native code.
-    signal.setitimer(signal.ITIMER_REAL, limit_s)
+    timer, factor = (
+        (signal.ITIMER_PROF, setup.threads) if setup.is_trial else (signal.ITIMER_REAL, 1)
+    )
+    signal.setitimer(timer, factor * limit_s)
     try:
         session = Session(parts, setup.threads)
     except Exception as error:
@@ -115,10 +121,10 @@ def _serve() -> None:
     privileges.forbid_children()
     reply: object = Signature(session.ranks, session.fixed_tokens)
     while True:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(timer, 0)
         channel.send(reply)
         run, limit_s = channel.receive(tuple[Run, float])
-        signal.setitimer(signal.ITIMER_REAL, limit_s)
+        signal.setitimer(timer, factor * limit_s)
         try:
             reply = [session.embed(run.texts, run.readout).tobytes()]
         except Exception as error:
