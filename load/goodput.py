@@ -35,6 +35,8 @@ SWEEP_LOADS, SLOWDOWNS = (1.5, 3), (1, 2, 4)
 STREAM_TARGETS = {0.7: 90, 1.5: None, 3: 80}  # by load, in % of the calls or else of the capacity
 PLAN_TOLERANCE_POINTS = 10
 FIRST_SWEEP_SEED = 100  # past those that the policy was tuned on
+TRAFFIC = {"conversations": workload.conversations}
+TRAFFIC |= {shape: partial(workload.shaped, shape) for shape in workload.SHAPES}
 
 Goodputs = dict[str, list[int]]  # by policy, one for each repeat
 
@@ -153,18 +155,28 @@ def simulator_rows(options: argparse.Namespace) -> Iterator[Row]:
     )
 
 
+def slower(times: float) -> simulator.Device:
+    usual = simulator.Device()
+    return usual._replace(costs=Costs._make(times * cost for cost in usual.costs))
+
+
+def sweep(
+    traffic: str, count: int, repeats: int
+) -> Iterator[tuple[float, list[WorkloadCall], simulator.Device]]:
+    """Each run's load, calls and device. Every run has a seed of its own."""
+    generate = TRAFFIC[traffic]
+    capacity = simulated_capacity(workload.mix(generate(count, 0), 1), slower(1))
+    cases = product(range(repeats), SWEEP_LOADS, SLOWDOWNS)
+    for seed, (_, load, slowdown) in enumerate(cases, FIRST_SWEEP_SEED):
+        mix = workload.mix(generate(count, seed), load * capacity / slowdown, seed)
+        yield load, mix, slower(slowdown)
+
+
 def sweep_rows(options: argparse.Namespace) -> Iterator[Row]:
-    """Every run has a seed of its own."""
-    generators = {"conversations": workload.conversations}
-    generators |= {shape: partial(workload.shaped, shape) for shape in workload.SHAPES}
-    usual, shares = simulator.Device(), []
-    for name, generate in generators.items():
-        capacity = simulated_capacity(workload.mix(generate(options.calls, 0), 1), usual)
+    shares = []
+    for name in TRAFFIC:
         ours, theirs = [], []
-        cases = product(range(options.repeats), SWEEP_LOADS, SLOWDOWNS)
-        for seed, (_, load, slowdown) in enumerate(cases, FIRST_SWEEP_SEED):
-            device = usual._replace(costs=Costs._make(slowdown * cost for cost in usual.costs))
-            mix = workload.mix(generate(options.calls, seed), load * capacity / slowdown, seed)
+        for load, mix, device in sweep(name, options.calls, options.repeats):
             outcomes = outcomes_of(mix, device, "goodput")
             ours.append(workload.goodput(outcomes))
             theirs += simulated([mix], device, "shortest")

@@ -103,16 +103,23 @@ def _serve(folder: str, key: str, arrivals: Callable, sharing: str, seed: int) -
     return Served(inside, len(sent), max(sizes_mb), loads)
 
 
+def simulate(
+    size_of: Callable[[int], str],
+    exponent: float,
+    seconds: float,
+    kind: type[Mesh],
+    devices: tuple[str, ...],
+    seed: int,
+) -> list[SimulatedRequest]:
+    arrivals = mesh_workload.published(MODELS, seconds, seed, exponent)
+    nodes = [_node(device, size_of) for device in devices for _ in range(4)]
+    return kind(nodes).run([_call(a, str(a.model)) for a in arrivals], seconds + DRAIN_S)
+
+
 def simulated(
     size_of: Callable[[int], str], exponent: float, options: argparse.Namespace
 ) -> Iterator[Row]:
-    def run(kind: type[Mesh], devices: tuple[str, ...], seed: int) -> list[SimulatedRequest]:
-        arrivals = mesh_workload.published(MODELS, 60 * options.minutes, seed, exponent)
-        nodes = [_node(device, size_of) for device in devices for _ in range(4)]
-        return kind(nodes).run(
-            [_call(a, str(a.model)) for a in arrivals], 60 * options.minutes + DRAIN_S
-        )
-
+    run = partial(simulate, size_of, exponent, 60 * options.minutes)
     seeds, both = range(options.repeats or 1), ("cpu", "cuda")
     ours = [run(Mesh, both, seed) for seed in seeds]
     for name, devices, target in (("CPUs and GPUs", both, 1.47), ("GPUs alone", ("cuda",), 1.86)):

@@ -108,6 +108,7 @@ PARTS = (
     ),
     _case("goodput", "sweep", "Simulated: four kinds of traffic on slower devices", 1, False),
     _case("goodput", "streams", "Plain streams, and the planner's predictions", 10),
+    Part("ablation", "Simulated: without each tuned constant", "ablation", 5, needs_idle=False),
     Part("fairness", "Two backlogged tenants", "fairness", 1.6),
     _case("neighbours", "beside", "A tenant at the corners of the limits, beside a quiet one", 2.8),
     _case("neighbours", "alone", "Each corner alone", 1, needs_idle=False),
