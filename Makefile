@@ -33,7 +33,7 @@ quick: $(VENV)/.installed-dev
 # Files run side by side, as much of a test is waiting.
 # Tests start hundreds of processes, which would each compile the source again.
 test: $(VENV)/.installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-asan: $(VENV)/.installed-dev
 	$(BIN)/pip install --constraint constraints.txt 'cmake>=3.18,<5' 'ninja>=1.11,<2' 'nanobind>=3,<4'

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 
@@ -82,6 +83,12 @@ class Server:
     `kill` it can `start` again on the same port, so that its clients go on working.
     """
 
+    defaults: ClassVar = {
+        "SUBLET_OVERHEAD": "0",  # so that a budget can be as tiny as the models
+        # Answers to random prompts loop, which would flatter timings and cut streams short.
+        "SUBLET_SPECULATION": "off",
+    }
+
     def __init__(self, folder, *flags, **environment):
         self.folder, self.data = Path(folder), Path(folder) / "data"
         self.flags, self.port = flags, 0
@@ -89,9 +96,7 @@ class Server:
         self.environment |= {
             "SUBLET_DATA": str(self.data.absolute()),
             "XDG_CONFIG_HOME": str(self.folder.absolute() / "config"),
-            "SUBLET_OVERHEAD": "0",  # so that a budget can be as tiny as the models
-            # Answers to random prompts loop, which would flatter timings and cut streams short.
-            "SUBLET_SPECULATION": "off",
+            **self.defaults,
             **environment,
         }
         self._tenant_numbers = itertools.count(1)

@@ -7,8 +7,19 @@ from testbed.server import Server
 
 # Read when Triton is first imported. load/gpu.py sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# Files run side by side, so a second thread would mostly spin. The kernels' tests start their own.
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+Server.defaults["SUBLET_THREADS"] = "1"
+
+SLOW_FOLDERS = ("gpu_backend", "e2e", "store", "deploy", "cluster", "console", "vllm")
 
 pytest_plugins = ["tests.support.services"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that none is left to run alone at the end."""
+    ranks = {folder: rank for rank, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
 
 
 @pytest.fixture(scope="session")

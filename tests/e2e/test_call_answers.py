@@ -113,7 +113,7 @@ def test_the_real_model_agrees_with_transformers_and_peft(tmp_path, smol_instruc
     tokenizer = AutoTokenizer.from_pretrained(smol_instruct)
     question = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     ids = question + tokenizer.encode("The capital of France is Paris, which lies on the Seine.")
-    with Server(tmp_path / "server") as server:
+    with Server(tmp_path / "server", SUBLET_THREADS="") as server:
         server.add_backbone("smol", smol_instruct)
         tenant = server.tenant()
         tenant.deploy(adapter, "tuned")

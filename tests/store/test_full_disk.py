@@ -124,7 +124,7 @@ def room_is_given_back_on_a_full_disk(server, adapter):
 
 
 def fill_under_a_server(folder, backbone, adapter):
-    server = Server(folder)
+    server = Server(folder, SUBLET_THREADS="1")
     server.data.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", ROOMY, "none", server.data], check=True)
     with server:

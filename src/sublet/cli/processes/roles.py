@@ -1,6 +1,7 @@
 """What the supervisor's children run. Each imports only what it needs, to keep memory small."""
 
 import contextlib
+import gc
 import os
 import socket
 import sys
@@ -31,9 +32,11 @@ def prepare(settings: Settings, parent_pid: int | None) -> None:
 
 def gateway(settings: Settings, parent_pid: int | None) -> None:
     system.die_with_parent(parent_pid)
+    gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
     from sublet.api import server
     from sublet.worker import tracing
 
+    gc.enable()
     tracing.start("gateway")
     server.serve(settings, _listener(settings))
 

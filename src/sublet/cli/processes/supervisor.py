@@ -78,7 +78,7 @@ class Supervisor:
         private.mkdir(exist_ok=True)
         private.chmod(0o700)
         listener = self._listener.fileno()
-        gateway = os.environ | workforce.NO_BLAS_THREADS | {LISTENER_VARIABLE: str(listener)}
+        gateway = os.environ | {LISTENER_VARIABLE: str(listener)}
         workers = workforce.start(self._settings, self._places, [self._lock.descriptor])
         self._children += workers
         return [
@@ -90,7 +90,7 @@ class Supervisor:
     def _start(
         self, role: str, inherited: dict[str, str], *files: int, folder: Path | None = None
     ) -> Child:
-        environment = inherited | self._settings.environment()
+        environment = inherited | workforce.NO_BLAS_THREADS | self._settings.environment()
         self._children.append(Child(role, environment, [self._lock.descriptor, *files], folder))
         return self._children[-1]
 
