@@ -133,7 +133,6 @@ def test_the_client_alone_deploys_and_calls(
     pip = (sys.executable, "-m", "pip", "--python", venv / "bin" / "python")
     run(*pip, "install", "--no-compile", request.getfixturevalue(way))
     size_bytes = sum(path.stat().st_size for path in (venv / "lib").rglob("*") if path.is_file())
-    print(f"The client takes {size_bytes:,} bytes.")
     assert size_bytes < MOST_CLIENT_BYTES
 
     monkeypatch.setattr("testbed.server.SUBLET", str(venv / "bin" / "sublet"))
