@@ -2,7 +2,8 @@
 
 One at a time is set to the value that takes its rule away, on the workload that it is for:
 
-mixed: goodput in `load.goodput`'s sweep, as the geometric mean of its runs.
+mixed: goodput in `load.goodput`'s sweep, as the geometric mean of its runs. With --trace, twice as
+many runs on stretches of that instead.
 streams: plain streams inside their SLO, at 1.5 times the capacity of a device twice as slow.
 mesh: calls inside their SLO in `load.mesh`'s paper setting, over two minutes.
 """
@@ -13,21 +14,20 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 from load import goodput, mesh
 from load.rig import mesh_workload, report
 from load.rig.rows import Row, compare
-from sublet.simulation import workload
+from sublet.simulation import traces, workload
 from sublet.simulation.mesh_simulator import Mesh
 
 CALLS, MESH_S = 240, 120
 
 WITHOUT = {
     "mixed": {
-        "INFLATION": 1,
-        "PASS_SHARE": 0,
         "LATER_MARGIN": 1,
         "GUESSED_STAGES": 1,
         "LIKELY": 0.5,
@@ -38,38 +38,35 @@ WITHOUT = {
     "mesh": {"SHARED_PERIOD": 1, "OFFERS": 1, "MOST_MOVES": 0, "LONGEST_TURN_WAIT_S": math.inf},
 }
 
+Measure = Callable[[], float]
 
-def mixed() -> float:
-    runs = (run for name in goodput.TRAFFIC for run in _sweep(name))
-    return statistics.geometric_mean(
+
+def mixed(options: argparse.Namespace) -> Measure:
+    if options.trace:
+        rows = traces.read(options.trace)
+        stretch = lambda count, seed: rows[seed * count % (len(rows) - count) :][:count]  # noqa: E731
+        runs = [*goodput.sweep(stretch, CALLS, repeats=2)]
+    else:
+        runs = [run for each in goodput.TRAFFIC.values() for run in goodput.sweep(each, CALLS, 1)]
+    return lambda: statistics.geometric_mean(
         workload.goodput(goodput.outcomes_of(mix, device, "goodput")) for _, mix, device in runs
     )
 
 
-def streams() -> float:
-    device, inside = goodput.slower(2), 0
-    for seed in range(3):
-        rows = workload.conversations(CALLS, seed)
-        sent = workload.streams(rows, 1.5 * _stream_capacity(seed) / 2)
-        inside += sum(map(workload.is_inside_slo, goodput.outcomes_of(sent, device, "goodput")))
-    return inside
+def streams(_: argparse.Namespace) -> Measure:
+    device, stretches = goodput.slower(2), [workload.conversations(CALLS, n) for n in range(3)]
+    capacity = goodput.simulated_capacity(workload.streams(stretches[0], 1), device)
+    runs = [workload.streams(rows, 1.5 * capacity) for rows in stretches]
+    return lambda: sum(
+        workload.is_inside_slo(outcome)
+        for calls in runs
+        for outcome in goodput.outcomes_of(calls, device, "goodput")
+    )
 
 
-def many_models() -> float:
-    setting = (lambda _: "7B", mesh_workload.PAPER_EXPONENT, MESH_S)
-    answers = mesh.simulate(*setting, Mesh, ("cpu", "cuda"), seed=2)
-    return sum(answer.is_within_slo(forgives_cold=False) for answer in answers)
-
-
-@cache
-def _sweep(name: str) -> list[tuple]:
-    return list(goodput.sweep(name, CALLS, repeats=1))
-
-
-@cache
-def _stream_capacity(seed: int) -> float:
-    calls = workload.streams(workload.conversations(CALLS, seed), 1)
-    return goodput.simulated_capacity(calls, goodput.slower(1))
+def many_models(_: argparse.Namespace) -> Measure:
+    setting = (lambda _: "7B", mesh_workload.PAPER_EXPONENT, MESH_S, Mesh, ("cpu", "cuda"))
+    return lambda: sum(one.is_within_slo(False) for one in mesh.simulate(*setting, seed=2))
 
 
 @contextlib.contextmanager
@@ -84,17 +81,21 @@ def constant(name: str, value: float) -> Iterator[None]:
         yield
 
 
-def rows(case: str, measure: Callable[[], float], _: argparse.Namespace) -> Iterator[Row]:
-    ours = measure()
+def rows(case: str, prepare: Callable, options: argparse.Namespace) -> Iterator[Row]:
+    measure = prepare(options)
+    ours, notes = measure(), options.trace.name if options.trace and case == "mixed" else ""
     for name, value in WITHOUT[case].items():
         with constant(name, value):
-            yield compare(f"simulated, {case}: against `{name}` at {value:g}", [ours], [measure()])
+            title = f"simulated: against `{name}` at {value:g}"
+            yield compare(title, [ours], [measure()], notes=notes)
 
 
 def main() -> None:
-    measures = {"mixed": mixed, "streams": streams, "mesh": many_models}
-    cases = {case: partial(rows, case, measure) for case, measure in measures.items()}
-    report.run(report.each(cases), report.parser(__doc__, cases).parse_args())
+    workloads = {"mixed": mixed, "streams": streams, "mesh": many_models}
+    cases = {case: partial(rows, case, prepare) for case, prepare in workloads.items()}
+    parser = report.parser(__doc__, cases)
+    parser.add_argument("--trace", type=Path, metavar="PATH", help="CSV in Azure's form")
+    report.run(report.each(cases), parser.parse_args())
 
 
 if __name__ == "__main__":

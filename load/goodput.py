@@ -14,7 +14,7 @@ four kinds of traffic, two loads, and devices from 1 to 4 times as slow.
 import argparse
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -161,10 +161,9 @@ def slower(times: float) -> simulator.Device:
 
 
 def sweep(
-    traffic: str, count: int, repeats: int
+    generate: Callable[[int, int], list], count: int, repeats: int
 ) -> Iterator[tuple[float, list[WorkloadCall], simulator.Device]]:
     """Each run's load, calls and device. Every run has a seed of its own."""
-    generate = TRAFFIC[traffic]
     capacity = simulated_capacity(workload.mix(generate(count, 0), 1), slower(1))
     cases = product(range(repeats), SWEEP_LOADS, SLOWDOWNS)
     for seed, (_, load, slowdown) in enumerate(cases, FIRST_SWEEP_SEED):
@@ -174,9 +173,9 @@ def sweep(
 
 def sweep_rows(options: argparse.Namespace) -> Iterator[Row]:
     shares = []
-    for name in TRAFFIC:
+    for name, generate in TRAFFIC.items():
         ours, theirs = [], []
-        for load, mix, device in sweep(name, options.calls, options.repeats):
+        for load, mix, device in sweep(generate, options.calls, options.repeats):
             outcomes = outcomes_of(mix, device, "goodput")
             ours.append(workload.goodput(outcomes))
             theirs += simulated([mix], device, "shortest")

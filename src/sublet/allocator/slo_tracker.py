@@ -17,8 +17,6 @@ MOST_LEAD_PERIODS = 2
 COVERAGE_ANSWERS = 1000
 # Even an answer that can earn nothing is due its next token after this long.
 STALL_S = 0.75
-# A call's cost has this share of the passes that its answer needs, as others use them too.
-PASS_SHARE = 0.3
 # A workflow keeps this many times as long for its later stages as they are expected to take alone.
 LATER_MARGIN = 1.5
 GUESSED_STAGES = 3
@@ -109,7 +107,7 @@ def cannot_be_on_time(request: Request, now_s: float) -> bool:
 
 
 def look_ahead(request: Request, now_s: float) -> None:
-    latency, generated, pending = request.instance.latency, request.output_tokens, request.pending
+    generated, pending = request.output_tokens, request.pending
     has_outgrown = generated >= request.length.median
     if has_outgrown or not request.blocks or generated % BLOCK_TOKENS == BLOCK_TOKENS - 1:
         _estimate_length(request)
@@ -132,7 +130,7 @@ def look_ahead(request: Request, now_s: float) -> None:
             gain_tokens = 0
     if request.deadline_s < math.inf:
         _time_deadline(request, now_s)
-    request.density = gain_tokens / (request.rest_s + PASS_SHARE * left * latency.pass_s)
+    request.density = gain_tokens / request.rest_s
 
 
 def _time_stream(request: Request) -> None:
