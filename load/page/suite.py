@@ -89,6 +89,8 @@ PARTS = (
         "cold-starts-trace-1b", "Bursts on a model of 1B", "cold_starts --case trace --trace-1b", 3
     ),
     Part("fleet", "Many adapters", "fleet", 1.7),
+    _case("rollouts", "deploy", "A new version each step", 0.5),
+    _case("rollouts", "grpo", "The GRPO example", 1.5, needs_idle=False),
     _preset("quality"),
     _preset("balanced"),  # which leaves the delta that the next three serve
     _preset("smallest"),
