@@ -41,22 +41,21 @@ def deploy_rows(options: argparse.Namespace) -> Iterator[Row]:
             ours.tenant.call("POST", "/v1/chat/completions", json=CHAT | {"model": version.model})
             return 1000 * (built_s - saved_s), 1000 * (time.perf_counter() - saved_s)
 
-        whole = [shutil.copytree(adapter, Path(copies) / adapter.name) for adapter in bare[1:]]
+        whole = [shutil.copytree(adapter, Path(copies) / adapter.name) for adapter in bare]
         for folder, name in itertools.product(whole, TOKENIZER_FILES):
             shutil.copyfile(inputs.backbone / name, folder / name)
-        yield Row(
-            "the first version, on a server that has served nothing (ms)", times_ms(bare[0])[1]
-        )
-        for label, adapters in (
-            ("as PEFT saves it", bare[1:]),
+        for label, (first, *adapters) in (
+            ("as PEFT saves it", bare),
             ("saved with its tokenizer", whole),
         ):
+            _, first_ms = times_ms(first)
             builds_ms, totals_ms = zip(*map(times_ms, adapters), strict=True)
             spread = f"{min(totals_ms):.0f} to {max(totals_ms):.0f} in {repeats} versions"
             yield Row(
                 f"from an adapter {label} to its first token (ms)",
                 statistics.median(totals_ms),
-                f"{spread}; {median(builds_ms)} for the upload and the build",
+                f"{spread}; {median(builds_ms)} for the upload and the build. "
+                f"The first took {first_ms:,.0f}",
                 at_most=TARGET_MS,
             )
 

@@ -48,6 +48,7 @@ class Declared(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pooling: Pooling | None = None
     normalize: bool | None = None
     problem_type: ProblemType | None = None  # which every classifier has
+    text_digest: str | None = None  # of its tokenizer and text settings: see adapter_text.py
 
 
 class Resolved(NamedTuple):

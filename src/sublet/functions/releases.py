@@ -93,7 +93,7 @@ class Version(msgspec.Struct, frozen=True):
     files_digest: str | None
     split: dict[str, int] | None  # its function's, as is the next
     keep_versions: int | None
-    text: str = ""  # a TextConfig as JSON. It can be long, so only `live_version` reads it
+    text: str = ""  # a TextConfig as JSON. It can be long, so lists leave it out
 
     @property
     def task(self) -> TaskName:
@@ -182,6 +182,15 @@ def live_version(connection: Connection, tenant_id: str, name: str) -> Version |
         versions.c.number == functions.c.live_version,
     )
     return next(iter(_versions(connection, query)), None)
+
+
+def newest_version(connection: Connection, tenant_id: str, name: str) -> Version | None:
+    query = _VERSIONS.add_columns(versions.c.text).where(
+        functions.c.tenant_id == tenant_id, functions.c.name == name
+    )
+    return next(
+        iter(_versions(connection, query.order_by(versions.c.number.desc()).limit(1))), None
+    )
 
 
 def history(connection: Connection, tenant_id: str, name: str) -> list[Version]:

@@ -12,6 +12,7 @@ from sublet.deltas import foreign_lora, lora, lora_files
 from sublet.deltas.presets import DEFAULT_PRESET, CompressionReport
 from sublet.errors import InvalidInput
 from sublet.functions import (
+    adapter_text,
     backbones,
     collection,
     compression,
@@ -164,7 +165,8 @@ def _adapter(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
         stored, vocab_size = lora.pack_adapter(
             build.folder, backbone.digest, build.artifacts, head.choice.head if head else None
         )
-    text = pipeline.pack_text(build, vocab_size, backbone.text)
+    text, text_digest = adapter_text.pack(build, spec, stored.digest, vocab_size, backbone.text)
+    declared = msgspec.structs.replace(declared, text_digest=text_digest)
     shape, context_tokens = backbone.architecture, backbone.context_tokens
     packed = Packed(backbone, shape, stored, text, vocab_size, context_tokens, None, declared, hint)
     return _with_head(build, resolved, packed, head) if head else packed
