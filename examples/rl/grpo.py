@@ -3,7 +3,7 @@
     pip install peft openai
     python examples/rl/grpo.py
 
-It needs a login (`make run` makes one), and takes about two minutes on two CPU cores. Each step
+It needs a login (`make run` makes one), and takes about a minute on two CPU cores. Each step
 deploys the adapter, samples from that very version, and learns from the better answers of a group.
 """
 
