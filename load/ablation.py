@@ -5,12 +5,11 @@ One at a time is set to the value that takes its rule away, on the workload that
 mixed: goodput in `load.goodput`'s sweep, as the geometric mean of its runs. With --trace, twice as
 many runs on stretches of that instead.
 streams: plain streams inside their SLO, at 1.5 times the capacity of a device twice as slow.
-mesh: calls inside their SLO in `load.mesh`'s paper setting, over two minutes.
+mesh: calls inside their SLO in `load.mesh`'s paper setting, in two runs of two minutes.
 """
 
 import argparse
 import contextlib
-import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -35,7 +34,7 @@ WITHOUT = {
         "NEAREST_SHARE": 1,
     },
     "streams": {"MARGIN": 1, "SAFETY": 1, "INFLATION": 1},
-    "mesh": {"SHARED_PERIOD": 1, "OFFERS": 1, "MOST_MOVES": 0, "LONGEST_TURN_WAIT_S": math.inf},
+    "mesh": {"SHARED_PERIOD": 1, "OFFERS": 1, "MOST_MOVES": 0},
 }
 
 Measure = Callable[[], float]
@@ -66,7 +65,9 @@ def streams(_: argparse.Namespace) -> Measure:
 
 def many_models(_: argparse.Namespace) -> Measure:
     setting = (lambda _: "7B", mesh_workload.PAPER_EXPONENT, MESH_S, Mesh, ("cpu", "cuda"))
-    return lambda: sum(one.is_within_slo(False) for one in mesh.simulate(*setting, seed=2))
+    return lambda: sum(
+        answer.is_within_slo(False) for seed in range(2) for answer in mesh.simulate(*setting, seed)
+    )
 
 
 @contextlib.contextmanager

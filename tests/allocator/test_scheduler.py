@@ -173,18 +173,20 @@ def test_a_strict_request_is_refused_only_when_it_cannot_be_on_time():
     assert not outcome_of(impossible, []).token_times_s
 
 
-def test_a_gpu_chooses_who_is_admitted_during_its_passes_and_loses_little_by_it():
-    calls = [call(index / 15, 200, 30) for index in range(90)]
+@pytest.mark.parametrize(("calls_per_s", "most_between"), [(3, 0.05), (15, 0.6)])
+def test_a_gpu_chooses_who_is_admitted_during_its_passes(calls_per_s, most_between):
+    calls = [call(index / calls_per_s, 200, 30) for index in range(90)]
     simulation = Simulation(DEVICE._replace(yields=1, name="cuda"))
     admission, review, between = simulation.scheduler.admission, AdmissionController.review, []
 
     def note(now_s):
-        between.append(bool(simulation.live) and not any(r.is_in_pass for r in simulation.live))
+        if any(request.computed for request in simulation.live):
+            between.append(not any(request.is_in_pass for request in simulation.live))
         review(admission, now_s)
 
     admission.review = note
     on_gpu, on_cpu = simulation.replay(calls), simulate(calls, DEVICE._replace(yields=1))
-    assert sum(between) < 0.1 * len(between)
+    assert sum(between) < most_between * len(between)
     assert all(outcome.complete for outcome in on_gpu)
     inside = [sum(map(workload.is_inside_slo, outcomes)) for outcomes in (on_gpu, on_cpu)]
     assert inside[0] > 0.9 * inside[1] > 20

@@ -16,8 +16,6 @@ from sublet.allocator.slo_tracker import is_stalled
 
 # Of a long queue, only this many are weighed at once.
 SHORTLIST = 32
-# A prompt with time to spare does not wait longer while other runners' streams get further ahead.
-LONGEST_TURN_WAIT_S = 0.5
 # Deferred requests take one part in this many of the time that a timely one has to spare.
 MARGIN = 3
 
@@ -121,5 +119,5 @@ def _by_runner(order: list[Request], leaders: list[Request]) -> list[Request]:
     """The runner of the leader with the least margin goes first (LLM-Mesh, ServerlessLoRA)."""
     if len({request.instance.runner for request in leaders}) < 2:
         return order
-    leader = min(leaders, key=lambda r: min(r.due_s - r.next_s, r.served_s + LONGEST_TURN_WAIT_S))
+    leader = min(leaders, key=lambda r: r.due_s - r.next_s)
     return sorted(order, key=lambda r: r.instance.runner is not leader.instance.runner)

@@ -56,6 +56,7 @@ class Scheduler(BaseScheduler):
     ) -> None:
         super().add(request, weight, now_s, decision)
         self._instances.enter(request.instance, now_s)
+        self._is_planned_ahead &= decision.verdict == "accept"  # it may deserve another's place
 
     def remove(self, request: Request, is_complete: bool, now_s: float) -> None:
         if request.blocks:
@@ -68,12 +69,13 @@ class Scheduler(BaseScheduler):
         loaded = (item.name for item in self._memory.pools if not item.requires)
         return feasibility.report(device, list(self.queues), loaded, self.kv.max_running)
 
-    def plan_ahead(self, end_s: float) -> None:
-        """While a GPU runs a pass that ends then: what the next plan can do without its tokens.
+    def plan_ahead(self, began_s: float) -> None:
+        """While a GPU runs a pass: choose the next plan's admitted set, which needs no token.
 
-        That is the choice of the admitted set. A place that the pass frees is given a step later.
+        The pass's work still counts as to do, from when it began. A place that it frees is given a
+        step later.
         """
-        self._review(end_s)
+        self._review(began_s)
         self._is_planned_ahead = True
 
     def plan(self, now_s: float) -> StepPlan | None:
