@@ -32,6 +32,11 @@ def _real_size(name: str, title: str, flags: str, minutes: float) -> Part:
     return Part(f"real-size-{name}", title, f"real_size {flags}", minutes, needs_idle=False)
 
 
+def _real_delta(name: str, title: str, flags: str, minutes: float) -> Part:
+    flags = f"--case delta --preset quality --lines 40 {flags}"
+    return _real_size(f"delta-{name}", title, flags, minutes)
+
+
 def _preset(preset: str) -> Part:
     command = f"deltas --case presets --preset {preset}"
     return Part(f"deltas-presets-{preset}", f"The preset `{preset}`", command, 2.5)
@@ -58,15 +63,8 @@ PARTS = (
     _real_size("int8", "From bfloat16 to `int8`", "--case add --case lora --precision int8", 2),
     _real_size("int4", "From bfloat16 to `int4`", "--case add --case lora --precision int4", 20),
     _real_size("codes", "From 4-bit codes", "--case add --codes --precision int4", 1),
-    _real_size(
-        "delta",
-        "A full fine-tune, with a calibration file",
-        "--case delta --precision int4 --preset quality --lines 40",
-        15,
-    ),
-    _real_size(
-        "cut", "Two layers, with every default", "--case delta --layers 2 --precision int8", 5
-    ),
+    _real_delta("whole", "A full fine-tune", "--precision int4", 15),
+    _real_delta("cut", "A full fine-tune, cut to two layers", "--precision int8 --layers 2", 2),
     _case("real_size", "cold", "A cold start", 0.7),
     _yardstick("long", "exact", 1),
     _yardstick("long", "int8", 1),
