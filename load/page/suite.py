@@ -130,6 +130,7 @@ PARTS = (
     Part("faults", "Random faults under calls, deploys and batches", "faults", 9.5, False),
     Part("structured", "Structured output", "structured", 1.3),
     Part("embeddings", "Embeddings, 32 texts a call", "embeddings", 1.5),
+    Part("encoders", "Encoders from safetensors, 32 texts a call", "encoders", 1.5),
     Part("batches", "Batches", "batches", 1.7),
     Part("command-line", "Starting", "command_line", 0.1),
     _case("cluster_faults", "worker", "Workers killed under load", 1),
