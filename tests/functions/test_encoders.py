@@ -82,7 +82,7 @@ def test_a_pair_is_cut_as_the_tokenizer_would():
         assert ours == (kept.count("a"), kept.count("b")), (first, second, room)
 
 
-@pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
+@pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", " \r\n")])
 def test_a_vocab_txt_is_read_as_transformers_reads_it(tmp_path, start, newline):
     from transformers import BertTokenizer
 

@@ -43,7 +43,7 @@ def _word_piece(folder: Path) -> Tokenizer:
         lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
     except UnicodeDecodeError:
         raise InvalidInput(f"{path.name} is not Unicode. Save it as UTF-8.") from None
-    words = {word: id for id, word in enumerate(lines)}
+    words = {word.rstrip(" \t"): id for id, word in enumerate(lines)}
     roles = BERT_TOKENS | config_build.special_tokens(folder)
     unknown, first, last = (roles[f"{role}_token"] for role in ("unk", "cls", "sep"))
     if missing := [token for token in (unknown, first, last) if token not in words]:
