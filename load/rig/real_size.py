@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 from load.rig.inputs import WEIGHT_SPREAD
 from load.rig.seeded import Seeded
 from sublet.loader.config import read_architecture
-from sublet.loader.files import MODEL_INDEX
 from sublet.models.spec import EMBED, HEAD, Module
+from sublet_client.folders import MODEL_INDEX
 
 LAYERS = 36
 POOL_VALUES = 10_000_019  # that every matrix repeats; a prime, so that no two rows are the same

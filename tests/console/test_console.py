@@ -12,9 +12,9 @@ from playwright.sync_api import expect
 
 from sublet.billing import invoices
 from sublet.billing.money import format_usd
-from sublet.loader import files
 from sublet.platform.tenants import tenants
 from sublet.store.database import Database
+from sublet_client.folders import SETTINGS_FILES, wanted_paths
 from testbed import classifiers, finetunes, folders, models
 from tests.billing import books
 from tests.support.console import (
@@ -407,7 +407,7 @@ def test_the_console_sends_the_files_that_the_cli_would(page):
     others = ["README.md", "optimizer.pt", "consolidated.safetensors", "checkpoint-5/config.json"]
     graph = ["onnx/model.onnx", "onnx/model.onnx_data", "onnx/vocab.json", "1_Pooling/config.json"]
     listings = [
-        [*files.SETTINGS_FILES, "model-00001-of-00002.safetensors", *others],
+        [*SETTINGS_FILES, "model-00001-of-00002.safetensors", *others],
         ["config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"],
         ["adapter_config.json", "adapter_model.safetensors", "modules.json", *graph],
         ["config.json", "model.safetensors", *graph],
@@ -431,4 +431,4 @@ def test_the_console_sends_the_files_that_the_cli_would(page):
     ]
     page.goto("console")
     script = "async (folders) => folders.map((await import('./console/folder.js')).wanted)"
-    assert page.evaluate(script, listings) == [files.wanted_paths(paths) for paths in listings]
+    assert page.evaluate(script, listings) == [wanted_paths(paths) for paths in listings]

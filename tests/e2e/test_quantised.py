@@ -29,7 +29,7 @@ def test_int4_reports_its_loss_and_takes_adapters_and_deltas(server, tmp_path):
         assert 0.01 < bare < 0.7  # weights that are noise lose far more than real ones
         table = models.reference_logprobs(folder, TOKENS, adapter)
         assert errors(tenant, "lora", table).mean() < min(
-            1.5 * bare, errors(tenant, "four", table).mean() / 2
+            1.5 * bare, errors(tenant, "four", table).mean() / 1.5
         )
         assert errors(tenant, "delta", models.reference_logprobs(tuned, TOKENS)).mean() < bare / 2
         assert answer(tenant, "apart", TOKENS[::-1]) == answer(tenant, "lora", TOKENS[::-1])

@@ -6,6 +6,7 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,7 @@ def prompt(seed, tokens):
     return random.Random(seed).choices(range(3, models.VOCAB_SIZE), k=tokens)
 
 
-def call(tenant, tokens, max_tokens, tier="default", model="small"):
+def call(tenant, tokens, max_tokens, tier="default", model="small", **fields):
     answer = tenant.openai.completions.create(
         model=model,
         prompt=tokens,
@@ -56,6 +57,7 @@ def call(tenant, tokens, max_tokens, tier="default", model="small"):
         seed=3,
         logprobs=0,
         extra_body={"ignore_eos": True, "service_tier": tier},
+        **fields,
     )
     return answer.choices[0].logprobs.token_logprobs, answer.usage.to_dict()
 
@@ -152,10 +154,10 @@ def test_preempted_requests_give_the_same_tokens_and_the_same_bill(roomy, backbo
 
     def answers(server):
         tenant = server.tenant()
+        # With a stop string their lengths are unknown, so more are admitted than will fit.
+        ask = partial(call, tenant, max_tokens=500, stop="never written")
         with ThreadPoolExecutor(len(prompts)) as pool:
-            return list(
-                pool.map(lambda tokens: call(tenant, tokens, 500), prompts)
-            ), tenant.usage()["cost"]
+            return list(pool.map(ask, prompts)), tenant.usage()["cost"]
 
     with serving(tmp_path, backbone, KV_TOKENS, SUBLET_SWAP=swap) as tight:
         cursor = timeline(tight)["cursor"]

@@ -14,10 +14,11 @@ from sublet.engine.step import Text, finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding
 from sublet.functions.options import Declared, Options, Resolved
-from sublet.loader import files, hub
+from sublet.loader import hub
 from sublet.platform.calls.embeddings import pack
 from sublet.store.artifacts import FolderArtifacts
 from sublet.worker.embedding.embedder import Embedder
+from sublet_client.folders import check_listing, wanted_paths
 from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
 from testbed.hub import MockHub
 
@@ -151,12 +152,12 @@ def test_external_data_is_not_read_from_a_path_that_exists(build, tmp_path):
 def test_only_the_one_graph_is_wanted():
     exported = ["config.json", "onnx/model.onnx", "onnx/model_q4.onnx", "onnx/model_q4.onnx_data"]
     graph = {"config.json": "config.json", "model.onnx": "onnx/model.onnx"}
-    assert files.wanted_paths(exported) == graph
+    assert wanted_paths(exported) == graph
     language_model = [*exported, "model.safetensors"]
-    assert [*files.wanted_paths(language_model)] == ["config.json", "model.safetensors"]
-    assert {*files.wanted_paths([*language_model, "modules.json"])} == {*graph, "modules.json"}
+    assert [*wanted_paths(language_model)] == ["config.json", "model.safetensors"]
+    assert {*wanted_paths([*language_model, "modules.json"])} == {*graph, "modules.json"}
     with pytest.raises(InvalidInput, match=r"must be model\.onnx.*model_q4"):
-        files.check_listing(exported[2:])
+        check_listing(exported[2:])
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)

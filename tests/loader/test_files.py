@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
-from sublet.loader.files import check_listing, check_name, is_wanted, read_json, wanted_paths
+from sublet.loader.files import read_json
+from sublet_client.folders import check_listing, check_name, is_wanted, wanted_paths
 from testbed.folders import JSON_VALUES
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]

@@ -57,6 +57,12 @@ def blob_bytes(server):
         return sum(path.stat().st_size for path in server.data.glob("blobs/files/*"))
 
 
+def has_stopped(process):
+    """Its threads run on until one of them has taken the signal."""
+    threads = Path(f"/proc/{process.pid}/task").glob("*/status")
+    return all("(stopped)" in (text := one.read_text()) or "(zombie)" in text for one in threads)
+
+
 def a_batch_stops_short_of_the_reserve(server, adapter):
     tenant, other = server.tenant(), server.tenant()
     client = strict_client(tenant)
@@ -91,6 +97,7 @@ def a_batch_is_cancelled_on_a_full_disk(server):
         plain.execute("BEGIN IMMEDIATE")  # so that none is stopped in mid-write
         for attempt in attempts:
             attempt.suspend()  # or it would end the batch by itself
+        wait_until(lambda: all(map(has_stopped, attempts)))
     with filled(server.data):
         assert client.batches.cancel(batch.id).status == "cancelling"
         for attempt in attempts:

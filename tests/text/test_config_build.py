@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 
 from sublet.errors import DamagedArtifact, InvalidInput
-from sublet.loader.files import wanted_paths
+from sublet_client.folders import wanted_paths
 from testbed import models
 from testbed.folders import edit_json
 from testbed.models import END, END_ID, PAD, PAD_ID, VOCAB_SIZE

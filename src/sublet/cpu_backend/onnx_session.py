@@ -11,8 +11,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from sublet.engine.step import Texts
-from sublet.loader.files import GRAPH, Pooling, quoted
 from sublet.loader.graphs import Readout
+from sublet_client.folders import GRAPH, Pooling, quoted
 
 TYPES = {"tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(float)": np.float32}
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")

@@ -9,12 +9,12 @@ from sublet.deltas.lora_config import LowRank, rank_modules, read_config, target
 from sublet.deltas.lora_files import ADAPTER_NAME, open_adapter
 from sublet.deltas.lora_tensors import Role
 from sublet.loader.checkpoint import Checkpoint
-from sublet.loader.files import examples, quoted
 from sublet.loader.matrix import pack_exact
 from sublet.loader.packed import PackedWriter
 from sublet.loader.passthrough import PassthroughCheckpoint, read_passthrough
 from sublet.loader.weights import Patch, Term, Variant
 from sublet.store.artifacts import Artifacts, Stored
+from sublet_client.folders import examples, quoted
 
 ROUTED = re.compile(r"\.(block_sparse_moe|experts|switch_mlp|mlp\.gate)\.")
 NO_EXPERTS = "a backbone that only vLLM runs takes no LoRA on experts, routers or bare parameters"

@@ -14,8 +14,9 @@ from sublet.deltas.lora_files import is_mlx, open_adapter
 from sublet.deltas.patterns import first_matches
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import unwrapped
-from sublet.loader.files import ADAPTER_CONFIG, MODULES, parse, quoted, read_json
+from sublet.loader.files import parse, read_json
 from sublet.models.spec import Module
+from sublet_client.folders import ADAPTER_CONFIG, MODULES, quoted
 
 EMBED_MODULE, HEAD_MODULE = "model.embed_tokens", "lm_head"
 TABLES = (EMBED_MODULE, HEAD_MODULE)  # the modules with a row for each token

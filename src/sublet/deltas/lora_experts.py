@@ -20,9 +20,9 @@ from sublet.deltas.lora_config import (
 )
 from sublet.deltas.lora_files import ADAPTER_NAME
 from sublet.errors import InvalidInput
-from sublet.loader.files import ADAPTER_CONFIG, examples, quoted
 from sublet.models.spec import Architecture, Experts
 from sublet.models.tensor_names import BLOCK_NAMES, MIXTRAL_PROJECTIONS
+from sublet_client.folders import ADAPTER_CONFIG, examples, quoted
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -8,8 +8,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from sublet.errors import InvalidInput
-from sublet.loader import files
 from sublet.loader.checkpoint import GATHER, Checkpoint, rooted, unwrapped, weight_paths
+from sublet_client.folders import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MLX_WEIGHTS,
+    adapter_weights,
+    check_listing,
+    examples,
+    names_an_adapter,
+    quoted,
+)
 
 LOW_RANK = re.compile(r"\.lora_(embedding_)?[AB]\b")
 # save_pretrained() takes the adapter's name out of its tensors' names, and state_dict() does not.
@@ -35,21 +44,21 @@ class MlxCheckpoint(Checkpoint):
 def is_adapter(folder: Path) -> bool:
     """A whole model with a stray adapter_config.json, as merging leaves, is no adapter."""
     names = [path.name for path in folder.iterdir()]
-    if files.names_an_adapter(names):
+    if names_an_adapter(names):
         return True
     try:
-        return files.ADAPTER_CONFIG in names and any(map(LOW_RANK.search, _open(folder).shapes))
+        return ADAPTER_CONFIG in names and any(map(LOW_RANK.search, _open(folder).shapes))
     except InvalidInput:  # it is still arriving, or is damaged and will be refused as a model
         return False
 
 
 def is_mlx(folder: Path) -> bool:
-    return files.adapter_weights([path.name for path in folder.iterdir()]) == files.MLX_WEIGHTS
+    return adapter_weights([path.name for path in folder.iterdir()]) == MLX_WEIGHTS
 
 
 def open_adapter(folder: Path, is_bare: bool = False) -> Checkpoint:
     """One that `is_bare` was trained on a decoder with no head."""
-    files.check_listing(path.name for path in folder.iterdir())
+    check_listing(path.name for path in folder.iterdir())
     adapter = _open(folder, rooted if is_bare else unwrapped)
     if is_bare:
         adapter.prefix = adapter.prefix.removeprefix("model.")
@@ -58,7 +67,7 @@ def open_adapter(folder: Path, is_bare: bool = False) -> Checkpoint:
     names = {match[2] for tensor in adapter.shapes if (match := ADAPTER_NAME.search(tensor))}
     if len(names) > 1:
         raise InvalidInput(
-            f"The weights hold several adapters: {files.quoted(sorted(names))}. Save one alone, "
+            f"The weights hold several adapters: {quoted(sorted(names))}. Save one alone, "
             "with save_pretrained(folder, selected_adapters=[name])."
         )
     return adapter
@@ -70,7 +79,7 @@ def score_tensor(adapter: Checkpoint) -> str:
     weights = [name for name in own if SCORE_WEIGHT.fullmatch(name)]
     if others := sorted({*own} - {*weights}):
         raise InvalidInput(
-            f"The classifier's head has {files.examples(others)}, and Sublet takes only its "
+            f"The classifier's head has {examples(others)}, and Sublet takes only its "
             "weight. Merge the adapter with merge_and_unload(), and deploy the whole model."
         )
     if not weights:
@@ -88,8 +97,8 @@ def is_score(tensor: str) -> bool:
 
 def _open(folder: Path, rename: Callable[[str], str] = unwrapped) -> Checkpoint:
     if is_mlx(folder):
-        return MlxCheckpoint(folder / files.MLX_WEIGHTS)
-    own = folder / files.ADAPTER_WEIGHTS
+        return MlxCheckpoint(folder / MLX_WEIGHTS)
+    own = folder / ADAPTER_WEIGHTS
     # Merging FSDP's shards gives an adapter the file names of a whole model.
     return Checkpoint([own] if own.exists() else weight_paths(folder), rename)
 

@@ -12,11 +12,11 @@ from sublet.deltas.lora_tensors import Change, Role
 from sublet.deltas.rows import Rows, narrowed
 from sublet.errors import InvalidInput
 from sublet.loader.checkpoint import Checkpoint
-from sublet.loader.files import quoted
 from sublet.loader.matrix import Floats, pack_exact
 from sublet.loader.packed import ArrayRef, MatrixRef, PackedFile, PackedWriter
 from sublet.loader.weights import Model, Patch, Term
 from sublet.models.spec import EMBED
+from sublet_client.folders import quoted
 
 Values = dict[Role, NDArray[Any]]
 

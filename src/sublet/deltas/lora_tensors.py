@@ -19,8 +19,8 @@ from sublet.deltas.lora_config import (
 from sublet.deltas.lora_experts import Stack, find_stacks, respelled, routed_modules
 from sublet.deltas.lora_files import ADAPTER_NAME, is_score
 from sublet.errors import InvalidInput
-from sublet.loader.files import ADAPTER_CONFIG, examples, quoted
 from sublet.models.spec import EMBED, Architecture, Module
+from sublet_client.folders import ADAPTER_CONFIG, examples, quoted
 
 Shape = tuple[int, ...]
 

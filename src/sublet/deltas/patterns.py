@@ -9,8 +9,8 @@ from typing import Literal
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader.files import ADAPTER_CONFIG, quoted
 from sublet.sandbox.child import Child, Lost
+from sublet_client.folders import ADAPTER_CONFIG, quoted
 
 
 def first_matches(

@@ -8,6 +8,7 @@ import msgspec
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
+from sublet_client.folders import quoted
 
 
 class Text(NamedTuple):
@@ -160,7 +161,7 @@ def from_record(record: object) -> Example | None:
     # A table that is saved as JSON has null wherever a row lacks a column.
     given = {k: v for k, v in record.items() if v is not None} if isinstance(record, dict) else {}
     if (key := next((key for key in FORMATS if key in given), None)) is None:
-        raise InvalidInput(f"has none of the keys {files.quoted(FORMATS)}. It could be {EXAMPLE}")
+        raise InvalidInput(f"has none of the keys {quoted(FORMATS)}. It could be {EXAMPLE}")
     try:
         example = msgspec.convert(given, FORMATS[key]).example()
         msgspec.json.encode(example)  # finds escapes of half a character

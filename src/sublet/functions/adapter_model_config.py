@@ -15,6 +15,7 @@ from sublet.loader.config import read_architecture
 from sublet.loader.schemes import QUANTISATION_KEYS
 from sublet.models.differences import differences
 from sublet.models.spec import Architecture
+from sublet_client.folders import MODEL_CONFIG, quoted
 
 # These say how the trainer loaded the model, as QLoRA's quantisation does.
 LOADING_KEYS = (*QUANTISATION_KEYS, "architectures", "auto_map")
@@ -27,7 +28,7 @@ def misfits(folder: Path, backbone: Architecture, scratch: Path) -> list[str]:
     if not config:
         return []
     with tempfile.TemporaryDirectory(dir=scratch) as plain:
-        (Path(plain) / files.MODEL_CONFIG).write_text(json.dumps(config))
+        (Path(plain) / MODEL_CONFIG).write_text(json.dumps(config))
         try:
             trained = read_architecture(Path(plain))
         except InvalidInput as error:
@@ -48,7 +49,7 @@ def foreign_misfits(folder: Path, backbone_config: str) -> list[str]:
 
 def _read(folder: Path) -> dict[str, Any]:
     """Empty if it says nothing of the mathematics, as one with only end tokens does."""
-    config = files.read_optional(folder / files.MODEL_CONFIG, dict[str, Any], {})
+    config = files.read_optional(folder / MODEL_CONFIG, dict[str, Any], {})
     if not any(map(MATHEMATICS.search, config)):
         return {}
     return {key: value for key, value in config.items() if key not in LOADING_KEYS}
@@ -65,12 +66,12 @@ def _respelled(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _differences(names: list[str]) -> list[str]:
-    return [_cause(f"it differs in {files.quoted(names)}")] if names else []
+    return [_cause(f"it differs in {quoted(names)}")] if names else []
 
 
 def _cause(difference: str) -> str:
     return (
-        f"by the {files.MODEL_CONFIG} beside it, it was trained on a model that computes otherwise "
+        f"by the {MODEL_CONFIG} beside it, it was trained on a model that computes otherwise "
         f"({difference}). Merge it into that model and deploy the whole, or remove the file if it "
         "is left over from another run"
     )

@@ -13,11 +13,11 @@ from sublet.errors import DamagedArtifact
 from sublet.functions import collection, pipeline, releases
 from sublet.functions.pipeline import Build
 from sublet.functions.specs import FunctionSpec
-from sublet.loader.files import TEXT_FILES
 from sublet.loader.packed import PackedFile
 from sublet.text.config import TextConfig
 from sublet_client import __version__
 from sublet_client.fingerprints import files_digest
+from sublet_client.folders import TEXT_FILES
 
 
 def pack(

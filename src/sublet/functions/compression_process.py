@@ -58,7 +58,7 @@ def compress(order: Order, channel: Channel) -> News:
             progress=progress,
         )
     except SubletError as error:
-        kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        kind = next(each for each in type(error).__mro__ if hasattr(errors, each.__name__))
         return Refused(kind.__name__, error.message, error.param, error.code)
     except OSError as error:
         return SystemFailed(error.errno, str(error))

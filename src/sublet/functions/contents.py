@@ -9,6 +9,7 @@ from sublet.functions.specs import TaskName
 from sublet.loader import encoders, files, recipes
 from sublet.loader.config import WRAPPED, read_architecture
 from sublet.models.families import FAMILIES
+from sublet_client.folders import GRAPH, MODEL_CONFIG, MODULES, POOLING_CONFIG, wanted_paths
 
 ADAPTER_TASKS: dict[str, TaskName] = {
     lora_config.GENERATES: "generate",
@@ -18,19 +19,19 @@ ADAPTER_TASKS: dict[str, TaskName] = {
 
 
 def contents_of(folder: Path) -> Contents:
-    is_export = files.GRAPH in files.wanted_paths(path.name for path in folder.iterdir())
+    is_export = GRAPH in wanted_paths(path.name for path in folder.iterdir())
     scores = recipes.read_model_settings(folder).model_type == "CrossEncoder"
     if not is_export and lora.is_adapter(folder):
         task = ADAPTER_TASKS[lora_config.read_config(folder).task_type]
         return Contents("adapter", "classify" if scores else task)
     is_graph = is_export or encoders.is_encoder(folder)
-    config = files.read_optional(folder / files.MODEL_CONFIG, dict[str, Any], {})
+    config = files.read_optional(folder / MODEL_CONFIG, dict[str, Any], {})
     classes = str(config.get("architectures"))
-    pools = (folder / files.POOLING_CONFIG).exists()
+    pools = (folder / POOLING_CONFIG).exists()
     if scores or ("ForSequenceClassification'" in classes and not pools):
         task = "classify"
     else:
-        has_modules = pools or (folder / files.MODULES).exists()
+        has_modules = pools or (folder / MODULES).exists()
         # In families that only vLLM runs, a language model's class may end so too.
         is_bare = (
             classes.endswith("Model']") and str(config.get("model_type")) in FAMILIES | WRAPPED

@@ -27,6 +27,7 @@ from sublet.models.spec import Architecture
 from sublet.store.artifacts import Artifacts
 from sublet.text import tokenizer_build
 from sublet.text.config import TextConfig
+from sublet_client.folders import MODEL_CONFIG, SENTENCE_CONFIG
 
 
 class Padding(Struct):
@@ -56,7 +57,7 @@ class DecoderHead(NamedTuple):
         """With its task."""
         task = replace(self.described.task, reads_last=self.choice.pooling == "last")
         if task.message_format and not text.templates:
-            raise InvalidInput(f"{files.SENTENCE_CONFIG} asks for a chat template. There is none.")
+            raise InvalidInput(f"{SENTENCE_CONFIG} asks for a chat template. There is none.")
         if self.skips_padding:
             task = replace(task, pad_token=_pad_token(folder, text, resolved, artifacts))
         return replace(text, task=task)
@@ -65,16 +66,14 @@ class DecoderHead(NamedTuple):
 def read(folder: Path, shape: Architecture, resolved: Resolved) -> DecoderHead:
     recipe, is_adapter = recipes.read_recipe(folder), resolved.kind == "lora"
     if recipe.lowercases:
-        raise InvalidInput(
-            f"{files.SENTENCE_CONFIG}: a decoder's do_lower_case is not implemented."
-        )
+        raise InvalidInput(f"{SENTENCE_CONFIG}: a decoder's do_lower_case is not implemented.")
     has_score = resolved.task == "classify" and not recipe.modules[1:]
     if has_score or recipe.module("LogitScore"):
         weight = (_score if has_score else _logit_score)(folder, shape, recipe, is_adapter)
         choice = Choice(STATES, "last", Head((Layer(weight),)), recipe)
     else:
         if not is_adapter:
-            refuse_own_code(files.read_json(folder / files.MODEL_CONFIG), "AutoModel'", "decoder")
+            refuse_own_code(files.read_json(folder / MODEL_CONFIG), "AutoModel'", "decoder")
         choice = readouts.of_states(folder, recipe, resolved)
         if choice.pooling not in ("last", "mean"):
             message = f"A decoder is pooled by last or mean, and this one by {choice.pooling}."
@@ -98,7 +97,7 @@ def _logit_score(folder: Path, shape: Architecture, recipe: Recipe, is_adapter: 
         raise InvalidInput(
             f"{recipe.obstacle or 'LogitScore needs a whole model whose logits have no cap'}."
         )
-    path = module.file(folder, files.MODEL_CONFIG)
+    path = module.file(folder, MODEL_CONFIG)
     config = files.parse(path.name, files.read_json(path), LogitScore)
     checkpoint = Checkpoint.of_model(folder)
     name = HEAD_TENSOR if HEAD_TENSOR in checkpoint.shapes else EMBED_TENSOR
@@ -115,7 +114,7 @@ def _pad_token(
     folder: Path, text: TextConfig, resolved: Resolved, artifacts: Artifacts
 ) -> int | None:
     """An adapter is saved without its model's config, where a trainer puts its tokenizer's."""
-    config = files.read_optional(folder / files.MODEL_CONFIG, Padded, {})
+    config = files.read_optional(folder / MODEL_CONFIG, Padded, {})
     token = (config.text_config or config).pad_token_id
     if token is not None or resolved.kind != "lora" or "pad_token" not in text.special_tokens:
         return token

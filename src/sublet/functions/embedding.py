@@ -19,7 +19,7 @@ from sublet.errors import InvalidInput
 from sublet.functions import pipeline, readouts, tasks
 from sublet.functions.options import Declared, Resolved
 from sublet.functions.readouts import Choice
-from sublet.loader import encoders, files, graphs, recipes
+from sublet.loader import encoders, graphs, recipes
 from sublet.loader.graphs import STATES, VECTOR, Graph, Readout
 from sublet.loader.heads import Head
 from sublet.loader.matrix import Floats
@@ -29,6 +29,7 @@ from sublet.store.artifacts import Artifacts, Stored
 from sublet.text import encoder_tokenizer, tokenizer_build
 from sublet.text.config import TextConfig
 from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
+from sublet_client.folders import GRAPH, SENTENCE_CONFIG
 
 SHORT_TOKENS = (12, 7, 3)
 USUAL_TOKENS = 512  # the longest input, where no file names one
@@ -48,10 +49,8 @@ class Embedding(NamedTuple):
 def build(folder: Path, resolved: Resolved, threads: int, artifacts: Artifacts) -> Embedding:
     recipe = recipes.read_recipe(folder)
     if recipe.message:
-        raise InvalidInput(
-            f"{files.SENTENCE_CONFIG} asks for a chat template: only decoders' are read."
-        )
-    config = None if (folder / files.GRAPH).exists() else encoders.read_encoder(folder)
+        raise InvalidInput(f"{SENTENCE_CONFIG} asks for a chat template: only decoders' are read.")
+    config = None if (folder / GRAPH).exists() else encoders.read_encoder(folder)
     with pipeline.tokenizer_limits():
         tokenizer = encoder_tokenizer.read(folder, recipe.lowercases)
         vocab_size = max(tokenizer.get_vocab().values(), default=0) + 1

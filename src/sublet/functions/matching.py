@@ -17,6 +17,7 @@ from sublet.loader.passthrough import read_passthrough
 from sublet.models.spec import Foreign
 from sublet.store.artifacts import Artifacts
 from sublet_client import model_names
+from sublet_client.folders import MODEL_CONFIG
 
 BACKBONES_SHOWN = 5
 
@@ -25,7 +26,7 @@ def base_model(folder: Path) -> str | None:
     """The model that the files were trained or exported from, in the trainer's words."""
     name = lora.base_model(folder) if lora.is_adapter(folder) else None
     if not name:
-        config = files.read_optional(folder / files.MODEL_CONFIG, dict[str, Any], {})
+        config = files.read_optional(folder / MODEL_CONFIG, dict[str, Any], {})
         name = config.get("_name_or_path")
     return name.strip()[-model_names.MAX_NAME_CHARS :] or None if isinstance(name, str) else None
 

@@ -9,8 +9,8 @@ import msgspec
 from sublet import limits
 from sublet.errors import InvalidInput, SubletError
 from sublet.functions.specs import Compression, FunctionSpec, Kind, TaskName
-from sublet.loader.files import Pooling, ProblemType
 from sublet.protocol.slo import Slo
+from sublet_client.folders import Pooling, ProblemType
 
 Form = Literal["adapter", "model", "graph"]  # an encoder becomes a graph
 

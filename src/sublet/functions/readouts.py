@@ -7,19 +7,18 @@ from typing import NamedTuple
 from sublet.errors import InvalidInput, SubletError
 from sublet.functions import matching
 from sublet.functions.options import Declared, Resolved
-from sublet.loader import files
-from sublet.loader.files import Pooling
 from sublet.loader.graphs import LOGITS, STATES, VECTOR
 from sublet.loader.heads import Head
 from sublet.loader.recipes import Recipe, read_recipe
 from sublet_client import model_names
+from sublet_client.folders import MODULES, POOLING_CONFIG, SENTENCE_MODEL_CONFIG, Pooling, quoted
 
 # Neither is trained to tell texts apart: a classifier's or a language model's head, and BERT's.
 UNFIT_OUTPUTS = (LOGITS, "pooler_output")
 RECIPE_PATHS = {
-    files.MODULES: files.MODULES,
-    files.SENTENCE_MODEL_CONFIG: files.SENTENCE_MODEL_CONFIG,
-    files.POOLING_CONFIG: "1_Pooling/config.json",
+    MODULES: MODULES,
+    SENTENCE_MODEL_CONFIG: SENTENCE_MODEL_CONFIG,
+    POOLING_CONFIG: "1_Pooling/config.json",
 }
 
 
@@ -49,7 +48,7 @@ def of_export(
     if resolved.task == "classify" and not recipe.pooling:
         if ranks.get(LOGITS) != 2:
             raise InvalidInput(
-                f"The graph's outputs are {files.quoted(ranks)}, and a classifier gives {LOGITS} "
+                f"The graph's outputs are {quoted(ranks)}, and a classifier gives {LOGITS} "
                 "for each text. Export it for text-classification."
             )
         return Choice(LOGITS, None, Head(), recipe)
@@ -73,9 +72,7 @@ def of_export(
             "The graph pools every token, and this model must leave out its prompt's. Deploy its "
             "safetensors instead."
         )
-    raise InvalidInput(
-        f"The graph's outputs are {files.quoted(ranks)}, so it is no embedding model."
-    )
+    raise InvalidInput(f"The graph's outputs are {quoted(ranks)}, so it is no embedding model.")
 
 
 def _choice(

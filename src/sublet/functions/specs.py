@@ -7,9 +7,9 @@ from msgspec import UNSET, UnsetType
 
 from sublet.billing.money import Prices
 from sublet.deltas.presets import Preset
-from sublet.loader.files import Pooling, ProblemType
 from sublet.loader.weights import Precision
 from sublet.models.spec import KvBits
+from sublet_client.folders import Pooling, ProblemType
 
 Kind = Literal["lora", "delta", "model", "embedding", "classifier"]
 GRAPH_KINDS = ("embedding", "classifier")  # those that ONNX Runtime runs

@@ -10,11 +10,11 @@ from sublet.functions.backbones import Backbone
 from sublet.functions.options import Contents, Declared, Options, Resolved
 from sublet.functions.releases import Built, Version
 from sublet.functions.specs import FunctionSpec, TaskName
-from sublet.loader.files import examples
 from sublet.loader.graphs import Graph
 from sublet.loader.packed import PackedFile
 from sublet.store.artifacts import Artifacts
 from sublet.text.config import TextConfig
+from sublet_client.folders import examples
 
 MODELS = {"generate": "a language model", "embed": "an embedding model", "classify": "a classifier"}
 

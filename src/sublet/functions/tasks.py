@@ -12,9 +12,9 @@ from sublet.errors import InvalidInput
 from sublet.functions.options import Declared, Resolved
 from sublet.functions.readouts import Choice
 from sublet.loader import files
-from sublet.loader.files import MODEL_CONFIG, ProblemType, quoted
 from sublet.loader.recipes import Recipe, torch_activation
 from sublet.text.config import TaskConfig
+from sublet_client.folders import MODEL_CONFIG, TOKENIZER_CONFIG, ProblemType, examples, quoted
 
 SINGLE: ProblemType = "single_label_classification"
 MULTI: ProblemType = "multi_label_classification"
@@ -58,7 +58,7 @@ def describe(folder: Path, choice: Choice, dimensions: int, resolved: Resolved) 
     recipe, declared = choice.recipe, choice.declared
     if len(msgspec.json.encode(recipe.template_kwargs)) > limits.MAX_TEMPLATE_BYTES:
         raise InvalidInput(f"The processing_kwargs are over {limits.MAX_TEMPLATE_BYTES:,} bytes.")
-    tokenising = files.read_optional(folder / files.TOKENIZER_CONFIG, Tokenising, {})
+    tokenising = files.read_optional(folder / TOKENIZER_CONFIG, Tokenising, {})
     task = TaskConfig(
         name="embed",
         has_token_types=_has_token_types(tokenising),
@@ -132,6 +132,6 @@ def _labels(config: Labelling, outputs: int) -> list[str]:
     if sorted(config.id2label) != [*range(outputs)]:
         raise InvalidInput(
             f"The head has {outputs:,} outputs, so id2label in {MODEL_CONFIG} must have the keys 0 "
-            f"to {outputs - 1}. It has {files.examples(map(str, config.id2label))}."
+            f"to {outputs - 1}. It has {examples(map(str, config.id2label))}."
         )
     return [str(config.id2label[index]) for index in range(outputs)]

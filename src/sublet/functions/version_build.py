@@ -32,7 +32,7 @@ from sublet.functions.options import Declared, Resolved
 from sublet.functions.pipeline import Build, Publish
 from sublet.functions.releases import Version
 from sublet.functions.specs import GRAPH_KINDS, FunctionSpec
-from sublet.loader import files, passthrough
+from sublet.loader import passthrough
 from sublet.loader.config import read_architecture
 from sublet.loader.graphs import Graph
 from sublet.loader.models import pack_model
@@ -41,6 +41,7 @@ from sublet.models.spec import Architecture, Foreign
 from sublet.store.artifacts import Stored
 from sublet.text.config import TextConfig
 from sublet_client.fingerprints import files_digest
+from sublet_client.folders import POOLING_CONFIG
 
 
 class Packed(NamedTuple):
@@ -147,7 +148,7 @@ def _release(
 
 def _adapter(build: Build, spec: FunctionSpec, resolved: Resolved) -> Packed:
     choices, asked, head = _all_backbones(build), resolved.options.backbone, None
-    if resolved.task == "classify" and not (build.folder / files.POOLING_CONFIG).exists():
+    if resolved.task == "classify" and not (build.folder / POOLING_CONFIG).exists():
         lora_files.score_tensor(lora_files.open_adapter(build.folder))  # which no backbone cures
     backbone = matching.choose_backbone(build.folder, choices, asked, build.artifacts)
     declared = Declared(base_model=matching.base_model(build.folder))

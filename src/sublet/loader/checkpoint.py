@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader import files
 from sublet.loader.codes import Codes
 from sublet.loader.config import read_config
-from sublet.loader.files import quoted
 from sublet.loader.quantised import Quantised, gathered, mxfp4
 from sublet.loader.saved import Saved, saved_tensors
 from sublet.loader.schemes import PLAIN, Scheme
@@ -26,6 +24,7 @@ from sublet.models.tensor_names import (
     parts,
     text_prefix,
 )
+from sublet_client.folders import CONVERT_QUANTISED, MODEL_WEIGHTS, adapter_weights, quoted
 
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
 MAPPED_VALUES = 1 << 23  # a larger tensor stays in its file; a mapping holds a descriptor
@@ -111,7 +110,7 @@ class Checkpoint:
         elif part.place:
             raise InvalidInput(
                 f"The tensor {quoted([tensor.name])} holds several matrices, which are not read "
-                f"once quantised. {files.CONVERT_QUANTISED}"
+                f"once quantised. {CONVERT_QUANTISED}"
             )
         else:
             codes = tensor.codes()
@@ -136,10 +135,10 @@ class Checkpoint:
 def weight_paths(folder: Path) -> list[Path]:
     """One file or the shards of an index. `check_listing` refuses a folder that has both."""
     names = [path.name for path in folder.iterdir()]
-    if files.adapter_weights(names):
+    if adapter_weights(names):
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
-    if files.MODEL_WEIGHTS in names:
-        return [folder / files.MODEL_WEIGHTS]
+    if MODEL_WEIGHTS in names:
+        return [folder / MODEL_WEIGHTS]
     return [folder / shard for shard in shard_names(folder)]
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sublet.errors import InvalidInput
-from sublet.loader.files import MODEL_CONFIG, parse, quoted, read_json
+from sublet.loader.files import parse, read_json
 from sublet.loader.schemes import Scheme, read_scheme
 from sublet.models.families import FAMILIES
 from sublet.models.family import BeyondEngine, Family
 from sublet.models.spec import Architecture
+from sublet_client.folders import MODEL_CONFIG, quoted
 
 # By a wrapper's model_type, the families of its text part. The first is its default.
 WRAPPED = {

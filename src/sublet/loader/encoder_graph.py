@@ -8,11 +8,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from sublet import limits
 from sublet.loader.encoders import Tensors
-from sublet.loader.files import GRAPH
 from sublet.loader.graphs import STATES, VECTOR
 from sublet.loader.heads import Layer
 from sublet.loader.matrix import Floats
 from sublet.models.encoders import Activation, Bert, ModernBert, Roberta
+from sublet_client.folders import GRAPH
 
 DATA = f"{GRAPH}_data"
 OPSET, IR_VERSION = 18, 9

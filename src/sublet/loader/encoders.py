@@ -9,11 +9,11 @@ from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.checkpoint import Checkpoint, unwrapped, weight_paths
 from sublet.loader.config import refuse_own_code
-from sublet.loader.files import MODEL_CONFIG, quoted
 from sublet.loader.heads import Activation, Layer
 from sublet.loader.matrix import Floats
 from sublet.models.encoders import ENCODERS, Bert, ModernBert
 from sublet.models.family import refusal
+from sublet_client.folders import MODEL_CONFIG, examples, quoted
 
 SERVED_CLASSES = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 BASE_PREFIX = re.compile(r"^(bert|roberta|distilbert|model)\.")
@@ -90,7 +90,7 @@ class Tensors:
 
     def check_rest(self) -> None:
         if others := sorted(name for name in self._unread if not UNREAD.match(name)):
-            raise _mismatch(f"Not part of the model: {files.examples(others)}")
+            raise _mismatch(f"Not part of the model: {examples(others)}")
 
 
 def classifier_layers(config: Bert | ModernBert, tensors: Tensors) -> tuple[Layer, ...]:

@@ -1,7 +1,4 @@
-"""Reads the JSON files of a model's or an adapter's folder.
-
-Which files count is for the client to say, as it picks those to upload.
-"""
+"""Reads the JSON files of a model's or an adapter's folder. `sublet_client.folders` lists them."""
 
 import json
 from pathlib import Path
@@ -11,7 +8,6 @@ import msgspec
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet_client.folders import *  # noqa: F403
 
 Parsed = TypeVar("Parsed")
 

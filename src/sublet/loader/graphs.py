@@ -7,11 +7,10 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from sublet.errors import InvalidInput
-from sublet.loader import files
-from sublet.loader.files import Pooling
 from sublet.loader.heads import Head, PackedHead
 from sublet.loader.packed import ArrayRef, PackedWriter
 from sublet.store.artifacts import Artifacts, Stored
+from sublet_client.folders import Pooling, is_graph_part, quoted
 
 STATES, VECTOR, LOGITS = "last_hidden_state", "sentence_embedding", "logits"  # usual outputs
 
@@ -36,9 +35,9 @@ class Graph(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def graph_paths(folder: Path) -> list[Path]:
-    paths = sorted(path for path in folder.iterdir() if files.is_graph_part(path.name))
+    paths = sorted(path for path in folder.iterdir() if is_graph_part(path.name))
     if empty := [path.name for path in paths if not path.stat().st_size]:
-        raise InvalidInput(f"The file {files.quoted(empty)} is empty.")
+        raise InvalidInput(f"The file {quoted(empty)} is empty.")
     return paths
 
 

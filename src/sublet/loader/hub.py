@@ -27,11 +27,12 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from sublet import limits
 from sublet.errors import InvalidInput, SubletError, TooLarge, Unavailable
-from sublet.loader import files, retries
+from sublet.loader import retries
 from sublet.loader.config import read_architecture
 from sublet.loader.retries import Deadlines, Retries
 from sublet.loader.selection import weight_names
 from sublet.store.artifacts import Progress
+from sublet_client.folders import SETTINGS_FILES, check_listing, check_name, quoted, wanted_paths
 
 SOURCE = re.compile(r"([\w.-]{1,96}/[\w.-]{1,96})(?:@(\w[\w./-]{0,127}))?", re.ASCII)
 TOKEN = re.compile(r"[!-~]{1,4096}")
@@ -79,8 +80,8 @@ def fetch(
     call left `into` is carried on.
     """
     with _open(repo_id, token, DEADLINES) as repository:
-        files.check_listing(repository.files)
-        paths = files.wanted_paths(repository.files)
+        check_listing(repository.files)
+        paths = wanted_paths(repository.files)
         wanted = {name: repository.files[path] for name, path in paths.items()}
         if len(wanted) > limits.MAX_UPLOAD_FILES:
             raise TooLarge(f"{repo_id} has more than {limits.MAX_UPLOAD_FILES} files.")
@@ -88,7 +89,7 @@ def fetch(
         for path in into.iterdir():  # only a checksum can show that a part is of this commit
             if path.name not in wanted or not wanted[path.name].lfs:
                 path.unlink()
-        for name in sorted(files.SETTINGS_FILES & {*wanted}):
+        for name in sorted(SETTINGS_FILES & {*wanted}):
             repository.save(wanted[name], into / name, limits.MAX_TOKENIZER_BYTES)
         weights = weight_names(wanted, into, repo_id, check)
         if sum(wanted[name].size or 0 for name in weights) > repository.room_bytes:
@@ -137,7 +138,7 @@ class _Repository:
         self.room_bytes = limits.MAX_UPLOAD_BYTES
 
     def save(self, file: File, path: Path, max_bytes: int, advance: Progress = _unseen) -> None:
-        files.check_name(path.name)
+        check_name(path.name)
         url = hf_hub_url(self._repo, file.name, revision=self._commit, endpoint=self._endpoint)
         with path.open("a+b") as target:
             had_part = target.tell() > 0
@@ -226,7 +227,7 @@ def _split(source: str) -> tuple[str, str]:
     except errors.HFValidationError:
         pass
     raise InvalidInput(
-        f"{files.quoted([source])} is not a hub id such as owner/name or owner/name@revision. "
+        f"{quoted([source])} is not a hub id such as owner/name or owner/name@revision. "
         "The server reads no paths or URLs: upload a folder instead."
     )
 

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sublet.errors import InvalidInput
-from sublet.loader import files
 from sublet.loader.checkpoint import SCORE_TENSOR, Checkpoint
 from sublet.loader.codes import pack_as_they_are
 from sublet.loader.config import read_config
@@ -21,6 +20,7 @@ from sublet.loader.schemes import Scheme
 from sublet.loader.weights import Model, Precision
 from sublet.models.spec import EMBED, HEAD, ROUTER, TABLES, Architecture, KvBits, Module, has_cache
 from sublet.store.artifacts import Artifacts, Progress, Stored
+from sublet_client.folders import ADAPTER_WEIGHTS, MODEL_CONFIG, check_listing, examples
 
 # Of weights that come as floats. 4 bits need calibration, and deltas/backbone.py starts from 8.
 PACKERS = {
@@ -44,8 +44,8 @@ def pack_model(
     head: Head | None = None,
 ) -> tuple[Stored, Architecture]:
     """Equal weights give equal bytes, however they were sharded."""
-    files.check_listing(path.name for path in folder.iterdir())
-    if (folder / files.ADAPTER_WEIGHTS).exists() and not (folder / files.MODEL_CONFIG).exists():
+    check_listing(path.name for path in folder.iterdir())
+    if (folder / ADAPTER_WEIGHTS).exists() and not (folder / MODEL_CONFIG).exists():
         raise InvalidInput("This is an adapter, not a whole model. Deploy it on its backbone.")
     architecture, settings, scheme = read_config(folder)
     checkpoint = Checkpoint.of_model(folder)
@@ -150,8 +150,8 @@ def _check_tensors(checkpoint: Checkpoint, architecture: Architecture, scheme: S
             if found.get(name, shape) != shape
         ],
     }
-    if causes := [f"{fault}: {files.examples(names)}." for fault, names in faults.items() if names]:
-        raise InvalidInput(f"The tensors do not match {files.MODEL_CONFIG}. {' '.join(causes)}")
+    if causes := [f"{fault}: {examples(names)}." for fault, names in faults.items() if names]:
+        raise InvalidInput(f"The tensors do not match {MODEL_CONFIG}. {' '.join(causes)}")
 
 
 def _unread_kv(architecture: Architecture) -> tuple[str, ...]:

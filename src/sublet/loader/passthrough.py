@@ -17,12 +17,13 @@ from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.checkpoint import weight_paths
-from sublet.loader.files import MODEL_CONFIG, parse, quoted
+from sublet.loader.files import parse
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.loader.saved import saved_tensors
 from sublet.loader.schemes import quantisation_of
 from sublet.models.spec import Foreign, Positions
 from sublet.store.artifacts import Artifacts, Progress, Stored
+from sublet_client.folders import MODEL_CONFIG, quoted
 
 QUANTISATIONS = ("awq", "gptq", "fp8", "compressed-tensors")
 CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from sublet.errors import InvalidInput
 from sublet.loader.codes import Codes
-from sublet.loader.files import quoted
 from sublet.loader.matrix import Floats
 from sublet.loader.saved import FLOATS, Saved
 from sublet.loader.schemes import Scheme
+from sublet_client.folders import quoted
 
 ROLES = (
     *("qweight", "qzeros", "scales", "g_idx"),  # GPTQ and AWQ

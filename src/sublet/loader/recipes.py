@@ -11,9 +11,21 @@ from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.encoders import Tensors
-from sublet.loader.files import Pooling, quoted
 from sublet.loader.heads import ACTIVATIONS, Activation, Layer
 from sublet.loader.packed import Dimension
+from sublet_client.folders import (
+    GRAPH,
+    MODEL_CONFIG,
+    MODEL_WEIGHTS,
+    MODULES,
+    POOLING_CONFIG,
+    SENTENCE_CONFIG,
+    SENTENCE_MODEL_CONFIG,
+    TOKENIZER_CONFIG,
+    Pooling,
+    check_name,
+    quoted,
+)
 
 # By sentence-transformers' names: those of its flags, and then those of its `pooling_mode`.
 POOLINGS: dict[str, Pooling] = {
@@ -46,7 +58,7 @@ class Module(Struct):
 
     def file(self, folder: Path, name: str) -> Path:
         """One of its subfolder's, under the name that it has once it has arrived."""
-        files.check_name(flat := f"{self.path}.{name}")
+        check_name(flat := f"{self.path}.{name}")
         return folder / flat
 
 
@@ -113,37 +125,36 @@ class Recipe(NamedTuple):
 
 
 def read_modules(folder: Path) -> list[Module]:
-    return files.read_optional(folder / files.MODULES, list[Module], [])
+    return files.read_optional(folder / MODULES, list[Module], [])
 
 
 def read_model_settings(folder: Path) -> ModelSettings:
-    return files.read_optional(folder / files.SENTENCE_MODEL_CONFIG, ModelSettings, {})
+    return files.read_optional(folder / SENTENCE_MODEL_CONFIG, ModelSettings, {})
 
 
 def read_recipe(folder: Path) -> Recipe:
     modules, model = read_modules(folder), read_model_settings(folder)
     if model.default_prompt_name not in (None, *(model.prompts or ())):
         name = quoted([str(model.default_prompt_name)])
-        raise InvalidInput(f"{files.SENTENCE_MODEL_CONFIG} has no prompt {name}, its default.")
+        raise InvalidInput(f"{SENTENCE_MODEL_CONFIG} has no prompt {name}, its default.")
     own, tokenizer, config = (
         files.read_optional(folder / name, Settings, {})
-        for name in (files.SENTENCE_CONFIG, files.TOKENIZER_CONFIG, files.MODEL_CONFIG)
+        for name in (SENTENCE_CONFIG, TOKENIZER_CONFIG, MODEL_CONFIG)
     )
     processing = own.processing_kwargs or Processing()
     tokenising = processing.common | processing.text
     if others := sorted(tokenising.keys() - {"max_length", "padding", "truncation"}):
         raise InvalidInput(
-            f"{files.SENTENCE_CONFIG} has processing_kwargs that are not implemented: "
-            f"{quoted(others)}."
+            f"{SENTENCE_CONFIG} has processing_kwargs that are not implemented: {quoted(others)}."
         )
-    asked = files.parse(files.SENTENCE_CONFIG, tokenising.get("max_length"), Length | None)  # type: ignore[arg-type]
+    asked = files.parse(SENTENCE_CONFIG, tokenising.get("max_length"), Length | None)  # type: ignore[arg-type]
     lengths = (
         asked or own.max_seq_length or tokenizer.model_max_length,
         config.max_position_embeddings,
     )
     longest = min(filter(None, lengths), default=None)
-    pooling = files.read_optional(folder / files.POOLING_CONFIG, dict[str, Any], {})
-    modes = _pooling_modes(pooling) if (folder / files.POOLING_CONFIG).exists() else None
+    pooling = files.read_optional(folder / POOLING_CONFIG, dict[str, Any], {})
+    modes = _pooling_modes(pooling) if (folder / POOLING_CONFIG).exists() else None
     obstacle = _obstacle(folder, modules, modes)
     return Recipe(
         pooling=POOLINGS[modes[0]] if modes and not obstacle else None,
@@ -166,27 +177,27 @@ def torch_activation(path: str) -> Activation | None:
 
 
 def _obstacle(folder: Path, modules: list[Module], modes: list[str] | None) -> str | None:
-    is_export = (folder / files.GRAPH).exists()
+    is_export = (folder / GRAPH).exists()
     own = [
         one.type for one in modules[is_export:] if not one.type.startswith("sentence_transformers.")
     ]
     if own:
-        return f"{files.MODULES} lists {quoted(own)}, and Sublet runs no model's own code"
+        return f"{MODULES} lists {quoted(own)}, and Sublet runs no model's own code"
     if modules and not ORDER.fullmatch(" ".join(module.kind for module in modules)):
-        return f"{files.MODULES} lists the modules {quoted(module.kind for module in modules)}"
+        return f"{MODULES} lists the modules {quoted(module.kind for module in modules)}"
     for module in modules:
-        if module.kind in LAYERS and not module.file(folder, files.MODEL_WEIGHTS).exists():
-            return f"The module {quoted([module.path or module.kind])} has no {files.MODEL_WEIGHTS}"
+        if module.kind in LAYERS and not module.file(folder, MODEL_WEIGHTS).exists():
+            return f"The module {quoted([module.path or module.kind])} has no {MODEL_WEIGHTS}"
     if modes is not None and (len(modes) != 1 or modes[0] not in POOLINGS):
         return f"The pooling's config.json asks for {quoted(modes) or 'no mode'}"
     return None
 
 
 def _layer(folder: Path, module: Module) -> Layer:
-    tensors = Tensors(Checkpoint([module.file(folder, files.MODEL_WEIGHTS)]))
+    tensors = Tensors(Checkpoint([module.file(folder, MODEL_WEIGHTS)]))
     if module.kind == "LayerNorm":
         return tensors.norm("norm", None, LAYER_NORM_EPSILON)
-    path = module.file(folder, files.MODEL_CONFIG)
+    path = module.file(folder, MODEL_CONFIG)
     config = files.parse(path.name, files.read_json(path), DenseConfig)
     if (activation := torch_activation(config.activation_function)) is None or config.use_residual:
         setting = "use_residual" if activation else quoted([config.activation_function])

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from sublet import limits
 from sublet.errors import Forbidden, InvalidInput, NotFound, TooLarge
-from sublet.loader import files
 from sublet.loader.selection import weight_names
 from sublet.settings import Settings
 from sublet.store.artifacts import Progress
 from sublet.store.bucket import Bucket, split_url
+from sublet_client.folders import SETTINGS_FILES, check_listing, check_name, wanted_paths
 
 MAX_LISTED = 16 * limits.MAX_UPLOAD_FILES  # wanted or not, subfolders included
 
@@ -43,7 +43,7 @@ def fetch(
     wanted = _wanted(bucket, source)
     shutil.rmtree(into, ignore_errors=True)  # what an earlier attempt left may have changed since
     into.mkdir(parents=True)
-    for name in sorted(files.SETTINGS_FILES & {*wanted}):
+    for name in sorted(SETTINGS_FILES & {*wanted}):
         _save(bucket, wanted[name], into / name, limits.MAX_TOKENIZER_BYTES, lambda _: None)
     weights = weight_names(wanted, into, source, check)
 
@@ -55,7 +55,7 @@ def fetch(
 
 
 def _save(bucket: Bucket, key: str, target: Path, max_bytes: int, progress: Progress) -> None:
-    files.check_name(target.name)
+    check_name(target.name)
     room_bytes = limits.MAX_UPLOAD_BYTES - sum(p.stat().st_size for p in target.parent.iterdir())
 
     def watch(done: float) -> None:
@@ -71,12 +71,12 @@ def _save(bucket: Bucket, key: str, target: Path, max_bytes: int, progress: Prog
 
 def _wanted(bucket: Bucket, source: str) -> dict[str, str]:
     names = [blob.key for blob in itertools.islice(bucket.list(""), MAX_LISTED + 1)]
-    wanted = files.wanted_paths(names)
+    wanted = wanted_paths(names)
     if len(names) > MAX_LISTED or len(wanted) > limits.MAX_UPLOAD_FILES:
         raise TooLarge(f"{source} has too many files. Give the model's own folder.")
     if not names:
         raise InvalidInput(f"There is no folder {source}.", param="source")
-    files.check_listing(names)
+    check_listing(names)
     return wanted
 
 

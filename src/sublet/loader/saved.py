@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader import files
-from sublet.loader.files import examples, quoted
+from sublet_client.folders import CONVERT_GGUF, CONVERT_PICKLE, examples, quoted
 
 LENGTH_BYTES = 8  # a file opens with the length of its header
 FLOATS = ("BF16", "F16", "F32")
@@ -82,9 +81,9 @@ def saved_tensors(path: Path) -> list[Saved]:
 
 def _what_else(start: bytes) -> str:
     if start.startswith((b"PK\3\4", b"\x80")):  # torch.save, new and old
-        return f"holds pickled weights, despite its name. {files.CONVERT_PICKLE}"
+        return f"holds pickled weights, despite its name. {CONVERT_PICKLE}"
     if start.startswith(b"GGUF"):
-        return f"is a GGUF file, which is not supported. {files.CONVERT_GGUF}"
+        return f"is a GGUF file, which is not supported. {CONVERT_GGUF}"
     if start.startswith(b"version h"):
         return "is a Git LFS pointer. Run `git lfs pull` to fetch the weights."
     return "is not a safetensors file." if start else "is empty."

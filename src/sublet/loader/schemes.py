@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from sublet.loader.files import CONVERT_QUANTISED, QUANTISER_FILES, parse, quoted, read_json
+from sublet.loader.files import parse, read_json
 from sublet.models.family import BeyondEngine
+from sublet_client.folders import CONVERT_QUANTISED, QUANTISER_FILES, quoted
 
 QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 # For each method, the ways of laying out codes that are read. The first is its default.

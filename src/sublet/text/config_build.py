@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.loader import files
-from sublet.loader.files import quoted, read_json, read_optional
+from sublet.loader.files import read_json, read_optional
 from sublet.loader.packed import PackedFile
 from sublet.sandbox.confined import Confined, Failed
 from sublet.store.artifacts import Artifacts
@@ -19,6 +19,16 @@ from sublet.text.chat import template_failed
 from sublet.text.config import TOKEN_ROLES, SamplingChoices, TextConfig
 from sublet.text.controls import Controls
 from sublet.text.tokenizer_settings import apply_settings
+from sublet_client.folders import (
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+    TEMPLATE,
+    TEXT_FILES,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TOOL_TEMPLATE,
+    quoted,
+)
 
 # A template may insist on a system message, or forbid one.
 TRIAL_ROLES = (["user"], ["system", "user", "assistant", "user"])
@@ -69,12 +79,12 @@ def pack_text(
 ) -> TextConfig:
     """`inherited` is the backbone's, and supplies whatever the folder lacks."""
     inherited = inherited.checked() if inherited else None
-    if inherited and not any((folder / name).exists() for name in files.TEXT_FILES):
+    if inherited and not any((folder / name).exists() for name in TEXT_FILES):
         return inherited
     configs = _configs(folder)
     own_tokens = special_tokens(folder)
     tokenizer = _tokenizer(folder, artifacts, inherited)
-    model_type = read_optional(folder / files.MODEL_CONFIG, ModelType, {}).model_type
+    model_type = read_optional(folder / MODEL_CONFIG, ModelType, {}).model_type
     model_type = model_type or (inherited.model_type if inherited else None)
     apply_settings(tokenizer, folder, model_type)
     controls = add_listed_tokens(folder, tokenizer, set(own_tokens.values()))
@@ -116,7 +126,7 @@ def add_listed_tokens(folder: Path, tokenizer: Tokenizer, specials: set[str]) ->
 
 def _configs(folder: Path) -> list[TokenizerConfig]:
     """Of two that name the same thing, the later one counts."""
-    names = (files.TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.json")
+    names = (TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.json")
     main, tokens, template = (read_optional(folder / name, TokenizerConfig, {}) for name in names)
     # transformers goes by the map of special tokens only where the config lists no added ones.
     return [tokens, main, template] if main.added_tokens_decoder else [main, tokens, template]
@@ -138,9 +148,9 @@ def _other_controls(config: TokenizerConfig) -> list[str]:
 
 
 def _tokenizer(folder: Path, artifacts: Artifacts, inherited: TextConfig | None) -> Tokenizer:
-    if (path := folder / files.TOKENIZER).exists():
+    if (path := folder / TOKENIZER).exists():
         return tokenizer_build.parse(read_json(path, limits.MAX_TOKENIZER_BYTES))
-    cause = f"The folder has no {files.TOKENIZER}"
+    cause = f"The folder has no {TOKENIZER}"
     if inherited:
         file = PackedFile.open(artifacts.path(inherited.tokenizer))
         tokenizer = tokenizer_build.unpack_tokenizer(file)
@@ -184,7 +194,7 @@ def _templates(folder: Path, configs: list[TokenizerConfig]) -> dict[str, str]:
             templates = {named.name: named.template for named in config.chat_template}
         elif config.chat_template:
             templates = {"default": config.chat_template}
-    paths = {"default": folder / files.TEMPLATE, "tool_use": folder / files.TOOL_TEMPLATE}
+    paths = {"default": folder / TEMPLATE, "tool_use": folder / TOOL_TEMPLATE}
     templates = {name: _source(path) for name, path in paths.items() if path.exists()} or templates
     if templates and "default" not in templates:
         raise InvalidInput(f"None of the chat templates ({quoted(templates)}) is named 'default'.")
@@ -222,13 +232,13 @@ def _end_tokens(folder: Path, inherited: TextConfig | None) -> list[int]:
         ids = read_optional(folder / name, EndTokens, {}).eos_token_id
         return [ids] if isinstance(ids, int) else ids
 
-    if (ids := listed(files.GENERATION_CONFIG)) is None:
-        ids = (listed(files.MODEL_CONFIG) or []) + (inherited.end_tokens if inherited else [])
+    if (ids := listed(GENERATION_CONFIG)) is None:
+        ids = (listed(MODEL_CONFIG) or []) + (inherited.end_tokens if inherited else [])
     return sorted(set(ids))
 
 
 def _sampling(folder: Path, inherited: TextConfig | None) -> dict[str, Any]:
-    if not (path := folder / files.GENERATION_CONFIG).exists():
+    if not (path := folder / GENERATION_CONFIG).exists():
         return inherited.sampling if inherited else {}
     raw = read_json(path)
     greedy = {"temperature": 0.0} if raw.get("do_sample") is False else {}

@@ -9,6 +9,7 @@ from sublet.errors import InvalidInput
 from sublet.loader import files
 from sublet.text import config_build, tokenizer_build
 from sublet.text.tokenizer_settings import Settings, apply_settings
+from sublet_client.folders import TOKENIZER, TOKENIZER_CONFIG, WORD_PIECES, quoted
 
 WORD_PIECE_CLASSES = ("BertTokenizer", "DistilBertTokenizer")
 BERT_TOKENS = {
@@ -17,7 +18,7 @@ BERT_TOKENS = {
 
 
 def read(folder: Path, lowercases: bool) -> Tokenizer:
-    if (path := folder / files.TOKENIZER).exists():
+    if (path := folder / TOKENIZER).exists():
         tokenizer = tokenizer_build.parse(files.read_json(path, limits.MAX_TOKENIZER_BYTES))
     else:
         tokenizer = _word_piece(folder)
@@ -30,11 +31,11 @@ def read(folder: Path, lowercases: bool) -> Tokenizer:
 
 
 def _word_piece(folder: Path) -> Tokenizer:
-    path = folder / files.WORD_PIECES
-    kind = files.read_optional(folder / files.TOKENIZER_CONFIG, Settings, {}).tokenizer_class
+    path = folder / WORD_PIECES
+    kind = files.read_optional(folder / TOKENIZER_CONFIG, Settings, {}).tokenizer_class
     if not path.exists() or (kind and kind.removesuffix("Fast") not in WORD_PIECE_CLASSES):
         raise InvalidInput(
-            f"The folder has no {files.TOKENIZER}. "
+            f"The folder has no {TOKENIZER}. "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) writes one."
         )
     if path.stat().st_size > limits.MAX_TOKENIZER_BYTES:
@@ -47,7 +48,7 @@ def _word_piece(folder: Path) -> Tokenizer:
     roles = BERT_TOKENS | config_build.special_tokens(folder)
     unknown, first, last = (roles[f"{role}_token"] for role in ("unk", "cls", "sep"))
     if missing := [token for token in (unknown, first, last) if token not in words]:
-        raise InvalidInput(f"{path.name} has no line with only {files.quoted(missing)}.")
+        raise InvalidInput(f"{path.name} has no line with only {quoted(missing)}.")
     tokenizer = Tokenizer(models.WordPiece(words, unk_token=unknown))
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()

@@ -10,10 +10,10 @@ from tokenizers import AddedToken, Tokenizer
 
 from sublet import limits
 from sublet.errors import InvalidInput
-from sublet.loader.files import quoted
 from sublet.loader.packed import PackedFile, PackedWriter
 from sublet.store.artifacts import Artifacts, Stored
 from sublet.text.detokenizer import TokenizerIndex
+from sublet_client.folders import quoted
 
 Json = dict[str, Any]
 

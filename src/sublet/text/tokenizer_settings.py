@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 
 from sublet.loader import files
 from sublet.text.tokenizer_build import steps_of
+from sublet_client.folders import TOKENIZER_CONFIG
 
 SPACE = "▁"
 PREPEND = {"type": "Prepend", "prepend": SPACE}
@@ -32,7 +33,7 @@ class Settings(Struct):
 
 
 def apply_settings(tokenizer: Tokenizer, folder: Path, model_type: str | None = None) -> None:
-    settings = files.read_optional(folder / files.TOKENIZER_CONFIG, Settings, {})
+    settings = files.read_optional(folder / TOKENIZER_CONFIG, Settings, {})
     kind = (settings.tokenizer_class or "").removesuffix("Fast")
     if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
         _set_bert(tokenizer.normalizer, settings)

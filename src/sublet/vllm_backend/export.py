@@ -10,7 +10,6 @@ import xxhash
 
 from sublet import limits
 from sublet.errors import DamagedArtifact, InvalidInput, Unavailable
-from sublet.loader import files
 from sublet.loader.matrix import unpack
 from sublet.loader.packed import PackedFile
 from sublet.loader.passthrough import TRANSPOSED_FAMILIES, PassthroughCheckpoint, Shard, link
@@ -20,6 +19,7 @@ from sublet.models.spec import EMBED, HEAD, ROUTER
 from sublet.store.artifacts import Artifacts
 from sublet.text.detokenizer import TokenizerIndex
 from sublet.vllm_backend.merge import Merger, product, save, shard_name
+from sublet_client.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, MODEL_INDEX
 
 PLAIN_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # For a checkpoint that we do not read, beside the names that it has itself.
@@ -86,9 +86,9 @@ class Exports:
             tensors[f"{name}.lora_B.weight"] = np.pad(up, ((0, 0), padding))
         folder.mkdir(parents=True)
         _check_disk(folder, sum(values.nbytes for values in tensors.values()))
-        save(tensors, folder / files.ADAPTER_WEIGHTS)
+        save(tensors, folder / ADAPTER_WEIGHTS)
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": [*terms]}
-        (folder / files.ADAPTER_CONFIG).write_text(json.dumps(config))
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
 
     def _open(self, digest: str) -> PackedFile:
         return PackedFile.open(self._artifacts.path(digest))
@@ -126,7 +126,7 @@ class Exports:
                 "If its rank is high, ask the operator to raise vLLM's --max-lora-rank."
             )
         _check_disk(folder, kept.size_bytes if variant else 0)
-        (folder / files.MODEL_CONFIG).write_text(kept.config)
+        (folder / MODEL_CONFIG).write_text(kept.config)
         names: dict[str, str] = {}
         for number, shard in enumerate(kept.shards):
             source, target = self._verified(shard), folder / shard_name(number)
@@ -141,7 +141,7 @@ class Exports:
                     weights = np.memmap(target, dtype, "r+", offset, tuple(entry["shape"]))
                     rows = weights.T if kept.foreign.family in TRANSPOSED_FAMILIES else weights
                     rows[:] = rows + product(variant, patch.terms[0])
-        (folder / files.MODEL_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": names}))
+        (folder / MODEL_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": names}))
 
     def _verified(self, shard: Shard) -> Path:
         path = self._artifacts.path(shard.digest)

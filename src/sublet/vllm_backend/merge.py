@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from sublet.loader import files
 from sublet.loader.matrix import Floats, unpack
 from sublet.loader.packed import PackedFile
 from sublet.loader.weights import Model, Patch, Term, Variant
@@ -19,6 +18,7 @@ from sublet.models.families import FAMILIES
 from sublet.models.family import Tensors
 from sublet.models.spec import EMBED, HEAD
 from sublet.vllm_backend.config import MergedConfig
+from sublet_client.folders import MODEL_CONFIG, MODEL_INDEX
 
 DTYPES = {"f32": "float32", "f16": "float16"}  # by format; the others become bfloat16
 
@@ -43,14 +43,14 @@ class Merger:
 
     def write(self, folder: Path) -> None:
         """A file for each layer, so that no more than one is in memory."""
-        (folder / files.MODEL_CONFIG).write_bytes(self._config.json(self.dtype))
+        (folder / MODEL_CONFIG).write_bytes(self._config.json(self.dtype))
         shards: dict[str, str] = {}
         layers = itertools.groupby(self._tensors(), lambda named: named[0].split(".")[:3])
         for number, (_, layer) in enumerate(layers):
             tensors = FAMILIES[self.shape.family].as_published(dict(layer))
             save(tensors, folder / shard_name(number))
             shards |= dict.fromkeys(tensors, shard_name(number))
-        (folder / files.MODEL_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+        (folder / MODEL_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}))
 
     def _tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
         modules = self.shape.modules().items()

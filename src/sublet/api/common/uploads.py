@@ -17,11 +17,11 @@ from sublet import limits
 from sublet.api.common import bodies
 from sublet.api.common.auth import services_of
 from sublet.errors import InvalidInput, TooLarge
-from sublet.loader import files
 from sublet.platform.building.deploys import Arrival
 from sublet.platform.jobs import staging
 from sublet.platform.jobs.staging import Staging
 from sublet.store.database import new_id
+from sublet_client.folders import check_name, is_wanted, quoted
 
 CALIBRATION = "calibration"  # the one field whose file is not part of the model
 JSON_FIELDS = ("slo", "labels")
@@ -151,9 +151,9 @@ class Form:
         if field == CALIBRATION:
             self.open(CALIBRATION, self._folder.calibration)
             return
-        files.check_name(name)
+        check_name(name)
         self.names.append(name)
-        if files.is_wanted(name):
+        if is_wanted(name):
             self.open(name, self._folder.files / name)
 
     def open(self, name: str, path: Path) -> None:
@@ -177,7 +177,7 @@ class Form:
             most_bytes = MAX_LABELS_BYTES if self._field == "labels" else limits.MAX_FIELD_BYTES
             if len(self._value) > most_bytes:
                 raise TooLarge(
-                    f"The field {files.quoted([self._field])} is over {most_bytes} "
+                    f"The field {quoted([self._field])} is over {most_bytes} "
                     "bytes. A file needs a file name, as curl's -F file=@PATH gives it."
                 )
 

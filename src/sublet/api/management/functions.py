@@ -29,7 +29,6 @@ from sublet.functions import releases, traffic
 from sublet.functions.options import Options
 from sublet.functions.releases import Version
 from sublet.functions.specs import Compression, FunctionSpec, Kind, TaskName
-from sublet.loader.files import Pooling, ProblemType
 from sublet.platform.building import deploys
 from sublet.platform.calls.inputs import KeptTokens, check_kept
 from sublet.platform.jobs import jobs
@@ -39,6 +38,7 @@ from sublet.platform.tenants.keys import Caller
 from sublet.platform.tenants.tenants import Seconds, Tenant
 from sublet.protocol.control import State
 from sublet.protocol.slo import Slo
+from sublet_client.folders import Pooling, ProblemType
 
 MAX_VERSION = (1 << 31) - 1
 

@@ -9,7 +9,7 @@ import msgspec
 
 from sublet.api.common.bodies import convert
 from sublet.errors import InvalidInput
-from sublet.loader.files import NAME_CHARS_SHOWN
+from sublet_client.folders import NAME_CHARS_SHOWN
 
 UNKNOWN_KIND = re.compile(r"Invalid (?:enum )?value ('\w{1,64}')")
 CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}  # our cache needs none

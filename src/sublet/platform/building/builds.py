@@ -13,7 +13,6 @@ from sublet.functions import backbone_build, pipeline, releases, succession, ver
 from sublet.functions.collection import ClaimingArtifacts
 from sublet.functions.contents import check_model, contents_of
 from sublet.functions.specs import GRAPH_KINDS, BackboneSpec, FunctionSpec, Spec
-from sublet.loader.files import ADAPTER_CONFIG
 from sublet.platform import faults
 from sublet.platform.building import sources
 from sublet.platform.jobs import jobs, staging
@@ -23,6 +22,7 @@ from sublet.platform.tenants import audit, storage
 from sublet.settings import Settings
 from sublet.store.artifacts import Artifacts
 from sublet.store.database import Database
+from sublet_client.folders import ADAPTER_CONFIG
 
 REPORT_EVERY_S = 0.25
 DOWNLOAD = "download"  # outside the scratch folder, so that the next attempt carries it on

@@ -13,13 +13,13 @@ from sublet.errors import Conflict, InvalidInput, NotFound, Overloaded
 from sublet.functions import backbones, options, releases, succession
 from sublet.functions.options import Contents, Form
 from sublet.functions.specs import BackboneSpec, FunctionSpec, Spec, TaskName
-from sublet.loader import files
 from sublet.platform import faults
 from sublet.platform.building import sources
 from sublet.platform.jobs import jobs, staging
 from sublet.platform.jobs.jobs import Job
 from sublet.platform.services import Services
 from sublet.platform.tenants import tenants
+from sublet_client.folders import check_listing, names_an_adapter
 from sublet_client.names import check_name
 
 
@@ -50,7 +50,7 @@ async def submit(services: Services, spec: Spec, arrival: Arrival, token: str | 
             "Send either files, or a hub id or S3 folder as `source`.", param="source"
         )
     if spec.source is None:
-        files.check_listing(arrival.names)
+        check_listing(arrival.names)
     else:
         await services.database.read(sources.check, settings, spec, spec.source)
     new = _new_job(spec, arrival)
@@ -161,7 +161,7 @@ def _lane(spec: Spec, arrival: Arrival) -> jobs.Lane:
         return "backbone"
     if spec.source is not None:
         return "download"
-    if files.names_an_adapter(arrival.names):
+    if names_an_adapter(arrival.names):
         return "lora"
     return "delta" if spec.backbone and spec.compression != "none" else "model"
 

@@ -8,11 +8,11 @@ from msgspec import Meta
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.functions.routing import Model
-from sublet.loader.files import quoted
 from sublet.platform.calls.prompts import Prompts, check_tokens, check_total, too_long
 from sublet.text.chat import Message
 from sublet.text.encoder import Encoder, Framing
 from sublet.text.prompt_tasks import EncodeInputs, Input, Truncation
+from sublet_client.folders import quoted
 
 WINDOW = -1
 KeptTokens = Annotated[int, Meta(ge=WINDOW, lt=1 << 31)]

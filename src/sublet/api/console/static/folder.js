@@ -1,5 +1,5 @@
 // Choosing a model's folder, and the files in it that serving needs.
-// The rules are those of `wanted_paths` in loader/files.py, and a test keeps the two alike.
+// The rules are those of `wanted_paths` in the client's folders.py, and a test keeps the two alike.
 
 import { fill, h } from "./dom.js";
 import { bytes, plural } from "./format.js";
