@@ -29,8 +29,6 @@ from sublet.models.spec import HEAD, ROUTER, TABLES, KvBits
 from sublet.store.artifacts import Artifacts, FolderArtifacts, Progress, Stored
 from sublet.text.config import TextConfig
 
-DAMPING = 0.1  # of 0.002 to 0.5, what lost least on held-out text
-
 
 def quantize(
     folder: Path,
@@ -93,7 +91,7 @@ class Rounding:
         if param.endswith((*TABLES, HEAD, ROUTER)):
             return None
         weights = stacked(self._checkpoint, [f"{name}.weight" for name in self._modules[param]])
-        matrix = round_int4(weights, feedback_for(x, damping=DAMPING))
+        matrix = round_int4(weights, feedback_for(x))
         self._written[self._model.matrices[param]] = self._writer.matrix(matrix)
         self._progress(min(len(self._written) / len(self._wanted), 1))
         return matrix

@@ -10,7 +10,7 @@ from sublet.loader.matrix import GROUPS, Floats, Groups, Matrix, grouped, pack_g
 
 GROUP_COLUMNS, TOP_CODE = GROUPS["int4"][0], 15
 # Of a group's range, the share that its codes span. A finer step is worth clipping a weight or two.
-SPANS = (0.99, 0.96, 0.93, 0.9, 0.85, 0.75)
+SPANS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 ROUNDED_ROWS, SEARCHED_ROWS = 4096, 64  # at a time; the second few enough to stay in the cache
 
 
