@@ -41,9 +41,10 @@ class Leftovers:
         So a tenant's late ones take no more room than they leave free: always if they need another
         runner, with its weights and its passes, and else while calls keep coming.
         """
-        running, instance = self._capacity.running, request.instance
-        own = [r for r in running if r.instance.tenant == instance.tenant and r.tier != "flex"]
-        if request.tier != "default" or not own:
+        if request.tier != "default":
+            return True
+        running, tenant = self._capacity.running, request.instance.tenant
+        if not (own := [r for r in running if r.instance.tenant == tenant and r.tier != "flex"]):
             return True
         if not (request.is_aged or self.is_open(request)):
             return False

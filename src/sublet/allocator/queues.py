@@ -82,12 +82,12 @@ class Queues:
                 if now_s < lane.next_aging_s:
                     continue
                 oldest = next((r for r in lane if not (r.is_admitted or r.output_tokens)), None)
-                if not oldest or oldest.is_aged:
+                if not oldest or oldest.is_aged or now_s <= oldest.futile_s:
                     continue
                 # Others must make way for a runner's passes, so its calls earn those first.
                 share, passes_s = AGING_SHARE / len(lanes), own_passes_s(oldest)
                 wait_s = min(max(LATE_S, passes_s / share), MOST_AGING_GAP_S)
-                if now_s > max(oldest.futile_s, oldest.arrival_s + wait_s):
+                if now_s > oldest.arrival_s + wait_s:
                     oldest.is_aged = True
                     aged.append(oldest)
                     gap_s = (oldest.rest_s + passes_s) / share

@@ -67,7 +67,6 @@ class Request:
     deadline_s: float = math.inf
     stage_deadline_s: float = math.inf
     progress: WorkflowState | None = None
-    later_s: float = 0.0  # what its workflow's later stages would take alone
     stake_tokens: float = 0.0  # of its workflow's other calls, which count only if this is in time
     is_on_time: bool = True
     is_aged: bool = False

@@ -73,7 +73,7 @@ class SloTracker:
         progress = self.workflows.enter(request.instance.tenant, request.workflow, stage, now_s)
         request.progress, own_s = progress, _alone_s(request, request.length.median)
         guess_s = own_s * (GUESSED_STAGES - 1) / len(progress.stages)
-        later_s = request.later_s = guess_s if progress.later_s is None else progress.later_s
+        later_s = guess_s if progress.later_s is None else progress.later_s
         share_s = (progress.deadline_s - now_s) * own_s / (own_s + LATER_MARGIN * later_s)
         request.deadline_s = min(request.deadline_s, progress.deadline_s)
         request.stage_deadline_s = min(request.deadline_s, now_s + share_s)
