@@ -3,6 +3,7 @@ import threading
 
 from sublet.platform.calls import nodes
 from sublet.settings import Settings
+from sublet.worker.rpc.client import WorkerClient, if_up
 from sublet.worker.rpc.registry import Leases
 
 
@@ -34,5 +35,22 @@ def test_a_hung_look_for_workers_takes_one_thread_and_holds_up_nothing(monkeypat
         while not gateway.clients:
             await reviews.get()
         await gateway.close()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_question_to_a_worker_that_is_dropped_meanwhile_finds_it_down():
+    async def main():
+        reached = asyncio.Queue()
+        silent = await asyncio.start_server(lambda *ends: reached.put_nowait(ends), "127.0.0.1", 0)
+        client = WorkerClient(f"127.0.0.1:{silent.sockets[0].getsockname()[1]}", Settings())
+        dropped, given_up = (asyncio.create_task(if_up(client.status())) for _ in range(2))
+        _, writer = await reached.get()
+        given_up.cancel()
+        await client.close()
+        await asyncio.wait([dropped, given_up])
+        writer.close()
+        silent.close()
+        assert given_up.cancelled() and not dropped.cancelled() and dropped.result() is None
 
     asyncio.run(asyncio.wait_for(main(), 60))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -107,7 +107,8 @@ class WorkerClient:
             f"/{wire.SERVICE}/Reserve", msgspec.msgpack.encode
         )(control.Reserve(size_bytes), metadata=self._metadata)
         try:
-            with contextlib.suppress(grpc.RpcError):  # with no worker, all the memory is free
+            # With no worker, all the memory is free.
+            with contextlib.suppress(Unavailable), _reaching():
                 await call.read()
             yield
         finally:
@@ -128,10 +129,19 @@ class WorkerClient:
             msgspec.msgpack.encode,
             partial(msgspec.msgpack.decode, type=reply),
         )
-        try:
+        with _reaching():
             return await call(query, timeout=timeout_s, metadata=self._metadata)
-        except (grpc.RpcError, grpc.aio.UsageError):
-            raise Unavailable("The worker does not answer. Try again shortly.") from None
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (grpc.RpcError, grpc.aio.UsageError, asyncio.CancelledError):
+        # A channel that is closed cancels its calls, though nobody has cancelled their tasks.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise Unavailable("The worker does not answer. Try again shortly.") from None
 
 
 async def if_up(reply: Awaitable[Reply]) -> Reply | None:
