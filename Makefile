@@ -9,13 +9,17 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 # As variables, they reach a build's own environment too. Newer pips take only the second there.
 LOCKED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 
-.PHONY: run cluster quick test test-asan test-install test-vllm lint bench gpu-check locust dist lock tools
+.PHONY: run cluster quick test test-slow test-asan test-install test-vllm lint bench gpu-check locust dist lock tools
 
 run: $(VENV)/.installed
 	exec $(BIN)/sublet serve --demo $(ARGS)
 
 cluster: $(VENV)/.installed-load
 	exec $(BIN)/python -m load.cluster $(ARGS)
+
+# Files run side by side, as much of a test is waiting.
+# Tests start hundreds of processes, which would each compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 # What needs no server: the scheduler, the worker's loop, the ledger, text and the manual.
 QUICK := tests/allocator tests/simulation tests/sandbox tests/api/anthropic tests/api/openai \
@@ -28,12 +32,20 @@ QUICK := tests/allocator tests/simulation tests/sandbox tests/api/anthropic test
   tests/test_manual.py tests/test_settings.py tests/test_surface.py
 
 quick: $(VENV)/.installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile -k 'not postgresql' $(QUICK) $(ARGS)
+	$(PYTEST) --numprocesses 2 -k 'not postgresql' $(QUICK) $(ARGS)
 
-# Files run side by side, as much of a test is waiting.
-# Tests start hundreds of processes, which would each compile the source again.
+# What needs a cluster, a browser or a GPU's compiler, waits out a failure, or tries every limit.
+SLOW := tests/cluster tests/console tests/deploy tests/gpu_backend/test_compiling.py \
+  tests/e2e/test_batch_recovery.py tests/e2e/test_corners.py tests/e2e/test_damaged_files.py \
+  tests/e2e/test_hung_services.py tests/e2e/test_openapi.py tests/e2e/test_readme.py \
+  tests/e2e/test_supervisor.py tests/e2e/test_workers.py tests/platform/test_celery.py \
+  tests/platform/test_job_process.py tests/store/test_backup.py tests/store/test_full_disk.py
+
 test: $(VENV)/.installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --numprocesses 3 $(addprefix --ignore=,$(SLOW)) $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) --numprocesses 3 $(SLOW) $(ARGS)
 
 test-asan: $(VENV)/.installed-dev
 	$(BIN)/pip install --constraint constraints.txt 'cmake>=3.18,<5' 'ninja>=1.11,<2' 'nanobind>=3,<4'

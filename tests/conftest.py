@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from testbed import models
 from testbed.server import Server
 
-# Read when Triton is first imported. load/gpu.py sets it to 0.
+# Read when Triton is first imported. load/gpu sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 # Files run side by side, so a second thread would mostly spin. The kernels' tests start their own.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(items):
     """The slow files go first, so that none is left to run alone at the end."""
     ranks = {folder: rank for rank, folder in enumerate(SLOW_FOLDERS)}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")
