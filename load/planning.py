@@ -17,9 +17,11 @@ from msgspec.structs import replace
 from load.rig import calls, report
 from load.rig.rows import Row
 from sublet import limits
+from sublet.allocator.prediction.latency import Costs
 from sublet.simulation import simulator, workload
 
 MOST_STEPS = 300
+FAST = Costs(7e-3, 0.0, 5e-5, 2e-6, 1e-9, 4e-8, 0.0, 0.0)  # about an 8B model's on a large GPU
 
 
 class Case(NamedTuple):
@@ -28,11 +30,14 @@ class Case(NamedTuple):
     counts_running: bool
     target_ms: float
     device: str = "cpu"
+    answers_only: bool = False  # which are long, after prompts of one token
 
 
 CASES = {
     "batch": Case(64, 90, True, 0.5),
     "gpu": Case(64, 90, True, 0.5, "cuda"),
+    "decoding": Case(64, 90, True, 0.5, answers_only=True),
+    "gpu-decoding": Case(64, 90, True, 0.5, "cuda", answers_only=True),
     "queue": Case(2000, 2300, False, 3.0),
 }
 
@@ -63,13 +68,18 @@ def timed(method: Callable, times_ms: list[float]) -> Callable:
 
 
 def run(case: Case, seed: int) -> Run:
-    simulation = simulator.Simulation(simulator.Device(name=case.device))
+    device = simulator.Device(name=case.device)
+    if case.answers_only:  # on a device that has time for them all
+        device = device._replace(costs=FAST)
+    simulation = simulator.Simulation(device)
     scheduler, plans_ms, results_ms = simulation.scheduler, [], []
     scheduler.plan = timed(scheduler.plan, plans_ms)
     scheduler.finished = timed(scheduler.finished, results_ms)
     scheduler.commit = timed(scheduler.commit, results_ms)
     for call in burst(case.burst, seed):
-        simulation.send(call)
+        tokens = MOST_STEPS + call.output_tokens
+        answer = replace(call, prompt_tokens=1, output_tokens=tokens, max_tokens=tokens)
+        simulation.send(answer if case.answers_only else call)
     while len(plans_ms) < MOST_STEPS:
         if sum(case.counts_running or not each.blocks for each in scheduler.queues) < case.least:
             break
@@ -85,6 +95,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         runs = report.by_field(*report.alternate(options.repeats, partial(run, case)))
         mean_ms, p99_ms, results_ms, steps = map(statistics.median, runs)
         counted = "requests" if case.counts_running else "waiting"
+        counted = "answers" if case.answers_only else counted
         part = ", less what is planned during a GPU's pass" if case.device == "cuda" else ""
         yield Row(
             f"a plan with {case.least:,} {counted}{part} (mean ms)",

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from sublet.allocator.admission import AdmissionController
 from sublet.allocator.prediction.latency import Costs
 from sublet.allocator.request import Prompt
 from sublet.allocator.residency.memory import Caps
-from sublet.protocol.slo import Slo
+from sublet.protocol.slo import TIERS, Slo
 from sublet.simulation import workload
 from sublet.simulation.simulator import Device, Simulation, simulate
 from sublet.simulation.workload import WorkloadCall
@@ -190,6 +191,22 @@ def test_a_gpu_chooses_who_is_admitted_during_its_passes(calls_per_s, most_betwe
     assert all(outcome.complete for outcome in on_gpu)
     inside = [sum(map(workload.is_inside_slo, outcomes)) for outcomes in (on_gpu, on_cpu)]
     assert inside[0] > 0.9 * inside[1] > 20
+
+
+@pytest.mark.parametrize("kv_blocks", [10_000, 60])
+def test_a_gpu_fills_its_next_batch_during_a_pass_and_serves_as_well(kv_blocks):
+    calls = [
+        call(index / 3, 40, 50 + 7 * (index % 9), f"t{index % 3}", tier=TIERS[index % 5 // 2])
+        for index in range(60)
+    ]
+    device = with_room_for(kv_blocks, 3)._replace(yields=2)
+    simulation = Simulation(device._replace(name="cuda"))
+    on_gpu, on_cpu = simulation.replay(calls), simulate(calls, device)
+    counters = simulation.scheduler.counters
+    assert counters["steps_planned_ahead"] > 0.7 * counters["steps"]
+    assert all(outcome.complete for outcome in on_gpu)
+    for measure in (ttft_s, longest_gap_s):
+        assert fmean(map(measure, on_gpu)) < 1.1 * fmean(map(measure, on_cpu))
 
 
 def test_late_work_leaves_the_next_call_time_for_its_first_token():

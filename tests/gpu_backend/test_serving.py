@@ -61,7 +61,7 @@ def test_a_lora_and_a_delta_are_served_through_swaps(cuda, tiny_llama, tmp_path,
                 id=variant, model=model, variant=variant, tokenizer=tokenizer, keep_alive_s=600
             ),
             prompt=list(range(3, 21)),
-            max_tokens=2,
+            max_tokens=3,
             sampling=Sampling(seed=number, top_p=0.9),
             top_logprobs=1,
         )
@@ -85,4 +85,5 @@ def test_a_lora_and_a_delta_are_served_through_swaps(cuda, tiny_llama, tmp_path,
     ]
     assert (status.device, status.kernels) == ("cuda", ["triton bf16 in ieee"])
     assert status.counters["swapped_in_bytes"] == BLOCK_BYTES
+    assert status.counters["steps_planned_ahead"]
     assert ours[-1].finish.cached_tokens == 16

@@ -116,16 +116,19 @@ class Checked(Simulation):
             assert len(cache.held) <= self.layout.peak_blocks(request.total_tokens)
 
 
-# With seed 32, two tiers compete for the room of one variant.
-@pytest.mark.parametrize("seed", [*range(24), 32])
-def test_blocks_are_conserved_kv_is_right_and_every_request_ends_once(seed):
+# With seed 32, two tiers compete for the room of one variant. A GPU plans during its passes.
+@pytest.mark.parametrize(
+    ("seed", "name"), [(seed, "cpu" if seed < 12 else "cuda") for seed in range(24)] + [(32, "cpu")]
+)
+def test_blocks_are_conserved_kv_is_right_and_every_request_ends_once(seed, name):
     draw = random.Random(seed)
     layout = LAYOUTS[seed % len(LAYOUTS)]
     variants, spare_blocks = draw.choice([1, 2, 9]), draw.choice([2, 32, 262])
     blocks = layout.peak_blocks(600) + spare_blocks
     spare_bytes = variants * BASE.variant_bytes + blocks * BASE.block_bytes
     swap_bytes = draw.choice([0, 50, 2000]) * BASE.block_bytes
-    device = BASE._replace(memory_bytes=BASE.model_bytes + spare_bytes, swap_bytes=swap_bytes)
+    memory_bytes = BASE.model_bytes + spare_bytes
+    device = BASE._replace(name=name, memory_bytes=memory_bytes, swap_bytes=swap_bytes)
     policy = draw.choice(["goodput"] * 6 + ["fcfs", "edf", "shortest"])
     simulation = Checked(layout, device, policy, seed)
     simulation.cancelled = []

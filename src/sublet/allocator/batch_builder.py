@@ -27,17 +27,23 @@ class BatchBuilder:
         shares: dict[Tier, FairShares] | None,
         now_s: float,
         is_trial: bool = False,
+        is_ahead: bool = False,
         leaves_room: Callable[[Request, float], bool] = lambda request, now_s: True,
     ) -> None:
-        """Without `shares`, nobody is promised anything, or preempted for another's start."""
+        """Without `shares`, nobody is promised anything, or preempted for another's start.
+
+        A batch that `is_ahead` follows the pass that is running, so it may have the same requests.
+        """
         self.batch = StepPlan(is_lone=kv.is_lone)
         self.loads_s: list[tuple[Request, float]] = []  # that starts have caused
         self.victims: list[Request] = []
         self.has_refusal = False  # a strict request has turned out to be late
+        self.needs_victims = False  # which cannot be stopped while their pass runs
         self._kv = kv
         self._shares = shares
         self._now_s = now_s
         self._is_trial = is_trial
+        self._is_ahead = is_ahead
         self._leaves_room = leaves_room
         self._crowded: set[tuple[str, Item]] = set()  # tenants and runners with no room for more
         self._loading: list[Request] = []
@@ -71,7 +77,7 @@ class BatchBuilder:
     def _place_each(self, requests: Iterable[Request], spare_s: float) -> None:
         batch = self.batch
         for request in requests:
-            if request.is_in_pass or request in batch.work:
+            if (request.is_in_pass and not self._is_ahead) or request in batch.work:
                 continue
             if request.is_admitted or is_stalled(request, self._now_s):
                 self._place(request)
@@ -147,6 +153,9 @@ class BatchBuilder:
 
     def _preempt(self, victims: list[Request]) -> bool:
         if not victims or any(victim in self.batch.work for victim in victims):
+            return False
+        if self._is_ahead:
+            self.needs_victims = True
             return False
         for victim in victims:
             self._kv.stop(victim, self._now_s)

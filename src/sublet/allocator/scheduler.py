@@ -50,6 +50,7 @@ class Scheduler(BaseScheduler):
         self._owed_s = self.shares.owed_s
         self._undisturbed_until_s = 0.0
         self._is_planned_ahead = False
+        self._next: StepPlan | None = None  # filled during the last pass
 
     def add(
         self, request: Request, weight: float, now_s: float, decision: Decision = ACCEPT
@@ -57,6 +58,7 @@ class Scheduler(BaseScheduler):
         super().add(request, weight, now_s, decision)
         self._instances.enter(request.instance, now_s)
         self._is_planned_ahead &= decision.verdict == "accept"  # it may deserve another's place
+        self._next = None
 
     def remove(self, request: Request, is_complete: bool, now_s: float) -> None:
         if request.blocks:
@@ -69,13 +71,17 @@ class Scheduler(BaseScheduler):
         loaded = (item.name for item in self._memory.pools if not item.requires)
         return feasibility.report(device, list(self.queues), loaded, self.kv.max_running)
 
-    def plan_ahead(self, began_s: float) -> None:
-        """While a GPU runs a pass: choose the next plan's admitted set, which needs no token.
+    def plan_ahead(self, running: StepPlan, began_s: float) -> None:
+        """While a GPU runs a pass: plan the next one, as far as that needs none of its tokens.
 
         The pass's work still counts as to do, from when it began. A place that it frees is given a
-        step later.
+        step later. If it only decodes, for all that run, the next batch can be filled too.
         """
         self._review(began_s)
+        work = running.work
+        is_steady = len(work) == len(self.kv.running) and all(r.is_decoding for r in work)
+        if is_steady and not (self._is_planned_ahead or self.trials.suspects):
+            self._next = self._fill(list(TIERS), began_s, is_ahead=True)
         self._is_planned_ahead = True
 
     def plan(self, now_s: float) -> StepPlan | None:
@@ -84,22 +90,10 @@ class Scheduler(BaseScheduler):
         self.preempted = []
         if not self._is_planned_ahead:
             self._review(now_s)
-        self._is_planned_ahead = False
-        if not self.parked and (suspect := self.trials.current(now_s)):
-            batch = self._try_alone(suspect, now_s)
-            # One that is over its cap needs the others to go on and end.
-            if batch or self.wake_s < math.inf or (suspect.blocks and not suspect.is_ready):
-                return batch
-        owed = next((tier for tier, s in self._owed_s.items() if s >= OWED_STEP_S), None)
-        if self.parked:
-            batch = self._fill(["priority"], now_s) if not self._is_parked_due() else None
-            if batch is None and self.parked:
-                batch, self.parked = self.parked, None
-                self._undisturbed_until_s += self._owed_s[batch.tier]
-        else:
-            batch = self._fill(sorted(TIERS, key=lambda tier: tier != owed), now_s)
-            if batch and batch.tier == owed:
-                self._undisturbed_until_s = math.inf
+        ahead, self._next, self._is_planned_ahead = self._next, None, False
+        if batch := self._confirm(ahead, now_s) or self._choose(now_s):
+            for request in batch.work:
+                request.is_in_pass = True
         self._swap.save(now_s)
         return batch
 
@@ -119,6 +113,7 @@ class Scheduler(BaseScheduler):
         """Nothing of this pass counts. Its requests compute the same tokens again."""
         for request in batch.work:
             request.is_in_pass = False
+        self._next = None
         if batch is self.parked:
             self.parked = None
 
@@ -166,6 +161,39 @@ class Scheduler(BaseScheduler):
         self._swap.ended(transfer, seconds, now_s)
         self.kv.restored(transfer, seconds is None, now_s)
 
+    def _confirm(self, ahead: StepPlan | None, now_s: float) -> StepPlan | None:
+        """The batch that was filled ahead, less those that have ended, unless it is outdated."""
+        if not ahead or self.parked or self._owed_tier() not in (None, ahead.tier):
+            return None
+        if not all(request.blocks for request in ahead.work):
+            ahead = ahead.less_the_stopped()
+        can_run = all(r.is_ready and self.kv.grow(r, now_s) for r in ahead.work)
+        if not (ahead.work and can_run):
+            return None
+        self.counters["steps_planned_ahead"] += 1
+        return ahead
+
+    def _choose(self, now_s: float) -> StepPlan | None:
+        if not self.parked and (suspect := self.trials.current(now_s)):
+            batch = self._try_alone(suspect, now_s)
+            # One that is over its cap needs the others to go on and end.
+            if batch or self.wake_s < math.inf or (suspect.blocks and not suspect.is_ready):
+                return batch
+        if self.parked:
+            batch = self._fill(["priority"], now_s) if not self._is_parked_due() else None
+            if batch is None and self.parked:
+                batch, self.parked = self.parked, None
+                self._undisturbed_until_s += self._owed_s[batch.tier]
+            return batch
+        owed = self._owed_tier()
+        batch = self._fill(sorted(TIERS, key=lambda tier: tier != owed), now_s)
+        if batch and batch.tier == owed:
+            self._undisturbed_until_s = math.inf
+        return batch
+
+    def _owed_tier(self) -> Tier | None:
+        return next((tier for tier, s in self._owed_s.items() if s >= OWED_STEP_S), None)
+
     def _try_alone(self, suspect: Request, now_s: float) -> StepPlan | None:
         if now_s < self.trials.begins_s:
             self.wake_s = self.trials.begins_s
@@ -193,9 +221,11 @@ class Scheduler(BaseScheduler):
                 if len(tenants) > 1 and not batch.work:
                     yield from ((tier, [tenant]) for tenant in tenants)
 
-    def _fill(self, tiers: list[Tier], now_s: float) -> StepPlan | None:
+    def _fill(self, tiers: list[Tier], now_s: float, is_ahead: bool = False) -> StepPlan | None:
         leftovers, shares = self.admission.leftovers, self.shares.tenants
-        builder = BatchBuilder(self.kv, shares, now_s, leaves_room=leftovers.leaves_room)
+        builder = BatchBuilder(
+            self.kv, shares, now_s, is_ahead=is_ahead, leaves_room=leftovers.leaves_room
+        )
         batch = builder.batch
         for tier, tenants in self._groups(tiers, batch):
             lanes = self.queues.lanes[tier]
@@ -237,11 +267,8 @@ class Scheduler(BaseScheduler):
             self.wake_s = builder.wait_until_s()
         elif builder.has_refusal:
             self.wake_s = now_s
-        if not batch.work or self.wake_s < math.inf:
-            return None
-        for request in batch.work:
-            request.is_in_pass = True
-        return batch
+        is_ready = batch.work and self.wake_s == math.inf and not builder.needs_victims
+        return batch if is_ready else None
 
     def _is_backlogged(self, batch: StepPlan) -> bool:
         """Whether a tenant in the batch could use the device well by itself."""

@@ -76,6 +76,13 @@ class StepPlan:
         self.seconds += seconds
         self.charges_s[request.tier, instance.tenant] += seconds
 
+    def less_the_stopped(self) -> "StepPlan":
+        rest = StepPlan(self.tier, budget_s=self.budget_s)
+        for request, rows in self.work.items():
+            if request.blocks:
+                rest.add(request, rows)
+        return rest
+
     def counts(self) -> Costs:
         assert self.runner
         parts = (

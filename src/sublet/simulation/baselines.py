@@ -57,8 +57,8 @@ def by_policy(name: str) -> type[Scheduler]:
     rank = by_key(key)
 
     class OneQueue(NoDeferral, WholePasses):
-        def _fill(self, tiers: list[Tier], now_s: float) -> StepPlan | None:
-            builder = BatchBuilder(self.kv, None, now_s)
+        def _fill(self, tiers: list[Tier], now_s: float, is_ahead: bool = False) -> StepPlan | None:
+            builder = BatchBuilder(self.kv, None, now_s, is_ahead=is_ahead)
             builder.offer("default", rank(self._eligible(list(self.queues)), now_s), math.inf)
             return self._conclude(builder, now_s)
 

@@ -140,7 +140,7 @@ class Simulation:
         whole_s = truth.predict_s(batch.counts()) * self._random.lognormvariate(0, NOISE)
         whole_s, left = self._passes.pop(batch, (whole_s, yields))
         if self._device.name == "cuda":
-            self.scheduler.plan_ahead(self.now_s)
+            self.scheduler.plan_ahead(batch, self.now_s)
         while left := left - 1:
             self._advance(self.now_s + whole_s / yields)
             if self.scheduler.interrupts(batch, self.now_s):

@@ -14,6 +14,7 @@ from sublet.allocator.residency.instances import Instances
 from sublet.allocator.residency.memory import Memory
 from sublet.allocator.scheduler import Scheduler
 from sublet.allocator.speculation import Proposal, add_drafts
+from sublet.allocator.step_plan import StepPlan
 from sublet.engine.core import EngineCore
 from sublet.engine.device import Device
 from sublet.engine.embedding import DecoderState, GraphState
@@ -87,7 +88,7 @@ class NativeEngine(EngineCore):
             self._profiler.busy_s = now_s
         if plan:
             self.requests.send(now_s + plan.seconds)
-            self._executor.run(plan, partial(self._meanwhile, now_s))
+            self._executor.run(plan, partial(self._meanwhile, plan, now_s))
         elif not self._profiler.advance(self._registry.model_runner, self.listen, now_s):
             return min(self._review_s, scheduler.wake_s)
         return 0.0
@@ -174,10 +175,10 @@ class NativeEngine(EngineCore):
         if not request.instance.latency.is_profiled:
             self._profiler.want(request.instance.model)
 
-    def _meanwhile(self, began_s: float) -> None:
+    def _meanwhile(self, running: StepPlan, began_s: float) -> None:
         self.listen()
         if self._device.name == "cuda":  # on a CPU it would take the pass's own cores
-            self.scheduler.plan_ahead(began_s)
+            self.scheduler.plan_ahead(running, began_s)
 
     def _propose(self, request: Request) -> Proposal:
         state = self.requests[request]
