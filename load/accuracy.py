@@ -25,7 +25,6 @@ from load.rig import report, servers
 from load.rig.fine_tunes import FineTunes
 from load.rig.inputs import MIXTURE_OF_EXPERTS, Inputs
 from load.rig.rows import Row, compare
-from load.yardstick import KEPT
 from sublet.cpu_backend import _native
 from sublet.loader.models import pack_model
 from sublet.store.artifacts import FolderArtifacts
@@ -98,7 +97,7 @@ def int4(options: argparse.Namespace) -> Iterator[Row]:
             blocks = gguf.quantize(weight.detach().numpy(), kind)
             weight.data = torch.from_numpy(gguf.dequantize(blocks, kind))
     theirs = mean_kl(tables())
-    with servers.sublet(inputs, "int4", KEPT["int4"]) as ours:
+    with servers.sublet(inputs, "int4", servers.kept_name("int4")) as ours:
         [backbone] = ours.server.admin.get("/admin/backbones")["data"]
         artifacts = FolderArtifacts(ours.server.data / "artifacts")
         logits = prompt_logits(artifacts, backbone["digest"], [(None, one) for one, _ in answers])

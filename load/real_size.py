@@ -75,7 +75,7 @@ def calibration_file(path: Path, lines: int) -> Path:
 def precision_rows(options: argparse.Namespace, precision: str) -> Iterator[Row]:
     inputs = (Qwen4BCodes if options.codes else Qwen4B)(options.work, options.layers)
     label = f"{options.layers} layers, {precision}{' from W4A16' * options.codes}"
-    cases, kept = options.case or CASES, f"{precision}-server"
+    cases, kept = options.case or CASES, servers.kept_name(precision)
     if "add" in cases:
         shutil.rmtree(inputs.work / kept, ignore_errors=True)
         folder = inputs.backbone

@@ -9,9 +9,10 @@ A request has 128 tokens in and 64 out. --model is SmolLM2-135M-Instruct (135m),
 4,000 tokens in (long), SmolLM2-360M-Instruct (360m), or seeded weights in the shapes of Llama 3.2
 1B (1b), Gemma 3 270M (gemma3), LFM2-350M (lfm2) or Qwen3.5-0.8B (qwen3.5). `exact` is compared with
 F16, `int8` with Q8_0, `int4` with Q4_0 and `bf16` with BF16. On 135m, `int4` is also compared with
-our own `int8`. 4b has random 4-bit codes in the shapes of Qwen3-4B, and only `int4`. The slower
-cases have fewer runs, and the slowest, such as 16 adapters on 1b, run only when both --model and
---case name them. With --peer vllm, `exact` on 135m is compared with vLLM's build for CPUs instead.
+our own `int8`. 4b has the backbones that `load.real_size` leaves, and llama.cpp gets random codes in
+their shapes. The slower cases have fewer runs, and the slowest, such as 16 adapters on 1b, run only
+when both --model and --case name them. With --peer vllm, `exact` on 135m is compared with vLLM's
+build for CPUs instead.
 
 The limit is what this machine's float32 arithmetic and memory bandwidth, measured before and after
 each of our runs, would allow for the matrix products alone: the higher of the two. Narrower
@@ -64,7 +65,6 @@ TARGETS = {
 SHARE_TARGET = 0.65  # of the limit: 16 adapters on 135m, at `exact`
 MEMORY_TARGET_MB = 800
 IDLE_S = 3
-KEPT = {"int4": "int4-server"}  # in the work folder, as quantising takes a while
 
 
 class Model(NamedTuple):
@@ -76,6 +76,7 @@ class Model(NamedTuple):
     llama_flags: str = "-np 16 -c 16384"
     targets: dict[str, float] = {}  # noqa: RUF012  (never changed)
     precisions: tuple[str, ...] = ("exact", "int8")  # that run by default
+    kept: tuple[str, ...] = ("int4",)  # in the work folder, as making them takes a while
 
 
 def family(label: str, inputs: type[seeded.Seeded]) -> Model:
@@ -99,11 +100,12 @@ MODELS = {
     "1b": Model("1B", lambda work: seeded.Llama1B(work / "1b"), {"backbone": 2, "single": 3}),
     "4b": Model(
         "4B",
-        real_size.Qwen4BCodes,
+        real_size.Qwen4B,
         {"single": 2},
         llama_flags="-np 16 -c 4096",
         targets={"adapters": 3, "ttft": 0.6},
-        precisions=("int4",),
+        precisions=("int8", "int4"),
+        kept=("int8", "int4"),
     ),
     "long": Model(
         "135M at 4,000 tokens",
@@ -211,8 +213,9 @@ def model_rows(options: argparse.Namespace, name: str, precision: str) -> Iterat
     count = len(ADAPTERS) if "adapters" in runs else 1
     adapters = [inputs.gguf_adapter(index) for index in range(count)]
     gguf = inputs.gguf_as(llama_cpp, GGUF_TYPES[precision])
+    kept = servers.kept_name(precision) if precision in model.kept else None
     with (
-        servers.sublet(inputs, precision, KEPT.get(precision)) as ours,
+        servers.sublet(inputs, precision, kept) as ours,
         servers.llama_server(llama_cpp, gguf, adapters, model.llama_flags) as theirs,
     ):
         for index in range(count):

@@ -51,13 +51,6 @@ PARTS = (
     _yardstick("360m", "int8", 2.2),
     _yardstick("1b", "exact", 3),
     _yardstick("1b", "int8", 2.2),
-    _yardstick("4b", "int4", 3),
-    Part(
-        "yardstick-4b-adapters",
-        "Against llama.cpp's Q4_0",
-        "yardstick --model 4b --precision int4 --case adapters",
-        7,
-    ),
     Part("vllm-adapters", "With LoRAs", "yardstick --peer vllm --case adapters --case single", 4),
     Part("vllm-backbone", "Compiled, with none", "yardstick --peer vllm --case backbone", 2),
     _real_size("int8", "From bfloat16 to `int8`", "--case add --case lora --precision int8", 2),
@@ -66,6 +59,14 @@ PARTS = (
     _real_delta("whole", "A full fine-tune", "--precision int4", 15),
     _real_delta("cut", "A full fine-tune, cut to two layers", "--precision int8 --layers 2", 2),
     _case("real_size", "cold", "A cold start", 0.7),
+    _yardstick("4b", "int8", 3),
+    _yardstick("4b", "int4", 3),
+    Part(
+        "yardstick-4b-adapters",
+        "Against llama.cpp's Q4_0",
+        "yardstick --model 4b --precision int4 --case adapters",
+        7,
+    ),
     _yardstick("long", "exact", 1),
     _yardstick("long", "int8", 1),
     _family("gemma3", "Gemma 3", 2),
@@ -102,12 +103,22 @@ PARTS = (
         "priority", "experts", "`priority` calls in a flood, on granite-3.1-1b-a400m-instruct", 2
     ),
     Part("swapping", "Chats with KV memory for a quarter of them", "swapping", 4.5),
-    _case("goodput", "server", "Mixed SLOs at 1.5 times capacity", 8),
+    Part(
+        "goodput-server",
+        "Mixed SLOs at 1.5 times capacity",
+        "goodput --case server --repeats 3",
+        24,
+    ),
     _case(
         "goodput", "simulator", "Simulated: mixed SLOs at 1.5 times capacity", 0.3, needs_idle=False
     ),
     _case("goodput", "sweep", "Simulated: four kinds of traffic on slower devices", 1, False),
-    _case("goodput", "streams", "Plain streams, and the planner's predictions", 10),
+    Part(
+        "goodput-streams",
+        "Plain streams, and the planner's predictions",
+        "goodput --case streams --calls 100 --repeats 3",
+        10,
+    ),
     _case("ablation", "mixed", "Mixed SLOs: goodput (tokens)", 2, needs_idle=False),
     _case("ablation", "streams", "Plain streams: calls inside the SLO", 0.3, needs_idle=False),
     _case("ablation", "mesh", "Many models: calls inside the SLO", 2, needs_idle=False),

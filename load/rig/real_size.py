@@ -69,13 +69,43 @@ class Qwen4B(Seeded):
         noise = np.resize(np.roll(pool, self._random.integers(len(pool))), module.shape)
         yield "weight", noise if module.is_matrix else (1 + noise).astype(pool.dtype)
 
+    def gguf_as(self, llama_cpp: Path, type: str) -> Path:
+        """Random codes, which cost what its own would, in the types of llama-quantize."""
+        path = self.work / "gguf" / f"base-{type.lower()}.gguf"
+        if not path.exists():
+            with self._gguf_writer(path) as writer:
+                self._describe_model(writer)
+                self._describe_tokenizer(writer)
+                for name, module in self.shape.modules().items():
+                    if module.param != HEAD:
+                        tensor, kind = self._blocks(module, type)
+                        writer.add_tensor(
+                            f"{self._gguf_names[name]}.weight", tensor, raw_dtype=kind
+                        )
+        return path
+
+    def _blocks(
+        self, module: Module, type: str
+    ) -> tuple[np.ndarray, gguf.GGMLQuantizationType | None]:
+        if not module.is_matrix:
+            return np.ones(module.shape, np.float32), None
+        kinds, (rows, columns) = gguf.GGMLQuantizationType, module.shape
+        # A block's float16 scale comes last in Q6_K, where it multiplies scales of 8 bits.
+        kind, place, step = kinds[type], 0, {"Q4_0": CODE_STEP, "Q8_0": CODE_STEP / 16}[type]
+        if module.param == EMBED and type == "Q4_0":
+            kind, place, step = kinds.Q6_K, -1, CODE_STEP / 300
+        size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        blocks = self._bytes(rows * columns // size, block_bytes)
+        blocks.view(np.float16)[:, place] = np.resize(np.float16([step, -step]), len(blocks))
+        return blocks.reshape(rows, -1), kind
+
+    def _bytes(self, rows: int, width: int) -> np.ndarray:
+        words = self._random.bit_generator.random_raw(rows * width // 8)
+        return words.view(np.uint8).reshape(rows, width)
+
 
 class Qwen4BCodes(Qwen4B):
-    """Random 4-bit codes, which cost what quantised weights do and take no half hour to make.
-
-    Sublet gets them as W4A16, which it packs as it does its own `int4`. llama.cpp gets others, in
-    the types that llama-quantize chooses for Q4_0.
-    """
+    """A checkpoint that comes quantised: random 4-bit codes, as W4A16."""
 
     def _config(self) -> dict:
         group = {"weights": {"num_bits": 4, "group_size": CODE_GROUP}}
@@ -92,35 +122,3 @@ class Qwen4BCodes(Qwen4B):
         signs = self._random.choice([-1, 1], (rows, columns // CODE_GROUP))
         yield "weight_scale", (CODE_STEP * signs).astype(np.float16)
         yield "weight_shape", np.array(module.shape)
-
-    def gguf_as(self, llama_cpp: Path, type: str) -> Path:
-        assert type == "Q4_0"
-        path = self.work / "gguf" / "base-q4_0.gguf"
-        if not path.exists():
-            with self._gguf_writer(path) as writer:
-                self._describe_model(writer)
-                self._describe_tokenizer(writer)
-                for name, module in self.shape.modules().items():
-                    if module.param != HEAD:
-                        tensor, kind = self._blocks(module)
-                        writer.add_tensor(
-                            f"{self._gguf_names[name]}.weight", tensor, raw_dtype=kind
-                        )
-        return path
-
-    def _blocks(self, module: Module) -> tuple[np.ndarray, gguf.GGMLQuantizationType | None]:
-        if not module.is_matrix:
-            return np.ones(module.shape, np.float32), None
-        kinds, (rows, columns) = gguf.GGMLQuantizationType, module.shape
-        # A block's float16 scale comes last in Q6_K, where it multiplies scales of 8 bits.
-        kind, place, step = (kinds.Q4_0, 0, CODE_STEP)
-        if module.param == EMBED:
-            kind, place, step = kinds.Q6_K, -1, CODE_STEP / 300
-        size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        blocks = self._bytes(rows * columns // size, block_bytes)
-        blocks.view(np.float16)[:, place] = np.resize(np.float16([step, -step]), len(blocks))
-        return blocks.reshape(rows, -1), kind
-
-    def _bytes(self, rows: int, width: int) -> np.ndarray:
-        words = self._random.bit_generator.random_raw(rows * width // 8)
-        return words.view(np.uint8).reshape(rows, width)

@@ -59,6 +59,10 @@ def tuning() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name in TUNING_VARIABLES}
 
 
+def kept_name(precision: str) -> str:
+    return f"{precision}-server"
+
+
 @contextlib.contextmanager
 def sublet(
     inputs: Inputs, precision: str = "exact", kept_as: str | None = None, **environment: str
