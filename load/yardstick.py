@@ -9,10 +9,10 @@ A request has 128 tokens in and 64 out. --model is SmolLM2-135M-Instruct (135m),
 4,000 tokens in (long), SmolLM2-360M-Instruct (360m), or seeded weights in the shapes of Llama 3.2
 1B (1b), Gemma 3 270M (gemma3), LFM2-350M (lfm2) or Qwen3.5-0.8B (qwen3.5). `exact` is compared with
 F16, `int8` with Q8_0, `int4` with Q4_0 and `bf16` with BF16. On 135m, `int4` is also compared with
-our own `int8`. 4b has the backbones that `load.real_size` leaves, and llama.cpp gets random codes in
-their shapes. The slower cases have fewer runs, and the slowest, such as 16 adapters on 1b, run only
-when both --model and --case name them. With --peer vllm, `exact` on 135m is compared with vLLM's
-build for CPUs instead.
+our own `int8`. 4b has the backbones that `load.real_size` leaves, and llama.cpp gets random codes
+in their shapes. The slower cases have fewer runs, and the slowest, such as 16 adapters on 1b, run
+only when both --model and --case name them. With --peer vllm, `exact` on 135m is compared with
+vLLM's build for CPUs instead.
 
 The limit is what this machine's float32 arithmetic and memory bandwidth, measured before and after
 each of our runs, would allow for the matrix products alone: the higher of the two. Narrower
