@@ -125,3 +125,21 @@ def test_a_drained_worker_finishes_its_calls_and_gets_no_new_one(pair):
     assert name not in {served_by(tenant) for _ in range(3)}
     assert not pair.cli_json("drain", name, "--undo")["status"]["is_draining"]
     assert "no worker 'nobody'" in pair.cli("drain", "nobody").stderr
+
+
+def test_queued_calls_move_to_a_worker_that_has_room_and_are_billed_once(tmp_path, tiny_llama):
+    flags = ["--worker", "cpu", "--worker", "cpu", "--memory", "3MB"]  # each holds one answer
+    with Server(tmp_path, *flags) as server, ThreadPoolExecutor(10) as clients:
+        server.add_backbone("tiny", tiny_llama)
+        wait_until(lambda: all(statuses(server).values()))
+        tenant, (crowded, idle) = server.tenant(), statuses(server)
+        server.admin.call("POST", f"/admin/workers/{idle}/drain")
+        answers = [clients.submit(answer, tenant, "tiny", LONG_TOKENS) for _ in range(10)]
+        wait_until(lambda: statuses(server)[crowded]["waiting"] >= 5)
+        server.admin.call("DELETE", f"/admin/workers/{idle}/drain")
+        assert {one.result() for one in answers} == {answer(server.tenant(), "tiny", LONG_TOKENS)}
+        assert statuses(server)[crowded]["counters"]["recalled"]
+        assert idle in {record["worker"] for record in tenant.get("/v1/usage/records")["data"]}
+        usage = tenant.usage()
+        assert (usage["requests"], usage["output_tokens"]) == (10, 10 * LONG_TOKENS)
+        assert usage["held"] == "0.00"
