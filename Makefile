@@ -36,6 +36,7 @@ quick: $(VENV)/.installed-dev
 
 # What needs a cluster, a browser or a GPU's compiler, waits out a failure, or tries every limit.
 SLOW := tests/cluster tests/console tests/deploy tests/gpu_backend/test_compiling.py \
+  tests/gpu_backend/test_rehearsal.py \
   tests/e2e/test_batch_recovery.py tests/e2e/test_corners.py tests/e2e/test_damaged_files.py \
   tests/e2e/test_hung_services.py tests/e2e/test_openapi.py tests/e2e/test_readme.py \
   tests/e2e/test_supervisor.py tests/e2e/test_workers.py tests/platform/test_celery.py \

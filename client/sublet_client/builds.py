@@ -14,6 +14,7 @@ from sublet_client.names import check_name
 from sublet_client.rest import RestClient, given, refusal
 from sublet_client.sizes import format_size
 
+SAME_SAVE_S = 600  # that the files of one download or export may be apart
 REMOTE_SOURCE = re.compile(r"\w[\w.-]*/\w.*|\w+://.*")  # the server says which of these it takes
 FIRST_POLL_S, MAX_POLL_S = 0.01, 0.5
 OUTAGE_PATIENCE_S = 30.0  # a build outlives a restart of the server
@@ -74,7 +75,19 @@ def local_files(source: str) -> dict[str, Path]:
     paths = {path.relative_to(folder).as_posix(): path for path in entries}
     folders.check_listing(paths)
     wanted = folders.wanted_paths(name for name, path in paths.items() if not path.is_dir())
-    return {name: paths[path] for name, path in wanted.items()}
+    files = {name: paths[path] for name, path in wanted.items()}
+    if graph := files.get(folders.GRAPH):
+        _check_export(graph, [p for name, p in paths.items() if folders.WEIGHTS.fullmatch(name)])
+    return files
+
+
+def _check_export(graph: Path, weights: list[Path]) -> None:
+    """Saving a fine-tune into a used folder leaves the export of the earlier weights."""
+    if any(path.stat().st_mtime > graph.stat().st_mtime + SAME_SAVE_S for path in weights):
+        raise InvalidInput(
+            f"The folder is ambiguous: {graph} is older than its safetensors, so it may be of an "
+            "earlier model. Export it again, or remove the one that should not be served."
+        )
 
 
 def _upload(

@@ -49,6 +49,7 @@ SETTINGS_FILES = {
 # Mistral's repositories hold every weight a second time, as consolidated*.safetensors.
 SHARD = re.compile(r"(?!consolidated)\w[\w.-]*\d-of-\d+\.safetensors")
 WEIGHTS = re.compile(rf"(adapter_model|adapters|model)\.safetensors|{SHARD.pattern}")
+AUTOGPTQ_WEIGHTS = re.compile(r"gptq_model-\dbit(--?\d+g)?\.safetensors")  # as MODEL_WEIGHTS
 GRAPH_PART = re.compile(r"model\.onnx([._]data(_\d{1,4})?)?")  # the graph, or its external data
 SEARCHED = ("*", "*/*", f"*/{TOOL_TEMPLATE_PATH}")  # all that `wanted_paths` looks at
 POOLING_PATH = re.compile(r"\d+_Pooling/config\.json")
@@ -153,6 +154,9 @@ def _within(paths: list[str], prefix: str) -> dict[str, str]:
     """What a model that is no graph needs of one folder."""
     inside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
     found = {name.replace("/", "."): path for name, path in inside.items() if is_wanted(name)}
+    quantised = [path for name, path in inside.items() if AUTOGPTQ_WEIGHTS.fullmatch(name)]
+    if len(quantised) == 1 and not any(map(WEIGHTS.fullmatch, found)):
+        found[MODEL_WEIGHTS] = quantised[0]
     if TOOL_TEMPLATE_PATH in inside:
         found[TOOL_TEMPLATE] = inside[TOOL_TEMPLATE_PATH]
     return {name: path for name, path in found.items() if not is_graph_part(name)}

@@ -13,8 +13,6 @@ from pathlib import Path
 import gguf
 import ml_dtypes
 import numpy as np
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file, save_file
 
 from sublet.loader.config import read_architecture
@@ -53,6 +51,9 @@ class Inputs:
 
     @cached_property
     def backbone(self) -> Path:
+        from huggingface_hub import snapshot_download  # here, as a GPU's host may lack it
+        from huggingface_hub.utils import disable_progress_bars
+
         disable_progress_bars()
         patterns = ["*.json", "*.txt", "*.safetensors"]
         return Path(snapshot_download(self._repository, allow_patterns=patterns))

@@ -74,6 +74,7 @@ TEMPLATE_FUEL = 200_000  # minijinja's steps, and 20 more for each byte of templ
 TEMPLATE_FUEL_PER_PAIR = 24  # of messages, as some templates compare each with the later ones
 TEMPLATE_CPU_S, TEMPLATE_CPU_S_PER_MIB = 0.05, 0.5
 TEMPLATE_CPU_S_PER_PAIR = 1e-6
+TEMPLATES_CPU_S = 10.0  # for all the texts of a call to a classifier or an embedding model
 TEMPLATE_MEMORY_BYTES = 512 * MIB
 
 # Tokenizers
@@ -163,7 +164,7 @@ MAX_RECORDED_ERRORS_PER_MINUTE = 6000  # of one tenant on one gateway, with each
 MAX_LOGGED_ERRORS_PER_MINUTE = 120  # likewise, as lines of the log
 MAX_UNWRITTEN_CALLS = 50_000  # on one gateway, while the database is away
 MAX_USER_CHARS = 256
-MAX_KEPT_METADATA_CHARS = 1024
+MAX_KEPT_METADATA_BYTES = 2048
 TAG_RETENTION_DAYS = 400  # of a charged call's user and metadata
 MAX_METERED_FUNCTIONS, MAX_TENANT_METERED_FUNCTIONS = 1000, 100  # with metrics of their own
 WEBHOOK_TIMEOUT_S = 10.0

@@ -428,6 +428,7 @@ def test_the_console_sends_the_files_that_the_cli_would(page):
             "model-00001-of-00002.safetensors",
             "a/adapter_config.json",
         ],
+        ["config.json", "quantize_config.json", "gptq_model-4bit-128g.safetensors"],
     ]
     page.goto("console")
     script = "async (folders) => folders.map((await import('./console/folder.js')).wanted)"

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from testbed import models
 from testbed.server import wait_until
 from tests.support.tools import (
     CITY,
@@ -143,6 +144,15 @@ def test_the_same_chat_gives_the_same_tokens_and_charge_on_either_api(server):
         ("/v1/messages/count_tokens", None),
         *[("/v1/messages", "ann")] * 2,
     ]
+
+
+def test_a_prompt_that_is_cut_leaves_room_for_the_answer(ask):
+    long = [{"role": "user", "content": "§" * models.CONTEXT_TOKENS}]
+    cut = {"truncate_prompt_tokens": -1}
+    message = ask(messages=long, max_tokens=20, extra=SEEDED | cut)
+    assert counts(message) == (models.CONTEXT_TOKENS - 20, 20)
+    with pytest.raises(anthropic.BadRequestError, match="min_tokens"):
+        ask(max_tokens=5, extra={"min_tokens": 6})
 
 
 def test_the_stop_sequence_that_matched_is_named(ask):

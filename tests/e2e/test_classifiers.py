@@ -165,8 +165,33 @@ def test_a_whole_reward_model_scores_conversations_and_pairs(tenant, tmp_path, t
     ids = tokenizer(rendered).input_ids
     cut = probs(tenant, "reward", messages=chat, truncate_prompt_tokens=20)
     close(cut, probs(tenant, "reward", [*ids[:18], *ids[-2:]]))
+    assert post(tenant, "tokenize", "reward", messages=chat)["tokens"] == ids
     wanted = outputs(model, tokenizer, [QUERY] * 2, TEXTS[:2])
     close(scores(tenant, "reward", text_1=QUERY, text_2=TEXTS[:2]), np.ravel(wanted), atol=0.01)
+
+
+def test_a_language_model_ranks_by_two_tokens_and_keeps_part_of_each_text(
+    tenant, tmp_path, tokenizer
+):
+    folder, (yes, no) = models.tiny_model(tmp_path, "qwen3", seed=5), (70, 71)
+    settings = {
+        "modules.json": modules("LogitScore"),
+        "1_LogitScore/config.json": {"true_token_id": yes, "false_token_id": no},
+        "config_sentence_transformers.json": {"model_type": "CrossEncoder"},
+        "sentence_bert_config.json": {"modality_config": {"message": {"format": "flat"}}},
+    }
+    tenant.deploy(save_settings(folder, settings), "judge", keep_alive_s=5)
+
+    def wanted(query, text):
+        pair = [{"role": "query", "content": query}, {"role": "document", "content": text}]
+        ids = tokenizer(tokenizer.apply_chat_template(pair, tokenize=False)).input_ids
+        logprobs = models.reference_logprobs(folder, ids)[-1]
+        return sigmoid(logprobs[yes] - logprobs[no])
+
+    ours = scores(tenant, "judge", queries=QUERY, documents=TEXTS[:2])
+    close(ours, [wanted(QUERY, text) for text in TEXTS[:2]])
+    cut = {"queries": QUERY * 50, "documents": TEXTS[:2], "truncate_prompt_tokens": 60}
+    assert len({*scores(tenant, "judge", **cut)}) == 2
 
 
 @pytest.mark.parametrize(("mode", "lora"), [("lasttoken", None), ("mean", {"task_type": None})])
@@ -206,6 +231,11 @@ def test_sentence_transformers_modules_and_prompts_apply(tenant, tmp_path):
     close(vectors(tenant, "search", TEXTS[:2]), queries, atol=1e-5)
     close(vectors(tenant, "search", TEXTS[:2], prompt_name="passage"), passages, atol=1e-5)
     close(scores(tenant, "search", queries=TEXTS[0], documents=TEXTS[:2]), passages @ queries[0])
+    for cut in ({}, {"truncate_prompt_tokens": 9}):
+        ids = post(tenant, "tokenize", "search", prompt=TEXTS[0], **cut)["tokens"]
+        read = post(tenant, "embeddings", "search", input=TEXTS[0], **cut)["usage"]
+        assert len(ids) == read["prompt_tokens"]
+    assert ids[:-1] == post(tenant, "tokenize", "search", prompt=TEXTS[0] * 99)["tokens"][:8]
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,7 @@ def test_a_header_warns_of_low_credit_before_an_answer_is_cut_short(server):
 MANIFEST = """
 [backbones.applied]
 source = "base"
+price_input = "0.10"
 price_output = 0.5
 
 [tenants.applied]
@@ -131,7 +132,7 @@ monthly_limit = "50"
 
 [tenants.applied.functions.support]
 source = "adapter"
-slo = { ttft_ms = 300 }
+slo = { ttft_ms = 300, strict = false }
 labels = { team = "care" }
 keep_versions = 3
 
@@ -180,12 +181,20 @@ def test_apply_makes_what_a_file_says_and_then_nothing(server, tmp_path):
 
         shutil.rmtree(tmp_path / "adapter")
         models.tiny_adapter(tmp_path / "adapter", base, seed=7)
-        file.write_text(MANIFEST.replace("0.5\n", "0.6\n").replace("1GiB", "2GiB"))
+        server.admin.call("PATCH", "/admin/backbones/applied", json={"price_cached": "0.01"})
+        changed = MANIFEST.replace("0.5\n", "0.6\n").replace("1GiB", "2GiB")
+        file.write_text(changed)
         assert apply() == [
             ("update", "tenant", "max_storage_bytes"),
             ("update", "backbone", "price_output"),
             ("deploy", "function", "files"),
         ]
+        assert server.admin.get("/admin/backbones/applied")["price_cached"] == "0.01"
+        split = {"split": {"1": 20, "2": 80}}
+        server.admin.call("POST", f"{path}/functions/support/split", json=split)
+        file.write_text(changed.replace("care", "sales"))
+        assert apply() == [("deploy", "function", "labels")] and apply() == []
+        assert server.admin.get(f"{path}/functions/support")["split"] == split["split"]
         before = last_action()
         file.write_text(MANIFEST.replace("ttft_ms", "ttft"))
         refused = server.cli("apply", file)

@@ -127,6 +127,18 @@ def test_only_its_tenant_finds_a_response_and_only_while_it_is_stored(server, te
     assert tenant.openai.responses.retrieve(kept).id == kept
 
 
+def test_a_key_for_other_functions_reaches_no_response(tenant, create):
+    def client_for(function):
+        key = tenant.call("POST", "/v1/keys", json={"functions": [function]})["api_key"]
+        return tenant.openai.with_options(api_key=key).responses
+
+    id, theirs = create(input="Hi").id, client_for("other")
+    for method in (theirs.retrieve, theirs.delete):
+        with pytest.raises(openai.PermissionDeniedError):
+            method(id)
+    assert client_for(USUAL["model"]).retrieve(id).id == id
+
+
 @pytest.mark.parametrize(
     ("options", "param"),
     [

@@ -66,6 +66,15 @@ def test_a_candidate_is_tried_on_a_share_of_users_and_then_promoted(acme, two_ad
     assert acme.ok("GET", "functions/f")["split"] is None
 
 
+def test_a_rollback_ends_an_older_candidates_trial_and_keeps_a_later_fix(acme, two_adapters):
+    acme.deploy(two_adapters[0], "f")
+    acme.deploy(two_adapters[1], "f", promote=False)
+    acme.deploy(two_adapters[0], "f", keep_alive_s=7)
+    acme.ok("POST", "functions/f/split", json={"split": {3: 90, 2: 10}})
+    acme.ok("POST", "functions/f/rollback", json={})
+    assert shares(acme) == {1: 0, 2: 0, 3: 100}
+
+
 def test_a_version_says_where_it_came_from_and_is_not_made_twice(acme, two_adapters, tmp_path):
     folder = shutil.copytree(two_adapters[0], tmp_path / "copy")
     (folder / "optimizer.pt").write_bytes(b"not served")
@@ -140,5 +149,6 @@ def test_a_key_for_one_function_reaches_no_other(acme, two_adapters):
     assert refusal(limited, "POST", "keys", functions=["f", "secret"])[0] == 403
     wide = acme.ok("POST", "keys", json={"scopes": ["infer"]})["id"]
     assert refusal(limited, "POST", f"keys/{wide}/rotate")[0] == 403
+    assert [key["functions"] for key in limited.ok("GET", "keys")["data"]] == [["f"]] * 2
     assert refusal(acme, "POST", "keys", functions=["f"], scopes=["billing"])[0] == 400
     assert "acme/f, acme/secret" in refusal(acme.plane.admin, "DELETE", "backbones/base")[1]

@@ -89,3 +89,16 @@ def test_a_long_pass_can_be_parked_after_each_block_for_a_short_one(cuda, monkey
         finish(engine.logits([short]))
     assert stops == 2
     np.testing.assert_allclose(resumed[0], expected, atol=1e-5)
+
+
+def test_a_graph_outlives_another_and_the_memory_that_went_with_it(cuda):
+    import torch
+
+    runtime = cuda.device.runtime
+    x, weights = (
+        torch.randn(shape, device=runtime.device).bfloat16() for shape in [(4, 8192), (8192, 64)]
+    )
+    kept, dropped = (runtime.capture(lambda: runtime.multiply(x, weights)) for _ in range(2))
+    del dropped
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(kept(), x.float() @ weights.float(), atol=0.1, rtol=0.01)

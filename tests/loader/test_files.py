@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from sublet.errors import InvalidInput
 from sublet.loader.files import read_json
+from sublet_client.builds import local_files
 from sublet_client.folders import check_listing, check_name, is_wanted, wanted_paths
 from testbed.folders import JSON_VALUES
 
@@ -75,6 +78,21 @@ def test_only_what_serving_needs_is_wanted():
 def test_a_folder_with_nothing_to_serve_is_refused(names, message):
     with pytest.raises(InvalidInput, match=message):
         check_listing(names)
+
+
+def test_autogptqs_own_name_for_its_weights_is_taken():
+    names = ["config.json", "gptq_model-4bit--1g.safetensors"]
+    check_listing(names)
+    assert wanted_paths(names) == {"config.json": names[0], "model.safetensors": names[1]}
+
+
+def test_an_export_from_before_the_weights_were_saved_again_is_refused(tmp_path):
+    for name in ("config.json", "modules.json", "model.safetensors", "model.onnx"):
+        (tmp_path / name).touch()
+    assert "model.onnx" in local_files(str(tmp_path))
+    os.utime(tmp_path / "model.onnx", (0, time.time() - 3600))
+    with pytest.raises(InvalidInput, match="older than its safetensors"):
+        local_files(str(tmp_path))
 
 
 def test_a_subfolder_counts_only_where_the_top_has_no_model():

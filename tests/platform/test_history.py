@@ -34,6 +34,12 @@ def add(plane, **fields):
     return record
 
 
+def test_metadata_is_kept_by_the_room_that_it_takes():
+    record = CallRecord("req_1", "/v1/completions")
+    record.read({"metadata": {"wide": "😀" * 500, "long": "x" * 500, "team": "équipe"}})
+    assert record.metadata == {"long": "x" * 500, "team": "équipe"}
+
+
 def test_every_refusal_is_counted_logged_and_found(plane, caplog):
     tenant, other = plane.tenant(max_requests_per_minute=2), plane.tenant("other")
     replies = [tenant.send("POST", "completions", json=body) for body in [BODY, {"model": 5}] * 3]

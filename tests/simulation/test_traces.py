@@ -61,6 +61,11 @@ def test_usage_records_and_a_column_of_models_become_calls(tmp_path):
     assert [(call.function, call.arrival_s) for call in calls] == [("a", 0), ("b", 2.5)]
 
 
+def test_mooncakes_times_are_milliseconds():
+    lines = [{"timestamp": ms, "input_length": 9, "output_length": 2} for ms in (0, 1500)]
+    assert traces.parse("\n".join(map(json.dumps, lines)).encode()) == [(0, 9, 2), (1.5, 9, 2)]
+
+
 def test_another_encoding_is_refused_with_the_cure():
     with pytest.raises(InvalidInput, match="UTF-8"):
         traces.parse((HEADER + "1,2,3").encode("utf-16"))

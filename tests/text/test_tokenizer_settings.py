@@ -90,7 +90,7 @@ def test_berts_settings(tmp_path, settings):
     assert tokenizer.encode("Été").ids == expected
 
 
-def test_only_a_text_to_embed_gets_the_tokenizers_end_token(tmp_path):
+def test_a_prompt_does_not_get_the_tokenizers_end_token(tmp_path):
     tokenizer = train("metaspace")
     words = tokenizer.encode("the user</s>", add_special_tokens=False).ids
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -99,8 +99,8 @@ def test_only_a_text_to_embed_gets_the_tokenizers_end_token(tmp_path):
     encoder = Packed(save(tmp_path, tokenizer, {}), tmp_path / "store").encoder()
     assert encoder.framing() == ([1], [2])
     assert encoder.encode("the user</s>", len(words) + 1, framed=True) == [1, *words]
-    task = EncodeTexts(texts=["the user</s>"] * 9, max_tokens=99, max_total_tokens=5, closed=True)
-    assert encoder.encode_all(task) == [[1, *words, 2]] * 2
+    task = EncodeTexts(texts=["the user</s>"] * 9, max_tokens=99, max_total_tokens=len(words) + 1)
+    assert encoder.encode_all(task) == [[1, *words]] * 2
 
 
 def test_many_added_tokens_are_taken_up_to_a_limit(monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ def changes(wanted: Manifest) -> Iterator[Change]:
             own = {k: v for k, v in fields.items() if k in (*AMOUNTS, "origin")}
             path = f"{BACKBONES}/{name}"
             if (now := _find(server, path)) and (differing := _differing(own, now)):
+                if "price_input" in own:  # which alone would set the cached price too
+                    own.setdefault("price_cached", now["price_cached"])
                 yield Change(
                     "update", "backbone", name, differing, _send(server, "PATCH", path, own)
                 )
@@ -123,8 +126,8 @@ def _function(function: Function) -> Iterator[Change]:
     path, title = f"{root}/functions", f"{tenant}/{name}" if tenant else name
     now = _find(server, f"{path}/{name}")
 
-    def deploy() -> Table:
-        body = fields | {"name": name} | ({} if calibration else {"calibration": None})
+    def deploy(**more: object) -> Table:
+        body = fields | more | {"name": name} | ({} if calibration else {"calibration": None})
         token = os.environ.get("SUBLET_HF_TOKEN")
         with progress(title) as show:
             built = builds.build(server, path, source, body, show, token, calibration)
@@ -133,7 +136,9 @@ def _function(function: Function) -> Iterator[Change]:
     if not (now and now["live"]):
         yield Change("deploy", "function", title, [], deploy)
     elif differing := _differing_version(function, now):
-        yield Change("deploy", "function", title, differing, deploy)
+        # New labels make no new version, so a split goes on.
+        make = partial(deploy, promote=False) if differing == ["labels"] else deploy
+        yield Change("deploy", "function", title, differing, make)
     elif (kept := fields.get("keep_versions", now["keep_versions"])) != now["keep_versions"]:
         change = _send(server, "PATCH", f"{path}/{name}", {"keep_versions": kept})
         yield Change("update", "function", title, ["keep_versions"], change)
@@ -144,7 +149,8 @@ def _differing_version(function: Function, live: Table) -> list[str]:
     wanted = {name: value for name, value in fields.items() if name in (*options, "labels")}
     wanted["calibration"] = function.calibration is not None
     if wanted.get("slo"):  # each of its fields carries over
-        wanted["slo"] = options["slo"] | wanted["slo"]
+        slo = options["slo"] | wanted["slo"]
+        wanted["slo"] = {name: value for name, value in slo.items() if value is not False}
     elif "slo" in wanted:
         wanted["slo"] = {}
     if files := builds.local_files(function.source):

@@ -85,7 +85,7 @@ def _machine() -> Record:
 def _worker(slot: topology.Slot, settings: Settings, checks: bool) -> Record:
     """Opens the device as its worker would, so that what is missing shows now."""
     from sublet.vllm_backend.setup import Setup
-    from sublet.worker.check import check
+    from sublet.worker.check import Finding, check
     from sublet.worker.devices import open_device
 
     if slot.gpus:
@@ -100,7 +100,8 @@ def _worker(slot: topology.Slot, settings: Settings, checks: bool) -> Record:
         try:
             if slot.device == "vllm":
                 Setup(own)  # finds the program and checks its flags, but starts no server
-                return view
+                skipped = Finding("answers and speed", "not checked on vLLM")
+                return view | {"checks": [skipped._asdict()] if checks else []}
             device = open_device(own)
         except SubletError as error:
             return view | {"problem": error.message}

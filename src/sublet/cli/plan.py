@@ -61,7 +61,9 @@ def plan(
     types = [*map(_worker_type, profile or ())] or [planner.WorkerType("two-cores", Device(), 0.1)]
     if len({one.name for one in types}) < len(types):
         raise InvalidInput("Give each profile a file name of its own.")
-    whole = traces.read_calls(trace, Slo(ttft_ms=ttft_ms, tbt_ms=tbt_ms))
+    every = traces.read_calls(trace, Slo(ttft_ms=ttft_ms, tbt_ms=tbt_ms))
+    if not (whole := [call for call in every if call.tier != "flex"]):
+        raise InvalidInput("All the trace's calls are `flex`, which has no SLO to plan for.")
     stretch = planner.busiest(whole, calls)
     search = planner.Planner(stretch, types, attainment)
     best = search.cheapest()
@@ -76,7 +78,7 @@ def plan(
     report: output.Record = {"simulated": True, "calls": len(stretch), "trace_calls": len(whole)}
     if best:
         tokens = sum(call.prompt_tokens + call.output_tokens for call in whole)
-        cost_usd = search.usd_per_hour(best) * whole[-1].arrival_s / 3600
+        cost_usd = search.usd_per_hour(best) * (whole[-1].arrival_s - whole[0].arrival_s) / 3600
         report |= points[best] | {
             "usd_per_million_tokens": float(f"{1e6 * cost_usd / tokens:.4g}") or None,
             "headroom": round(search.headroom(best), 2),
@@ -86,9 +88,9 @@ def plan(
         output.table([*map(_bar, points.values())], ("usd_per_hour", "inside_slo", "mix"), False)
     if not best:
         raise InvalidInput(
-            f"No mix of up to {limits.MAX_PLANNED_WORKERS} workers of a type keeps "
-            f"{100 * attainment:g}% of the calls inside their SLO. Add a faster or larger worker's "
-            "profile, or loosen --ttft-ms, --tbt-ms or --attainment."
+            f"No mix keeps {100 * attainment:g}% of the calls inside their SLO: more workers "
+            f"gained nothing, or it takes over {limits.MAX_PLANNED_WORKERS} of a type. Add a "
+            "faster or larger worker's profile, or loosen --ttft-ms, --tbt-ms or --attainment."
         )
 
 
@@ -102,7 +104,7 @@ def _worker_type(text: str) -> "WorkerType":
         usd = math.nan
     if not file or not PRICES_USD[0] <= usd <= PRICES_USD[1]:
         raise InvalidInput("--profile takes a file and its price for an hour, like gpu.json=2.50.")
-    return WorkerType(Path(file).stem, read_device(Path(file).expanduser()), usd)
+    return WorkerType(Path(file).stem, read_device(Path(file).expanduser(), needs_sizes=True), usd)
 
 
 def _summary(report: output.Record) -> str:

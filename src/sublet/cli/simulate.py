@@ -21,7 +21,7 @@ LOADS = (0.01, 100)
 COSTS_S, MOST_BYTES = (1e-12, 10), 1 << 44
 TRACE_HELP = (
     "CSV with the columns TIMESTAMP, ContextTokens and GeneratedTokens, and optionally Model. Or "
-    "the output of `sublet billing records`."
+    "the output of `sublet billing records`, or JSON lines in Mooncake's form."
 )
 COLUMNS = ("kind", "calls", "refused", "goodput_tokens", "possible_tokens", "median_ttft_ms")
 
@@ -105,7 +105,7 @@ def simulate(
         )
 
 
-def read_device(profile: Path) -> "Device":
+def read_device(profile: Path, needs_sizes: bool = False) -> "Device":
     from sublet.allocator.placement.router import POOLS
     from sublet.allocator.prediction.latency import Costs
     from sublet.protocol.control import DeviceProfile
@@ -126,8 +126,16 @@ def read_device(profile: Path) -> "Device":
         raise InvalidInput(f"{refusal}: its format is another, or a cost is out of range.")
     names = ("memory_bytes", "model_bytes", "block_bytes")
     sizes = {name: size for name in names if (size := getattr(saved, name)) is not None}
-    device = Device(costs=costs, name=saved.device or "cpu", **sizes)
-    if device.name not in POOLS or not all(0 < size < MOST_BYTES for size in sizes.values()):
+    if needs_sizes and len(sizes) < len(names):
+        raise InvalidInput(
+            f"{profile} does not give the device's and the model's sizes. Use a profile from "
+            "`sublet workers --export`."
+        )
+    # Where a mixture's profile does not say, every step reads all its experts.
+    share = saved.expert_share or float(costs.experts > 0)
+    device = Device(costs=costs, name=saved.device or "cpu", expert_share=share, **sizes)
+    is_sane = 0 <= share <= 1 and all(0 < size < MOST_BYTES for size in sizes.values())
+    if device.name not in POOLS or not is_sane:
         raise InvalidInput(f"{refusal}: its device is unknown, or a size is out of range.")
     return device
 

@@ -24,8 +24,17 @@ ACTIVATIONS: dict[ProblemType, Literal["softmax", "sigmoid", "none"]] = {
     "regression": "none",
 }
 READINGS = {"softmax": "a softmax", "sigmoid": "a sigmoid of each", "none": "raw scores"}
-# Those that give token types. Only transformers 4 saves the last name, and there it gave them.
-TYPING_TOKENIZERS = ("BertTokenizer", "ElectraTokenizer", "PreTrainedTokenizer")
+# Those that give token types. Only transformers 4 saves PreTrained, and there it gave them.
+TYPING_FAMILIES = (
+    "Bert",
+    "ConvBert",
+    "Deberta",
+    "DebertaV2",
+    "Electra",
+    "MobileBert",
+    "SqueezeBert",
+)
+TYPING_TOKENIZERS = [f"{family}Tokenizer" for family in (*TYPING_FAMILIES, "PreTrained")]
 LABELS_SHOWN = 8
 
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]

@@ -27,7 +27,8 @@ def roll_back(connection: Connection, tenant_id: str, name: str, number: int | N
     previous, live = _predecessors(connection, function), function.live_version
     if number is None:
         number = previous.get(live)
-        if function.split and (number is None or max(map(int, function.split)) > live):
+        tried = {*map(int, function.split or ())} - {live}
+        if tried and (tried != {number} or max(tried) > live):
             number = live
         elif number in (None, live):
             raise Conflict(f"{name!r} has no version that was live before this. Name one.")

@@ -130,8 +130,11 @@ class Runtime:
         if not self.is_real:
             return launch
         graph, pool = torch.cuda.CUDAGraph(), self._first_graph and self._first_graph.pool()
+        self.trim()  # a capture cannot use what torch has kept, or make it give that back
+        # A capture may not make the handle. But it must make its own stream's workspace, in the
+        # graphs' memory: torch frees that with any graph, while the others still point at it.
+        torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
         with self._capturing, torch.cuda.stream(self._captures):
-            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
             graph.capture_begin(pool, "relaxed")  # loaders and the copier go on
             try:
                 out = launch()

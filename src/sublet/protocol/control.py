@@ -55,6 +55,7 @@ class DeviceProfile(msgspec.Struct, frozen=True, omit_defaults=True):
     memory_bytes: int | None = None
     model_bytes: int | None = None
     block_bytes: int | None = None
+    expert_share: float | None = None
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

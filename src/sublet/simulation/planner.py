@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from sublet import limits
 from sublet.allocator.cache.layout import blocks_for
-from sublet.allocator.prediction.latency import Latency
 from sublet.simulation.mesh_simulator import Mesh, Worker
 from sublet.simulation.simulator import Device
 from sublet.simulation.workload import WorkloadCall, allowed_s, last_due_s, stream_slo_s
@@ -23,6 +22,7 @@ from sublet.simulation.workload import WorkloadCall, allowed_s, last_due_s, stre
 BUCKETS_IN_A_DOUBLING = 2
 MOST_PROPOSED, MOST_TRIED = 4096, 6  # of the mixes with several types
 MOST_HEADROOM, HEADROOM_TRIES = 16, 5
+BURSTS = 16  # this many times the workers of the mean load are tried in any case
 
 Mix = tuple[int, ...]  # of each type
 
@@ -97,9 +97,22 @@ class Planner:
         if sum(count for count, _ in served) < self._share * len(self._calls):
             self._holds(mix(max(1, math.ceil(2 * load))))  # to show how far off it is
             return 0.5
-        most = min(limits.MAX_PLANNED_WORKERS, len(self._calls), 16 * math.ceil(load))
-        count = _least(lambda count: self._holds(mix(count)), math.ceil(load), most)
+        count = self._fewest(mix, math.ceil(load))
         return min(1.0, load / max(count - 0.5, 1)) if count and count > 1 else 0.75
+
+    def _fewest(self, mix: Callable[[int], Mix], guess: int) -> int | None:
+        """A burst needs far more than the mean load. So it doubles for as long as that helps."""
+        most = min(limits.MAX_PLANNED_WORKERS, len(self._calls))
+        low, high = 0, min(guess, most)
+        while not self._holds(mix(high)):
+            is_flat = high >= BURSTS * guess and self.tried[mix(high)] <= self.tried[mix(low)]
+            if high == most or is_flat:
+                return None
+            low, high = high, min(2 * high, most)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._holds(mix(middle)) else (middle, high)
+        return high
 
     def _proposals(self, fills: list[float]) -> Iterator[Mix]:
         """Those of several types that have room for the load, the cheapest first."""
@@ -153,18 +166,6 @@ def busiest(calls: Sequence[WorkloadCall], count: int) -> list[WorkloadCall]:
     return [replace(call, arrival_s=call.arrival_s - stretch[0].arrival_s) for call in stretch]
 
 
-def _least(holds: Callable[[int], bool], guess: int, most: int) -> int | None:
-    low, high = 0, min(guess, most)
-    while not holds(high):
-        if high == most:
-            return None
-        low, high = high, min(2 * high, most)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high
-
-
 def _bucket(call: WorkloadCall) -> WorkloadCall:
     def middle(tokens: int) -> int:
         steps = round(BUCKETS_IN_A_DOUBLING * math.log2(tokens))
@@ -177,7 +178,7 @@ def _bucket(call: WorkloadCall) -> WorkloadCall:
 
 def _busy_s(call: WorkloadCall, device: Device) -> float:
     """The time that it takes of a full device. Infinite if it would be late even alone."""
-    latency, (ttft_s, tbt_s) = Latency(device.costs), stream_slo_s(call)
+    latency, (ttft_s, tbt_s) = device.latency(), stream_slo_s(call)
     prefill_s = latency.part_s(0, call.prompt_tokens, 0)
     token_s = latency.part_s(call.prompt_tokens + call.output_tokens // 2, 1, 0)
     kv_bytes = blocks_for(call.prompt_tokens + call.output_tokens) * device.block_bytes

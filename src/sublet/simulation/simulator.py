@@ -37,6 +37,10 @@ class Device(NamedTuple):
     block_bytes: int = 368_640
     yields: int = 60  # in one pass
     name: str = "cpu"  # as a worker reports it
+    expert_share: float = 0.0  # of a mixture's experts, that one row uses
+
+    def latency(self) -> Latency:
+        return Latency(self.costs, self.expert_share)
 
 
 def simulate(calls: Iterable[WorkloadCall], device: Device, policy: str = GOODPUT) -> list[Outcome]:
@@ -55,9 +59,9 @@ class Simulation:
         self._device, self._random = device, random.Random(0)
         pool = BlockPool(device.block_bytes, device.memory_bytes)
         self._model = Item(
-            "model", "model", device.model_bytes, pool=pool, latency=Latency(device.costs)
+            "model", "model", device.model_bytes, pool=pool, latency=device.latency()
         )
-        self._truths = {self._model: Latency(device.costs)}  # the scheduler's own only learn these
+        self._truths = {self._model: device.latency()}  # the scheduler's own only learn these
         self._variants: dict[tuple[str, str], Item] = {}
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()

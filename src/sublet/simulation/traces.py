@@ -1,4 +1,4 @@
-"""Traces: CSV with the columns of a public LLM inference trace, or Sublet's own usage records."""
+"""Traces: the forms of public LLM inference traces, and Sublet's own usage records."""
 
 import contextlib
 import csv
@@ -53,6 +53,20 @@ class Record(msgspec.Struct):
     model: str = ""
     tenant: str = ""
     tier: Tier = "default"
+
+    def entry(self, draw: random.Random) -> Entry:
+        arrival_s = self.created_at + draw.random() - (self.total_ms or 0) / 1000
+        row = Row(arrival_s, max(0, self.input_tokens - self.cached_tokens), self.output_tokens)
+        return Entry(row, self.model, self.tenant, self.tier)
+
+
+class MooncakeLine(msgspec.Struct):
+    timestamp: Annotated[float, msgspec.Meta(ge=0, lt=1000 * LATEST_S)]  # in ms
+    input_length: Count
+    output_length: Count
+
+    def entry(self, _: random.Random) -> Entry:
+        return Entry(Row(self.timestamp / 1000, self.input_length, self.output_length))
 
 
 def read(path: Path) -> list[Row]:
@@ -109,20 +123,18 @@ def _entries(data: bytes) -> list[Entry]:
 
 
 def _records(text: str) -> Iterator[Entry]:
-    decoder, draw = msgspec.json.Decoder(Record), random.Random(0)
+    is_mooncake = '"input_length"' in text[:HEADER_CHARS]
+    kind: type[MooncakeLine | Record] = MooncakeLine if is_mooncake else Record
+    decoder, draw = msgspec.json.Decoder(kind), random.Random(0)
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if not line.strip():
             continue
         try:
-            record = decoder.decode(line)
+            yield decoder.decode(line).entry(draw)
         except (msgspec.DecodeError, RecursionError) as error:
-            message = f"Line {number} of the trace is not a line of `sublet billing records`"
+            form = "Mooncake's form" if is_mooncake else "`sublet billing records`"
+            message = f"Line {number} of the trace is not a line of {form}"
             raise InvalidInput(f"{message}: {error}.") from None
-        arrival_s = record.created_at + draw.random() - (record.total_ms or 0) / 1000
-        row = Row(
-            arrival_s, max(0, record.input_tokens - record.cached_tokens), record.output_tokens
-        )
-        yield Entry(row, record.model, record.tenant, record.tier)
 
 
 def _rows(text: str) -> Iterator[Entry]:

@@ -63,7 +63,7 @@ class Encoder:
     ) -> list[int] | None:
         """A prompt, or None for too many tokens. `framed` gives it the tokenizer's start token."""
         bounds: dict[str, Any] = {"max_tokens": max_tokens, "max_total_tokens": max_tokens}
-        task = EncodeTexts(texts=[text], opened=framed, closed=False, plain=plain, **bounds)
+        task = EncodeTexts(texts=[text], opened=framed, plain=plain, **bounds)
         return self.encode_all(task)[0]
 
     def encode_all(self, task: EncodeTexts) -> list[list[int] | None]:

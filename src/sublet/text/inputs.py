@@ -5,9 +5,11 @@ They are framed and cut as transformers and sentence-transformers do it.
 
 import functools
 import itertools
+import time
 from collections.abc import Iterator
 
 from sublet import limits
+from sublet.errors import InvalidInput
 from sublet.text import templates
 from sublet.text.chat import Message
 from sublet.text.config import TaskConfig
@@ -26,8 +28,11 @@ class InputEncoder:
 
     def encode(self) -> list[Input | None]:
         inputs: list[Input | None] = []
-        total_tokens = 0
+        total_tokens, began_s = 0, time.process_time()
         for input in self._each():
+            # Each rendering has a limit of its own, which the tokenizer's does not count.
+            if self._task.message_format and time.process_time() > began_s + limits.TEMPLATES_CPU_S:
+                raise InvalidInput("The model's template is too slow for so many texts.")
             inputs.append(input)
             total_tokens += len(input.tokens) if input else 0
             if input is None or total_tokens > self._order.max_total_tokens:
@@ -43,7 +48,7 @@ class InputEncoder:
             yield self._chat(order.messages)
         elif self._task.message_format and queries:
             for query, text in zip(queries, texts, strict=True):
-                yield self._chat([_said("query", query), _said("document", text)])
+                yield self._chat_pair(query, text)
         elif self._task.message_format:
             yield from (self._chat([_said("user", text)]) for text in texts)
         else:
@@ -73,6 +78,16 @@ class InputEncoder:
             if self._task.has_token_types and typed_tokens is not None:
                 input.typed_from = len(head) + len(first) + len(middle) - typed_tokens
             yield input
+
+    def _chat_pair(self, query: str, text: str) -> Input | None:
+        """`_chat` cuts one end, so the text at the other must first keep to its share."""
+        pair = [query, text]
+        if self._side and len(self._rendered(_paired(*pair)) or ()) > self._most:
+            room = self._most - len(self._rendered(_paired("", "")) or ())
+            first, second = (len(self._tokens(one) or ()) for one in pair)
+            at = int(self._side == "left")
+            pair[at] = self._beginning(pair[at], max(1, shares(first, second, room)[at]))
+        return self._chat(_paired(*pair))
 
     def _chat(self, messages: list[Message]) -> Input | None:
         """One that is cut keeps what its template writes at that end, which a head may read."""
@@ -120,6 +135,10 @@ def shares(first: int, second: int, room: int) -> tuple[int, int]:
     """The tokens that each text of a pair may keep. The longer one loses its own first."""
     shorter = min(first, second, room // 2)
     return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+
+
+def _paired(query: str, text: str) -> list[Message]:
+    return [_said("query", query), _said("document", text)]
 
 
 def _said(role: str, content: str) -> Message:

@@ -67,7 +67,7 @@ class TenantProcess:
         prompt, layout = chat_prompt.render(task.chat, task.text, self._tokenizer)
         self._calls.begin(Stage.TOKENIZER)
         head = self._tokenizer.framing()[0] if task.opened else []
-        tokens = self._encode(prompt, head, [], task.max_tokens, task.truncation)
+        tokens = self._encode(prompt, head, task.max_tokens, task.truncation)
         if tokens and task.chat.is_constrained:
             self._begin_grammar()
             adds_space = self._tokenizer.adds_space and not layout.continues
@@ -81,23 +81,23 @@ class TenantProcess:
         child.limit_cpu(limits.SCHEMA_CPU_S)
 
     def _encode(
-        self, text: str, head: list[int], tail: list[int], most: int, truncation: Truncation | None
+        self, text: str, head: list[int], most: int, truncation: Truncation | None
     ) -> list[int] | None:
-        added = len(head) + len(tail)
+        added = len(head)
         read = max(most, limits.MAX_PROMPT_TOKENS) if truncation else most
         if (tokens := self._tokenizer.encode(text, read - added)) is None:
             return None
         tokens = truncation.cut(tokens, added) if truncation else tokens
-        return head + tokens + tail if added + len(tokens) <= most else None
+        return head + tokens if added + len(tokens) <= most else None
 
     def _texts(self, task: EncodeTexts) -> list[list[int] | None]:
-        head, tail = self._tokenizer.framing()
-        head, tail = head if task.opened else [], tail if task.closed else []
+        # Never what goes after a text: a prompt that has ended has no sequel.
+        head = self._tokenizer.framing()[0] if task.opened else []
         texts = self._tokenizer.controls.hide(task.texts) if task.plain else task.texts
         encoded: list[list[int] | None] = []
         total_tokens = 0
         for text in texts:
-            tokens = self._encode(text, head, tail, task.max_tokens, task.truncation)
+            tokens = self._encode(text, head, task.max_tokens, task.truncation)
             if tokens is None:
                 return [*encoded, None]
             encoded.append(tokens)

@@ -40,7 +40,6 @@ class EncodeTexts(Struct, frozen=True, tag=True, kw_only=True):
     max_tokens: int
     max_total_tokens: int
     opened: bool = True  # with what the tokenizer puts before a text, such as a start token
-    closed: bool = False  # with what it puts after one. A prompt that has ended has no sequel
     plain: bool = False  # control tokens' spellings are ordinary text
     truncation: Truncation | None = None
 

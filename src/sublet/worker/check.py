@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from sublet.allocator.cache.layout import blocks_for
 from sublet.cpu_backend.device import CpuDevice
 from sublet.cpu_backend.machine import best_s
+from sublet.cpu_backend.openvino.auto import AutoDevice
+from sublet.cpu_backend.openvino.device import OpenVinoDevice
 from sublet.engine.cache import cache_layout
 from sublet.engine.device import Device
 from sublet.engine.runner import LoadedVariant, ModelRunner
@@ -26,7 +28,7 @@ DENSE = seeded.llama(300, 256, 512, 2, 4, 2, 64)
 RULE = DeltaRule(key_heads=1, heads=2, key_size=32, value_size=32, taps=4)
 EXPERTS = Experts(count=4, per_token=2, size=64, normalised=True)
 HYBRID = replace(DENSE, layers=(Layer(RULE, EXPERTS), DENSE.layers[0]))
-# With the most that log-probabilities may differ by, in the mean and in nats.
+# With the most that log-probabilities may differ by, in nats: the mean of any slice.
 CASES: list[tuple[str, Architecture, Precision, Format, float]] = [
     ("dense", DENSE, "exact", "bf16", 0.002),
     ("recurrent, with experts", HYBRID, "exact", "bf16", 0.002),
@@ -34,7 +36,7 @@ CASES: list[tuple[str, Architecture, Precision, Format, float]] = [
     ("dense", DENSE, "int8", "int8", 0.06),
     ("dense", DENSE, "int4", "int4", 0.06),
 ]
-PROMPT_TOKENS, STEPS = 40, 2
+PROMPTS_TOKENS, STEPS = (40, 100), 2  # on a GPU, a graph and a long pass with tall tiles
 TRIES = 5
 
 
@@ -46,7 +48,11 @@ class Finding(NamedTuple):
 
 def check(device: Device, folder: Path) -> list[Finding]:
     artifacts = FolderArtifacts(folder)
-    return [*_parity(device, artifacts), *_speed(device, artifacts)]
+    findings = [*_parity(device, artifacts)]
+    if isinstance(device, AutoDevice):  # which may leave such small matrices to the native kernels
+        forced = _parity(OpenVinoDevice(None, device.threads, artifacts.scratch), artifacts)
+        findings += [one._replace(check=f"{one.check}, on OpenVINO") for one in forced]
+    return [*findings, *_speed(device, artifacts)]
 
 
 def _parity(device: Device, artifacts: FolderArtifacts) -> Iterator[Finding]:
@@ -56,19 +62,25 @@ def _parity(device: Device, artifacts: FolderArtifacts) -> Iterator[Finding]:
             seeded.variant(artifacts, shape, "f32", 8),
             seeded.variant(artifacts, shape, "dense2"),
         ]
-        ours, expected = (
-            _logprobs(_runner(one, artifacts, model, kinds), shape, [None, *kinds])
-            for one in (device, CpuDevice("portable", 1))
+        runners = [_runner(d, artifacts, model, kinds) for d in (device, CpuDevice("portable", 1))]
+        pairs = (
+            pair
+            for tokens in PROMPTS_TOKENS
+            for pair in zip(
+                *(_logprobs(one, shape, [None, *kinds], tokens) for one in runners), strict=True
+            )
         )
-        nats = float(np.abs(ours - expected).mean())
+        nats = float(np.max([np.abs(ours - expected).mean() for ours, expected in pairs]))
         result = f"{nats:.2g} nats from the portable path, of {most_nats} at most"
         yield Finding(f"{name}, {format} weights, {precision}", result, nats <= most_nats)
 
 
-def _logprobs(runner: ModelRunner, shape: Architecture, variants: list[str | None]) -> Floats:
+def _logprobs(
+    runner: ModelRunner, shape: Architecture, variants: list[str | None], prompt_tokens: int
+) -> list[Floats]:
     """Of a prompt for each variant in one batch, and of some steps after it."""
     random, rows = np.random.default_rng(0), list[Floats]()
-    ends = range(PROMPT_TOKENS, PROMPT_TOKENS + STEPS + 1)
+    ends = range(prompt_tokens, prompt_tokens + STEPS + 1)
     free, size = iter(range(1 << 10)), cache_layout(shape).state_blocks
 
     def take(count: int) -> list[int]:
@@ -82,9 +94,7 @@ def _logprobs(runner: ModelRunner, shape: Architecture, variants: list[str | Non
             own = {at: states[at] for at in (start, end) if at and size}
             slices.append(Slice(tokens, start, blocks, variant, scored=tokens, states=own))
         rows += finish(runner.logits(slices))
-    logits = np.vstack(rows)
-    logprobs: Floats = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    return logprobs
+    return [logits - np.logaddexp.reduce(logits, axis=1, keepdims=True) for logits in rows]
 
 
 def _speed(device: Device, artifacts: FolderArtifacts) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,15 +11,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sublet import limits
 from sublet.engine.request_state import Arrival, Session
-from sublet.errors import SubletError, Unavailable
+from sublet.errors import Overloaded, SubletError, Unavailable
 from sublet.protocol.requests import Target
 from sublet.store import bucket
 from sublet.store.artifacts import Store
 from sublet.store.pools import Pool
 
 THREADS, TENANT_THREADS, WAIT_S = 8, 2, 60.0
-TRIM_EVERY_S = 600.0
+TRIM_EVERY_S, RETRY_S = 600.0, 5.0
 
 
 @dataclass
@@ -26,6 +28,9 @@ class Download:
     fetch: Future[list[Path]]
     since_s: float
     waiting: dict[tuple[Session, str], tuple[Arrival, float]] = field(default_factory=dict)
+    # By tenant, of all that have waited for it.
+    choices: Counter[str] = field(default_factory=Counter)
+    prompts_bytes: Counter[str] = field(default_factory=Counter)
 
 
 class Downloads:
@@ -53,14 +58,21 @@ class Downloads:
     def hold(self, arrival: Arrival) -> bool:
         """False if there is nothing to wait for."""
         target, artifacts, now_s = arrival.input.target, self._artifacts, time.monotonic()
+        tenant_id = arrival.input.tenant.id
         if target not in self._running:
             if not (missing := [one for one in target.artifacts if not artifacts.has(one)]):
                 return False
-            tenant_id = arrival.input.tenant.id
             fetch = self._threads.submit(tenant_id, lambda: [*map(artifacts.path, missing)])
             self._running[target] = Download(fetch, now_s)
             fetch.add_done_callback(lambda _: self._post(partial(self._fetched, target)))
-        self._running[target].waiting[arrival.session, arrival.offer.id] = arrival, now_s
+        download, offer = self._running[target], arrival.offer
+        if offer.generated or self._has_room(tenant_id):  # a stream that has begun must go on
+            download.waiting[arrival.session, offer.id] = arrival, now_s
+            download.choices[tenant_id] += 1
+            download.prompts_bytes[tenant_id] += 0 if offer.choice else arrival.prompt.size_bytes
+        else:
+            message = "You have too many requests that wait for a download. Try again later."
+            self._refuse(arrival, Overloaded(message, retry_after_s=RETRY_S))
         return True
 
     def cancel(self, session: Session, id: str) -> bool:
@@ -79,6 +91,14 @@ class Downloads:
         if now_s >= self._trim_s:
             self._trim_s = now_s + TRIM_EVERY_S
             self._threads.submit("", self._trim)
+
+    def _has_room(self, tenant_id: str) -> bool:
+        """For about as much as the engine's queue would take."""
+        downloads = self._running.values()
+        choices = sum(download.choices[tenant_id] for download in downloads)
+        size_bytes = sum(download.prompts_bytes[tenant_id] for download in downloads)
+        most_bytes = limits.MAX_QUEUED_BYTES_PER_TENANT
+        return choices < limits.MAX_QUEUED_PER_TENANT and size_bytes < most_bytes
 
     def _trim(self) -> None:
         with contextlib.suppress(Unavailable):

@@ -50,6 +50,7 @@ class Profiles:
                 memory_bytes,
                 model.size_bytes,
                 model.kv.layout.blocks_for(1) * model.kv.block_bytes,
+                model.timing.expert_share or None,
             )
             for name, model in self._models.items()
             if model.timing.is_profiled
@@ -93,7 +94,8 @@ class Profiles:
     def save(self, model: Item) -> None:
         with contextlib.suppress(OSError):
             self._folder.mkdir(exist_ok=True)
-            saved = DeviceProfile(FORMAT_VERSION, model.timing.costs._asdict())
+            costs, share = model.timing.costs._asdict(), model.timing.expert_share or None
+            saved = DeviceProfile(FORMAT_VERSION, costs, expert_share=share)
             self._path(model).write_bytes(msgspec.json.encode(saved))
             for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[:-MOST_KEPT]:
                 old.unlink()

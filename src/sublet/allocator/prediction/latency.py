@@ -60,7 +60,7 @@ class RequestWork(NamedTuple):
 
 class Latency:
     def __init__(self, costs: Costs, expert_share: float = 0.0) -> None:
-        self._expert_share = expert_share
+        self.expert_share = expert_share
         self.is_profiled = False
         self.adopt(costs)
 
@@ -111,7 +111,7 @@ class Latency:
             pairs += part.rows * (part.start + part.rows / 2)
             context += part.start + part.rows
             multiplies += part.rows * part.variant_multiplies
-        experts = 1 - (1 - self._expert_share) ** rows
+        experts = 1 - (1 - self.expert_share) ** rows
         return Costs(1, experts, rows, draws, pairs, context, variant_bytes, multiplies)
 
     def predict_s(self, counts: Costs) -> float:

@@ -63,7 +63,7 @@ async def create_key(request: Request) -> Response:
 
 @router.get("", openapi_extra=describe(reply=Page[KeyView]))
 async def list_keys(request: Request, caller: Authenticated) -> Response:
-    return await _list(request, caller.tenant.id)
+    return await _list(request, caller)
 
 
 @router.post("/{id}/rotate", openapi_extra=describe(Rotation, KeyView))
@@ -103,7 +103,7 @@ async def create_tenant_key(request: Request, name: str) -> Response:
 
 @operator_router.get("", openapi_extra=describe(reply=Page[KeyView]))
 async def list_tenant_keys(request: Request, name: str) -> Response:
-    return await _list(request, (await _operator_of(request, name)).tenant.id)
+    return await _list(request, await _operator_of(request, name))
 
 
 @operator_router.delete("/{id}", openapi_extra=describe(reply=Revoked))
@@ -126,9 +126,9 @@ async def _operator_of(request: Request, name: str) -> Caller:
     return Caller(await services_of(request).database.read(tenants.get_living, name), key_id="")
 
 
-async def _list(request: Request, tenant_id: str) -> Response:
-    found = await services_of(request).database.read(keys.live, tenant_id)
-    return json_response(Page([key_view(key) for key in found]))
+async def _list(request: Request, caller: Caller) -> Response:
+    found = await services_of(request).database.read(keys.live, caller.tenant.id)
+    return json_response(Page([key_view(key) for key in found if caller.covers(key.functions)]))
 
 
 async def _create(request: Request, maker: Caller, fields: NewKey) -> Response:

@@ -51,7 +51,7 @@ def reply_to(
     if url == SCORE:
         return scores.ScoreReply(services, caller, to_body(fields, scores.ScoreBody), record)
     body = to_body(fields, ResponseBody)
-    return ResponseReply(call_of(body), body, services.database, caller.tenant.id)
+    return ResponseReply(call_of(body), body, services.database, caller)
 
 
 async def prepare(reply: Reply, reserve: Reserve) -> None:

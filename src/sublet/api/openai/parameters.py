@@ -144,7 +144,7 @@ class CallBody(SamplingChoices, Fields, kw_only=True):
             max_tokens=None if max_tokens == NO_LIMIT else max_tokens,
             min_tokens=self.min_tokens or 0,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
-            truncation_side=self.truncation_side or "left",
+            truncation_side=self.truncation_side,
             sampling=self.chosen(),
             seed=None if self.seed == RANDOM_SEED else self.seed,
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},

@@ -25,6 +25,7 @@ from sublet.errors import SubletError, TooLarge, Unavailable
 from sublet.platform.calls import responses
 from sublet.platform.calls.call import Outputs
 from sublet.platform.calls.generation import GenerationCall
+from sublet.platform.tenants.keys import Caller
 from sublet.store.database import Database
 from sublet.text.chat import Chat
 from sublet.text.parser import Parser
@@ -96,10 +97,10 @@ class OpenItem:
 
 class ResponseReply(TextReply):
     def __init__(
-        self, call: GenerationCall, body: ResponseBody, database: Database, tenant_id: str
+        self, call: GenerationCall, body: ResponseBody, database: Database, caller: Caller
     ) -> None:
         super().__init__(call, body)
-        self._body, self._database, self._tenant_id = body, database, tenant_id
+        self._body, self._database, self._caller = body, database, caller
         self._items: list[Item] = []
         self._members = {  # of namespaces, by what the model calls them
             qualified(tool.name, member.name): {"namespace": tool.name, "name": member.name}
@@ -114,9 +115,7 @@ class ResponseReply(TextReply):
         self._numbers = itertools.count()
 
     async def prepare(self, reserve: Reserve) -> None:
-        self._items = await Conversation(self._database, self._tenant_id, reserve).gather(
-            self._body
-        )
+        self._items = await Conversation(self._database, self._caller, reserve).gather(self._body)
         request = self.call.request
         chat = replace(cast(Chat, request.prompts[0]), messages=self._body.messages(self._items))
         self.call.request = replace(request, prompts=[chat])
@@ -140,8 +139,9 @@ class ResponseReply(TextReply):
             return
         items = self._items + msgspec.convert(self._output, list[Item])
         encoded = msgspec.json.encode(response), msgspec.json.encode(items)
+        tenant_id = self._caller.tenant.id
         try:
-            await self._database.write(responses.save, self._tenant_id, response["id"], *encoded)
+            await self._database.write(responses.save, tenant_id, response["id"], *encoded)
         except (Unavailable, TooLarge) as error:  # it is paid for, so it is still delivered
             log.warning("Response %s was not stored: %s", response["id"], error)
             response["store"] = False

@@ -34,6 +34,7 @@ from sublet.api.openai.tools import (
 from sublet.errors import InvalidInput, NotFound
 from sublet.platform.calls import responses
 from sublet.platform.calls.requests import Request
+from sublet.platform.tenants.keys import Caller
 from sublet.store.database import Database
 from sublet.text.chat import Json, Message
 
@@ -186,8 +187,8 @@ class Conversation:
     """Gathers a call's items from its tenant's stored responses. A few bytes of a body can name
     megabytes of those, so they have a body's limit, and count as a body does."""
 
-    def __init__(self, database: Database, tenant_id: str, reserve: Reserve) -> None:
-        self._database, self._tenant_id, self._reserve = database, tenant_id, reserve
+    def __init__(self, database: Database, caller: Caller, reserve: Reserve) -> None:
+        self._database, self._caller, self._reserve = database, caller, reserve
         self._room_bytes = limits.MAX_BODY_BYTES
 
     async def gather(self, body: ResponseBody) -> list[Item]:
@@ -228,7 +229,8 @@ class Conversation:
         return resolved
 
     async def _load(self, id: str, part: Literal["reply", "items"]) -> bytes:
-        return await self._database.read(responses.load, self._tenant_id, id, part)
+        await self._database.read(responses.check_use, self._caller, id)
+        return await self._database.read(responses.load, self._caller.tenant.id, id, part)
 
     def _count(self, json: bytes, param: str) -> None:
         self._room_bytes -= len(json)

@@ -114,14 +114,18 @@ async def retrieve_response(
     """A stored response, as it was given."""
     if stream:
         raise unsupported("stream")
-    reply = await services_of(request).database.read(responses.load, caller.tenant.id, id, "reply")
+    database = services_of(request).database
+    await database.read(responses.check_use, caller, id)
+    reply = await database.read(responses.load, caller.tenant.id, id, "reply")
     return Response(reply, media_type="application/json")
 
 
 @router.delete("/responses/{id}", openapi_extra=describe(reply=DeletedResponse))
 async def delete_response(id: str, request: Request, caller: Authenticated) -> Response:
     """Later responses of the conversation keep their own copy of it."""
-    await services_of(request).database.write(responses.delete, caller.tenant.id, id)
+    database = services_of(request).database
+    await database.read(responses.check_use, caller, id)
+    await database.write(responses.delete, caller.tenant.id, id)
     return json_response(DeletedResponse(id))
 
 

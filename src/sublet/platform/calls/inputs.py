@@ -45,7 +45,10 @@ def check_kept(tokens: object) -> None:
         raise InvalidInput(message, param="truncate_prompt_tokens")
 
 
-async def encode(prompts: Prompts, tenant_id: str, model: Model, inputs: Inputs) -> list[Input]:
+async def encode(
+    prompts: Prompts, tenant_id: str, model: Model, inputs: Inputs, max_tokens: int = 0
+) -> list[Input]:
+    """`max_tokens` is for texts that no model will read, in place of its context."""
     truncation = _truncation(model, inputs)
     if inputs.messages and not model.text.templates:
         message = f"The model {model.name!r} has no chat template. Send input instead."
@@ -60,7 +63,7 @@ async def encode(prompts: Prompts, tenant_id: str, model: Model, inputs: Inputs)
             queries=inputs.queries,
             messages=inputs.messages,
             prompt=_prompt(model, inputs.prompt_name),
-            max_tokens=model.context_tokens,
+            max_tokens=max_tokens or model.context_tokens,
             max_total_tokens=limits.MAX_EMBEDDING_TOKENS,
             truncation=truncation,
             max_query_tokens=inputs.max_query_tokens,

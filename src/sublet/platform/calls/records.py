@@ -1,5 +1,6 @@
 """What is known of one call. Each part that handles the call adds to it. It holds no text."""
 
+import json
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -78,9 +79,10 @@ def _text(value: object) -> str:
 
 
 def _fitting(pairs: dict[str, Any]) -> dict[str, str]:
-    kept, room = {}, limits.MAX_KEPT_METADATA_CHARS
+    kept, room = dict[str, str](), limits.MAX_KEPT_METADATA_BYTES
     for key, value in list(pairs.items())[: limits.MAX_METADATA_PAIRS]:
-        if (text := _text(value)) and len(key) + len(text) <= room:
-            kept[_text(key)] = text
-            room -= len(key) + len(text)
+        pair = {_text(key[: room + 1]): (text := _text(value)[: room + 1])}
+        if text and (size_bytes := len(json.dumps(pair))) <= room:  # as the database writes it
+            kept |= pair
+            room -= size_bytes
     return kept

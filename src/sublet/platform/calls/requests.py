@@ -28,7 +28,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     prompts: list[Prompt]
     add_special_tokens: bool | None = None  # None for a text, and not for a chat
     truncate_prompt_tokens: int | None = None  # -1 for as many as leave room for the answer
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Literal["left", "right"] | None = None
     constraint: Constraint | None = None  # of the answers to texts: a chat has its own
     n: int = 1  # choices for each prompt
     max_tokens: int | None = None  # None for as many as the context and the balance allow
@@ -55,8 +55,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         if len(self.prompts) * self.n > limits.MAX_CHOICES:
             message = f"The prompts times n may be {limits.MAX_CHOICES} at most."
             raise InvalidInput(message, param="n")
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            message = f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}."
+        most = self.ceiling_tokens if self.max_tokens is None else self.max_tokens
+        if most is not None and self.min_tokens > most:
+            message = f"min_tokens is {self.min_tokens}, and max_tokens only {most}."
             raise InvalidInput(message, param="min_tokens")
 
     @property
@@ -68,8 +69,10 @@ def truncation_of(request: Request, model: Model) -> Truncation | None:
     if (tokens := request.truncate_prompt_tokens) is None:
         return None
     if tokens < 0:
-        tokens = max(1, model.context_tokens - _least_room(request))
-    return Truncation(tokens, request.truncation_side)
+        context, ceiling = model.context_tokens, request.ceiling_tokens or 0
+        room = max(_least_room(request), ceiling if ceiling < context else context // 2)
+        tokens = max(1, context - room)
+    return Truncation(tokens, request.truncation_side or "left")
 
 
 def _least_room(request: Request) -> int:

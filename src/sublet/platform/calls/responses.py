@@ -4,17 +4,23 @@ import time
 from collections import Counter
 from typing import Literal
 
+import msgspec
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from sublet import limits
 from sublet.errors import Conflict, NotFound
 from sublet.platform import clock
 from sublet.platform.tenants import storage
+from sublet.platform.tenants.keys import Caller
 from sublet.store.database import Database
 from sublet.store.tables.responses import responses
 
 FORMAT_VERSION = 1
 SWEPT_AT_ONCE = 500  # so that charges do not wait long, and a full disk has room for the log
+
+
+class _Reply(msgspec.Struct):
+    model: str
 
 
 def save(connection: Connection, tenant_id: str, id: str, reply: bytes, items: bytes) -> None:
@@ -39,6 +45,13 @@ def load(connection: Connection, tenant_id: str, id: str, part: Literal["reply",
     if row.format > FORMAT_VERSION:
         raise Conflict(f"The response {id!r} was stored by a newer release of Sublet.")
     return bytes(row[1])
+
+
+def check_use(connection: Connection, caller: Caller, id: str) -> None:
+    """A key for some functions reaches only their responses."""
+    if caller.functions:
+        reply = load(connection, caller.tenant.id, id, "reply")
+        caller.check_use(msgspec.json.decode(reply, type=_Reply).model)
 
 
 def delete(connection: Connection, tenant_id: str, id: str) -> None:

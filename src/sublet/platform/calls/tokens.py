@@ -3,6 +3,7 @@
 from sublet import limits
 from sublet.errors import InvalidInput
 from sublet.functions.routing import Model
+from sublet.platform.calls import inputs
 from sublet.platform.calls.prompts import check_tokens
 from sublet.platform.calls.records import CallRecord
 from sublet.platform.calls.requests import Request, truncation_of
@@ -22,6 +23,17 @@ class ModelTokenizer:
         """What a call would read for its one chat or text, even if the context is too short."""
         [prompt], model, most = request.prompts, self.model, limits.MAX_PROMPT_TOKENS
         opened, truncation = request.add_special_tokens, truncation_of(request, model)
+        if model.task != "generate" and opened is not False:
+            is_chat = isinstance(prompt, Chat)
+            given = inputs.Inputs(
+                param="messages" if is_chat else "prompt",
+                texts=[] if is_chat else [str(prompt)],
+                messages=prompt.messages if isinstance(prompt, Chat) else [],
+                kept_tokens=request.truncate_prompt_tokens,
+                truncation_side=request.truncation_side,
+            )
+            [read] = await inputs.encode(self._prompts, self._tenant_id, model, given, most)
+            return read.tokens
         if isinstance(prompt, Chat):
             how = most, bool(opened), truncation
             tokens, _ = await self._prompts.encode_chat(self._tenant_id, model, prompt, *how)
@@ -31,7 +43,6 @@ class ModelTokenizer:
                 max_tokens=most,
                 max_total_tokens=most,
                 opened=opened is not False,
-                closed=opened is not False and model.task != "generate",
                 truncation=truncation,
             )
             [tokens] = await self._prompts.ask(
@@ -59,5 +70,6 @@ async def tokenizer_of(
 ) -> ModelTokenizer:
     model = await services.resolve(caller, name, record.user or record.id)
     record.version, record.backbone = model.version, model.backbone or ""
+    record.metadata = None  # it explains a bill, and a free call must not fill the disk with it
     await services.fetch(caller.tenant.id, model.text.tokenizer)
     return ModelTokenizer(services, caller.tenant.id, model)

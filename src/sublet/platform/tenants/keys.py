@@ -44,6 +44,10 @@ class Caller(msgspec.Struct, frozen=True):
     def may_use(self, model: str) -> bool:
         return self.functions is None or model.partition("@")[0] in self.functions
 
+    def covers(self, functions: Collection[str] | None) -> bool:
+        """Whether it may use all that a key for these may."""
+        return not self.functions or bool(functions and all(map(self.may_use, functions)))
+
     def check_use(self, model: str) -> None:
         """The same refusal whether or not the model exists."""
         if not self.may_use(model):
@@ -118,7 +122,7 @@ def check_within(
         )
     if (expires_at or math.inf) > caller.expires_at:
         raise Forbidden("Your key cannot manage a key that outlives it.", param="expires_at")
-    if caller.functions and not (functions and all(map(caller.may_use, functions))):
+    if not caller.covers(functions):
         raise Forbidden("Your key cannot manage a key for other functions.", param="functions")
 
 

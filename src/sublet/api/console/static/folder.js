@@ -13,6 +13,7 @@ const SETTINGS = new Set(
   vocab.json vocab.txt`.split(/\s+/),
 );
 const WEIGHTS = /^(adapter_model|adapters|model|(?!consolidated)\w[\w.-]*\d-of-\d+)\.safetensors$/;
+const AUTOGPTQ_WEIGHTS = /^gptq_model-\dbit(--?\d+g)?\.safetensors$/;
 const ADAPTER_WEIGHTS = /^(adapter_model|adapters)\.safetensors$/;
 const ADAPTER_SUBFOLDER = /^([^/]+\/)adapter_config\.json$/;
 const PICKLED = /^(?!training_args|optimizer|scheduler|scaler|rng_)[^/]*\.(bin|pth?|ckpt|pkl)$/;
@@ -21,6 +22,10 @@ const POOLING = /^\d+_Pooling\/config\.json$/;
 const MODULE_FILE = /^\d{1,2}_(Dense|LayerNorm|LogitScore)[./](config\.json|model\.safetensors)$/;
 const TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja";
 const NOTHING_CHOSEN = "Only weights, configs and the tokenizer are sent.";
+const SAME_SAVE_MS = 600_000;
+const STALE_EXPORT =
+  "model.onnx is older than the safetensors, so it may be of an earlier model. Export it again, " +
+  "or remove the one that should not be served.";
 const NO_WEIGHTS =
   "There are no weights here. Choose the folder that save_pretrained() wrote, which has " +
   ".safetensors files, or one with model.onnx. Of several adapters or checkpoints, choose one. " +
@@ -48,8 +53,10 @@ export function wanted(paths) {
       ...within(prefix, (name) => SETTINGS.has(name) || WEIGHTS.test(name)),
       ...within(prefix, (name) => name === TOOL_TEMPLATE).map(([, at]) => ["tool_use.jinja", at]),
     ]);
-    const hasWeights = found.some(([name]) => WEIGHTS.test(name));
-    return Object.fromEntries(hasWeights ? [...found, ...modules] : []);
+    const hasWeights = () => found.some(([name]) => WEIGHTS.test(name));
+    const quantised = paths.filter((path) => AUTOGPTQ_WEIGHTS.test(path));
+    if (quantised.length === 1 && !hasWeights()) found.push(["model.safetensors", quantised[0]]);
+    return Object.fromEntries(hasWeights() ? [...found, ...modules] : []);
   }
   const graph = within(prefix, (name) => SETTINGS.has(name) || GRAPH_PART.test(name));
   return Object.fromEntries([...graph, ...settings, ...modules]);
@@ -90,10 +97,15 @@ export function folderPicker(onChosen) {
         : NO_WEIGHTS,
     );
     if (!entries.length) fill(summary, NOTHING_CHOSEN);
-    const isUseless = entries.length > 0 && !chosen.length;
-    summary.className = isUseless ? "mistaken" : "muted";
+    const graph = new Map(chosen).get("model.onnx");
+    const isNewer = ([path, file]) =>
+      WEIGHTS.test(path) && file.lastModified > graph.lastModified + SAME_SAVE_MS;
+    const isStale = graph && [...files].some(isNewer);
+    if (isStale) fill(summary, STALE_EXPORT);
+    const problem = isStale ? STALE_EXPORT : entries.length && !chosen.length ? NO_WEIGHTS : null;
+    summary.className = problem ? "mistaken" : "muted";
     clear.hidden = !entries.length;
-    onChosen(chosen, root.slice(0, -1), isUseless ? NO_WEIGHTS : null);
+    onChosen(chosen, root.slice(0, -1), problem);
   }
 
   function chooser(text, attribute) {
