@@ -16,7 +16,7 @@ from sublet.loader.matrix import INT8_GROUP, Floats
 
 QUAD = 4  # a sparse matrix keeps two of these
 MAX_BAND_COLUMNS = 4096
-BLOCK_COLUMNS = 32  # that get the errors of all earlier blocks in one product
+BLOCK_COLUMNS = 128  # that get the errors of all earlier blocks in one product
 DAMPING = 0.02  # of the inputs' typical strength
 ROUNDING = 1e-4  # more than float32 sums are wrong by, so the moments stay positive definite
 OVERFLOW = "The model's weights are so large that they overflow."

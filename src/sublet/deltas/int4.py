@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sublet.deltas.feedback import BLOCK_COLUMNS, Feedback
+from sublet.deltas.threads import side_by_side
 from sublet.loader.matrix import GROUPS, Floats, Groups, Matrix, grouped, pack_groups
 
 GROUP_COLUMNS, TOP_CODE = GROUPS["int4"][0], 15
 # Of a group's range, the share that its codes span. A finer step is worth clipping a weight or two.
 SPANS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
-ROUNDED_ROWS, SEARCHED_ROWS = 4096, 64  # at a time; the second few enough to stay in the cache
+ROUNDED_ROWS, SEARCHED_ROWS = 1280, 64  # at a time; the second few enough to stay in the cache
 
 
 def round_int4(weights: NDArray[Any], bands: list[Feedback]) -> Matrix:
@@ -19,8 +20,8 @@ def round_int4(weights: NDArray[Any], bands: list[Feedback]) -> Matrix:
     costs = np.zeros(columns + -columns % GROUP_COLUMNS, np.float32)
     for band in bands:
         costs[band.order] = band.costs
-    parts = []
-    for start in range(0, rows, ROUNDED_ROWS):
+
+    def round_rows(start: int) -> NDArray[Any]:
         groups = grouped(weights[start : start + ROUNDED_ROWS].astype(np.float32), GROUP_COLUMNS)
         pieces = np.array_split(groups, -(-len(groups) // SEARCHED_ROWS))
         scales, zeros = np.concatenate([_grids(one, costs / costs.max()) for one in pieces], axis=1)
@@ -31,7 +32,9 @@ def round_int4(weights: NDArray[Any], bands: list[Feedback]) -> Matrix:
         chosen = Groups(
             codes.T.reshape(groups.shape), scales[..., None], zeros[..., None].astype("u1")
         )
-        parts.append(pack_groups("int4", chosen, columns).data)
+        return pack_groups("int4", chosen, columns).data
+
+    parts = side_by_side(round_rows, range(0, rows, ROUNDED_ROWS))
     return Matrix("int4", rows, columns, np.concatenate(parts))
 
 

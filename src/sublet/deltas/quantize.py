@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sublet.deltas.feedback import BLOCK_COLUMNS, QUAD, Feedback
+from sublet.deltas.threads import side_by_side
 from sublet.loader.matrix import CodedFormat, Floats, Matrix, pack_codes
 
-CHUNK_WEIGHTS = 1 << 21  # bounds the temporaries
+CHUNK_WEIGHTS = 1 << 22  # of a band, which bounds the temporaries
 LEVEL_SAMPLES, LEVEL_ROUNDS = 1 << 14, 20
 # Errors that are passed on widen what must be rounded. Each row keeps the best of these scales.
 SPREADS = (0.95, 1.1, 1.3)
@@ -19,11 +20,11 @@ def quantize(delta: Floats, format: CodedFormat, bands: list[Feedback]) -> Matri
     units = np.pad(delta, ((0, 0), (0, -columns % QUAD)))
     units /= np.where(sizes > 0, sizes, 1)[:, None]
     levels = _levels(units[np.flatnonzero(sizes)[:: 1 + rows // 256]], int(format[-1]), sparse)
-    step = max(CHUNK_WEIGHTS // columns, 1)
-    parts = [
-        _best_of_spreads(units[start : start + step], levels, bands, sparse)
-        for start in range(0, rows, step)
-    ]
+    step = max(CHUNK_WEIGHTS // len(bands[0].order), 1)
+    parts = side_by_side(
+        lambda start: _best_of_spreads(units[start : start + step], levels, bands, sparse),
+        range(0, rows, step),
+    )
     codes, spreads = (np.concatenate(part) for part in zip(*parts, strict=True))
     kept = codes < len(levels)
     matrix = pack_codes(format, codes * kept, levels, sizes * spreads, kept if sparse else None)

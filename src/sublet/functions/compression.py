@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from sublet import errors, system
+from sublet import errors
 from sublet.deltas.presets import CompressionReport, Preset
 from sublet.errors import SubletError
 from sublet.functions import fit
@@ -136,14 +136,11 @@ async def _run_reserved(
     from sublet.worker.rpc import build_client  # here, as gRPC does not survive a fork
 
     async with build_client.reserve(settings, size_bytes):
-        return await asyncio.to_thread(_run_process, order, settings, progress)
+        return await asyncio.to_thread(_run_process, order, progress)
 
 
-def _run_process(order: Order, settings: Settings, progress: StageProgress) -> Finished:
-    threads = settings.threads or system.usable_cores()
-    child = Child(
-        "sublet.functions.compression_process", str(os.getpid()), threads=threads, logs=True
-    )
+def _run_process(order: Order, progress: StageProgress) -> Finished:
+    child = Child("sublet.functions.compression_process", str(os.getpid()), logs=True)
     with contextlib.closing(child), contextlib.suppress(Lost):
         child.send(order)
         while not (finished := _follow(child.receive(News), progress)):

@@ -84,10 +84,9 @@ class Child(Channel):
         module: str,
         *arguments: str,
         files: Collection[int] = (),
-        threads: int = 1,
         logs: bool = False,
     ) -> None:
-        """It gets `files` open, and `threads` for BLAS. `logs` lets it write to our stderr."""
+        """It gets `files` open. `logs` lets it write to our stderr."""
         self.module, self._has_started = module, False
         inherited = {k: v for k, v in os.environ.items() if k.startswith(INHERITED_VARIABLES)}
         ours, theirs = socket.socketpair()
@@ -95,7 +94,7 @@ class Child(Channel):
             try:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", module, *arguments],
-                    env=inherited | {"OPENBLAS_NUM_THREADS": str(threads)},
+                    env=inherited | {"OPENBLAS_NUM_THREADS": "1"},
                     pass_fds=tuple(files),
                     stdin=theirs.fileno(),
                     stdout=STDERR if logs else subprocess.DEVNULL,
