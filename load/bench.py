@@ -38,7 +38,7 @@ def outcome(part: Part, options: argparse.Namespace) -> report.Outcome:
         arguments += ["--llama-cpp", options.llama_cpp.absolute()]
     if "--peer vllm" in part.command:
         arguments += ["--vllm", options.vllm.absolute()]
-    if options.trace and benchmark in ("goodput", "ablation"):
+    if options.trace and benchmark == "goodput":
         arguments += ["--trace", options.trace.absolute()]
     with tempfile.NamedTemporaryFile("r") as file:
         command = [sys.executable, "-m", f"load.{benchmark}", *arguments, "--json", file.name]

@@ -119,7 +119,7 @@ SYSTEMS = (
                 "tail TTFT",
                 "1.4 to 5.8 times lower",
                 (1.4, 5.8),
-                "swapping",
+                "swapping-blocks",
                 "blocks",
                 "p99, against synchronous copies of single blocks",
             ),

@@ -98,11 +98,27 @@ PARTS = (
     _case("deltas", "single", "One client", 0.4),
     _case("deltas", "formats", "One format for every matrix", 4, needs_idle=False),
     Part("mixture-delta", "Granite's 1B mixture, as `balanced`", "mixture_delta", 10, False),
-    _case("priority", "dense", "`priority` calls in a flood of `flex` ones", 1.4),
+    Part(
+        "priority-dense",
+        "`priority` calls in a flood of `flex` ones",
+        "priority --case dense --repeats 3",
+        4,
+    ),
     _case(
         "priority", "experts", "`priority` calls in a flood, on granite-3.1-1b-a400m-instruct", 2
     ),
-    Part("swapping", "Chats with KV memory for a quarter of them", "swapping", 4.5),
+    Part(
+        "swapping-others",
+        "Chats with KV memory for a quarter of them",
+        "swapping --case recompute --case no-reuse",
+        3.5,
+    ),
+    Part(
+        "swapping-blocks",
+        "The same, against single blocks",
+        "swapping --case blocks --repeats 3",
+        6,
+    ),
     Part(
         "goodput-server",
         "Mixed SLOs at 1.5 times capacity",
@@ -127,7 +143,7 @@ PARTS = (
     _case("neighbours", "alone", "Each corner alone", 1, needs_idle=False),
     Part("planning", "Planning a step", "planning", 0.2),
     _case("mesh", "real", "One worker with memory for two of three backbones", 4),
-    _case("mesh", "long", "Three backbones, with long answers", 3),
+    Part("mesh-long", "Three backbones, with long answers", "mesh --case long --repeats 2", 6),
     _case("mesh", "simulated", "Simulated: 128 models, 4 AMX nodes, 4 A100s", 5, needs_idle=False),
     _case("mesh", "paper", "Simulated: the paper's setting, with 7B models", 5, needs_idle=False),
     _case("mesh", "placement", "Simulated: 100,000 functions", 0.3),
