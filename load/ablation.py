@@ -3,6 +3,7 @@
 One at a time is set to the value that takes its rule away, on the workload that it is for:
 
 mixed: goodput in `load.goodput`'s sweep, as the geometric mean of its runs.
+documents: the same on its long documents alone.
 streams: plain streams inside their SLO, at 1.5 times the capacity of a device twice as slow.
 mesh: calls inside their SLO in `load.mesh`'s paper setting, for seven minutes.
 """
@@ -25,12 +26,12 @@ CALLS, MESH_S = 240, 420
 
 WITHOUT = {
     "mixed": {
-        "LATER_MARGIN": 1,
         "GUESSED_STAGES": 1,
         "LIKELY": 0.5,
         "LEAST_KNOWN": 1,
         "NEAREST_SHARE": 1,
     },
+    "documents": {"LATER_MARGIN": 1, "INFLATION": 1},
     "streams": {"MARGIN": 1, "SAFETY": 1},
     "mesh": {"SHARED_PERIOD": 1, "OFFERS": 1, "MOST_MOVES": 0},
 }
@@ -38,8 +39,8 @@ WITHOUT = {
 Measure = Callable[[], float]
 
 
-def mixed() -> Measure:
-    runs = [run for each in goodput.TRAFFIC.values() for run in goodput.sweep(each, CALLS, 1)]
+def mixed(*kinds: str) -> Measure:
+    runs = [run for kind in kinds for run in goodput.sweep(goodput.TRAFFIC[kind], CALLS, 1)]
     return lambda: statistics.geometric_mean(
         workload.goodput(goodput.outcomes_of(mix, device, "goodput")) for _, mix, device in runs
     )
@@ -83,7 +84,12 @@ def rows(case: str, prepare: Callable, _: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    workloads = {"mixed": mixed, "streams": streams, "mesh": many_models}
+    workloads = {
+        "mixed": partial(mixed, *goodput.TRAFFIC),
+        "documents": partial(mixed, "documents"),
+        "streams": streams,
+        "mesh": many_models,
+    }
     cases = {case: partial(rows, case, prepare) for case, prepare in workloads.items()}
     report.run(report.each(cases), report.parser(__doc__, cases).parse_args())
 

@@ -222,7 +222,7 @@ def test_a_long_queue_gets_no_feasibility_check(monkeypatch):
 def test_endless_calls_to_one_model_do_not_starve_a_burst_to_another(memory_mb, model, wait_s):
     only = node(memory_mb=memory_mb, a=model, b=model)
     calls = [call(0.5 * at, "a") for at in range(80)] + [call(5.1, "b")] * 8
-    answers = Mesh([only]).run(sorted(calls, key=lambda call: call.arrival_s), 45)
+    answers = Mesh([only]).run(sorted(calls, key=lambda call: call.arrival_s), 40)
     for answer in (answer for answer in answers if answer.call.function == "b"):
         assert len(answer.token_times_s) == 100
         assert answer.token_times_s[0] < 5.1 + wait_s

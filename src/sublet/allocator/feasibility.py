@@ -18,6 +18,7 @@ from sublet.allocator.slo_tracker import STALL_S, TBT_S, line_s
 from sublet.protocol.events import LoadReport
 from sublet.protocol.slo import RANKS
 
+INFLATION = 1.1  # of every predicted time
 # Several models' steps may fill this share of the time between tokens: each may wait for a prefill.
 SHARED_PERIOD = 0.5
 LEAST_PREFILL_SPEED = 0.05
@@ -58,11 +59,11 @@ class Round(NamedTuple):
 
     def plus(self, request: Request) -> Self:
         runners, runner = self.runners, request.instance.runner
-        seconds = self.seconds + request.token_s
+        seconds = self.seconds + INFLATION * request.token_s
         if runner not in runners:
-            runners, seconds = runners | {runner}, seconds + runner.timing.pass_s
+            runners, seconds = runners | {runner}, seconds + INFLATION * runner.timing.pass_s
         if (instance := request.instance) not in (instances := self.instances):
-            instances, seconds = instances | {instance}, seconds + instance.variant_s
+            instances, seconds = instances | {instance}, seconds + INFLATION * instance.variant_s
         return type(self)(runners, instances, seconds, min(self.period_s, request.period_s))
 
     @property
@@ -73,10 +74,11 @@ class Round(NamedTuple):
     def prefill_s(self, prompt: Request, other_share: float) -> float:
         """How long a prompt takes beside these answers, and others with a share of the time."""
         latency, runner = prompt.instance.latency, prompt.instance.runner
+        work_s = prompt.next_s * (1 if prompt.blocks else INFLATION)  # so that one begun is kept
         step_s = min(self.period_s, latency.long_step_s) if self.runners else latency.lone_step_s
         fixed_s = self.seconds + latency.pass_s * (runner not in self.runners)
         room_s = max(LEAST_PREFILL_SPEED * step_s, (1 - other_share) * step_s - fixed_s)
-        return prompt.next_s + max(1.0, prompt.next_s / room_s) * (step_s - room_s)
+        return work_s + max(1.0, work_s / room_s) * (step_s - room_s)
 
 
 class FeasibilityCheck:
