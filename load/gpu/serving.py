@@ -8,6 +8,7 @@ It needs about 45 GB of disk. --interpreter tries the script on a CPU, with a ti
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
@@ -24,6 +25,13 @@ from testbed.server import wait_until
 
 LORAS, CALLS, DEPLOYS_AT_ONCE = 64, 4, 8
 PROMPT_TOKENS, OUTPUT_TOKENS, LONG_PROMPT_TOKENS = 128, (32, 224), 8000
+# A real worker refuses to run on CPU tensors.
+NO_GPU = """
+import sys
+if sys.orig_argv[-2:-1] == ["worker"]:
+    from sublet.worker import devices
+    devices.find_gpu = lambda: None
+"""
 
 
 def closed_loop(endpoint: Endpoint, models: list[str], seed: str, scale: int) -> Result:
@@ -83,6 +91,10 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
 
     say(f"{seeded.backbone} is written")
     environment = {"SUBLET_DEVICE": "cuda", "TRITON_INTERPRET": str(int(options.interpreter))}
+    if options.interpreter:
+        (seeded.work / "sitecustomize.py").write_text(NO_GPU)
+        paths = [str(seeded.work), os.environ.get("PYTHONPATH", "")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with servers.sublet(seeded, "auto", **environment) as ours:
         try:
             say("the backbone is added")

@@ -15,10 +15,8 @@ from load.page.results import ROOT
 @pytest.mark.parametrize(("part", "measure"), [("engine", "2-bit deltas"), ("serving", "LoRAs")])
 def test_a_part_runs_to_its_end(part, measure, tmp_path):
     pytest.importorskip("triton")
-    absent = [name.replace("-", "_") for name in LEFT_OUT - {"numpy"}]
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys; sys.modules.update(dict.fromkeys({[*absent, 'transformers', 'peft']}))"
-    )
+    for name in LEFT_OUT - {"numpy"} | {"transformers", "peft"}:
+        (tmp_path / f"{name.replace('-', '_')}.py").write_text(f"raise ImportError('{name}')")
     flags = ["--interpreter", "--repeats", "1", "--work", tmp_path, "--json", tmp_path / "rows"]
     command = [sys.executable, "-m", f"load.gpu.{part}", *flags]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -26,7 +26,7 @@ from sublet.store.tables.batches import results
 from sublet.store.tables.ledger import credit_alerts
 from sublet.text import config
 from sublet_client.rest import once
-from testbed import finetunes, graphs, models
+from testbed import classifiers, finetunes, graphs, models
 from testbed.batches import COMPLETIONS, jsonl, submit, wait_for
 from testbed.server import Server
 from tests.billing import books
@@ -46,7 +46,8 @@ CURRENT = FOLDER / f"{'-'.join(f'{name}{number}' for name, number in VERSIONS.it
 
 # How far each one's log-probabilities may move with the instruction set.
 TOLERANCES = dict.fromkeys(("tiny", "experts", "adapter", "adapter@2", "delta", "whole"), 0.05)
-TOLERANCES["quantised"] = 0.25
+FAMILIES = {"recurrent": "qwen3_5_text", "sinks": "gpt_oss", "shared-kv": "gemma4_text"}
+TOLERANCES |= dict.fromkeys(FAMILIES, 0.05) | {"quantised": 0.25, "four-bits": 0.25}
 LINE = {"model": "adapter", "prompt": "Hi", "max_tokens": 2}
 FIRST_RESULT = b'{"custom_id": "0"}\n'
 JOURNAL_PICOUSD = 7
@@ -73,6 +74,11 @@ def embedding(tenant):
     return tenant.openai.embeddings.create(model="embedder", input="hello").data[0].embedding
 
 
+def probabilities(tenant, model):
+    [row] = tenant.call("POST", "/v1/classify", json={"model": model, "input": "hello"})["data"]
+    return row["probs"]
+
+
 def continued_tokens(tenant, response_id):
     reply = tenant.openai.responses.create(
         model="adapter", input="And?", previous_response_id=response_id, max_output_tokens=16
@@ -87,6 +93,7 @@ def write(work, archive):
         expected = {
             "answers": {model: likeliest(tenant, model, 5) for model in TOLERANCES},
             "embedding": embedding(tenant),
+            "classes": {model: probabilities(tenant, model) for model in ("triage", "encoder")},
         }
         id = tenant.openai.responses.create(model="adapter", input="Hi", max_output_tokens=16).id
         expected["conversation"] = {"id": id, "tokens": continued_tokens(tenant, id)}
@@ -127,7 +134,13 @@ def _deploy(server, tenant, work):
     assert tenant.deploy(tuned, "delta", backbone="tiny", max_kl=10)["kind"] == "delta"
     assert tenant.deploy(base, "whole")["kind"] == "model"
     tenant.deploy(graphs.save_graph(work / "graph"), "embedder")
+    classifiers.tiny_decoder(work / "triage", base, lora={}, num_labels=3)
+    tenant.deploy(work / "triage", "triage")
+    tenant.deploy(classifiers.tiny_encoder(work / "encoder", num_labels=3), "encoder")
     server.add_backbone("quantised", base, precision="int8")
+    server.add_backbone("four-bits", base, precision="int4", kv_bits=8)
+    for name, family in FAMILIES.items():
+        server.add_backbone(name, models.tiny_model(work / name, family), precision="exact")
     experts = models.tiny_model(work / "experts", "granitemoe", tied=True, intermediate_size=21)
     server.add_backbone("experts", experts, precision="exact")
     return adapter

@@ -58,6 +58,8 @@ def test_what_any_release_stored_still_serves(archive, form, tmp_path):
             now = as_far_as(recorded, stored.likeliest(tenant, model, 20))
             assert now == pytest.approx(recorded, abs=stored.TOLERANCES[model]), model
         assert stored.embedding(tenant) == pytest.approx(expected["embedding"], abs=1e-4)
+        for model, recorded in expected.get("classes", {}).items():
+            assert stored.probabilities(tenant, model) == pytest.approx(recorded, abs=0.01), model
         conversation = expected["conversation"]
         assert stored.continued_tokens(tenant, conversation["id"]) == conversation["tokens"]
         check_unfinished(server, **expected["unfinished"])

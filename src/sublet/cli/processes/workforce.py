@@ -24,7 +24,7 @@ WORKER_VARIABLES = (
     *("CC", "CXX", "CPATH", "LIBRARY_PATH"),  # for Triton's launcher
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
-# The threads that numpy would start spin on the cores. Only a compression gains from them.
+# The threads that numpy would start spin on the cores.
 NO_BLAS_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
 
 
