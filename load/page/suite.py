@@ -132,7 +132,7 @@ PARTS = (
     Part(
         "goodput-streams",
         "Plain streams, and the planner's predictions",
-        "goodput --case streams --calls 100 --repeats 3",
+        "goodput --case streams --calls 80 --repeats 3",
         10,
     ),
     _case("ablation", "mixed", "Mixed SLOs: goodput (tokens)", 2, needs_idle=False),
