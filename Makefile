@@ -34,13 +34,14 @@ QUICK := tests/allocator tests/simulation tests/sandbox tests/api/anthropic test
 quick: $(VENV)/.installed-dev
 	$(PYTEST) --numprocesses 2 -k 'not postgresql' $(QUICK) $(ARGS)
 
-# What needs a cluster, a browser or a GPU's compiler, waits out a failure, or tries every limit.
+# What needs a cluster, a browser, a GPU's compiler or many servers, or tries every limit.
 SLOW := tests/cluster tests/console tests/deploy tests/gpu_backend/test_compiling.py \
-  tests/gpu_backend/test_rehearsal.py \
-  tests/e2e/test_batch_recovery.py tests/e2e/test_corners.py tests/e2e/test_damaged_files.py \
-  tests/e2e/test_hung_services.py tests/e2e/test_openapi.py tests/e2e/test_readme.py \
-  tests/e2e/test_supervisor.py tests/e2e/test_workers.py tests/platform/test_celery.py \
-  tests/platform/test_job_process.py tests/store/test_backup.py tests/store/test_full_disk.py
+  tests/gpu_backend/test_rehearsal.py tests/e2e/test_batch_recovery.py \
+  tests/e2e/test_calibration.py tests/e2e/test_cli.py tests/e2e/test_corners.py \
+  tests/e2e/test_damaged_files.py tests/e2e/test_hung_services.py tests/e2e/test_openapi.py \
+  tests/e2e/test_readme.py tests/e2e/test_scheduling.py tests/e2e/test_supervisor.py \
+  tests/e2e/test_workers.py tests/platform/test_celery.py tests/platform/test_job_process.py \
+  tests/store/test_backup.py tests/store/test_full_disk.py
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) --numprocesses 3 $(addprefix --ignore=,$(SLOW)) $(ARGS)
