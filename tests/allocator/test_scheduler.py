@@ -290,3 +290,11 @@ def test_a_job_gets_no_memory_that_a_running_stream_will_need():
     reserve = simulation.scheduler.kv.reserve
     assert not reserve(100 * DEVICE.block_bytes, simulation.now_s)
     assert reserve(50 * DEVICE.block_bytes, simulation.now_s)
+
+
+def test_late_answers_on_a_slow_model_are_batched_and_keep_moving():
+    slow = DEVICE._replace(yields=1, costs=DEVICE.costs._replace(passes=0.085, rows=0.03))
+    outcomes = simulate([call(prompt=128, output=64)] * 16, slow)
+    rows_s = 16 * (128 + 64) * slow.costs.rows
+    assert max(outcome.token_times_s[-1] for outcome in outcomes) < 1.25 * rows_s
+    assert max(map(longest_gap_s, outcomes)) < 1

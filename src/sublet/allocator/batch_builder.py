@@ -34,7 +34,7 @@ class BatchBuilder:
 
         A batch that `is_ahead` follows the pass that is running, so it may have the same requests.
         """
-        self.batch = StepPlan(is_lone=kv.is_lone)
+        self.batch = StepPlan(patience_s=kv.patience_s)
         self.loads_s: list[tuple[Request, float]] = []  # that starts have caused
         self.victims: list[Request] = []
         self.has_refusal = False  # a strict request has turned out to be late

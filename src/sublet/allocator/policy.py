@@ -63,7 +63,10 @@ def goodput(requests: list[Request], now_s: float, used_s: Callable[[str], float
     if spare_s < least_s:
         held, deferred = held + deferred, []
     leaders = answers[:1] + stalled[:1] + (prompts or deferred)[:1]
-    order = _by_runner(answers + stalled + prompts + deferred, leaders)
+    rest = prompts + deferred
+    if all(request.is_aged for request in prompts):  # late too, so no answer waits for them
+        rest.sort(key=lambda request: not request.is_decoding)
+    order = _by_runner(answers + stalled + rest, leaders)
     return Ranking(order, budget_s, spare_s, tuple(held))
 
 

@@ -26,7 +26,7 @@ class StepPlan:
     drafts: dict[Request, list[int]] = field(default_factory=dict)  # to verify after those
     seconds: float = 0.0  # predicted
     budget_s: float = math.inf
-    is_lone: bool = False  # the device has no stream, and no other runner
+    patience_s: float = 0.0  # of the answers under way, for a slow model's longer steps
     rows: int = 0
     is_full: bool = False
     charges_s: defaultdict[tuple[Tier, str], float] = field(
@@ -47,8 +47,8 @@ class StepPlan:
             and self._variants_s + variant_s > VARIANT_PASSES * latency.pass_s
         ):
             return 0
-        is_lone = self.is_lone and self.tier != "flex"  # which must not hold up whoever comes
-        most_s = latency.lone_step_s if is_lone else latency.long_step_s
+        patience_s = 0.0 if self.tier == "flex" else self.patience_s  # it may hold up nobody
+        most_s = max(latency.long_step_s, min(latency.lone_step_s, patience_s))
         budget_s = min(max(self.budget_s, latency.short_step_s), most_s)
         room_s = budget_s - (self.seconds or latency.pass_s) - variant_s
         rows = pending = request.pending

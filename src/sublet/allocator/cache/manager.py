@@ -4,6 +4,7 @@ A running request holds its instance's items and its KV blocks. A waiting one ho
 resumes from whatever the prefix cache and its lower tier still have.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
@@ -13,7 +14,7 @@ from sublet.allocator.cache.sequence import Prefix, SequenceCache, Take
 from sublet.allocator.cache.swap import Swap, Transfer
 from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item, Memory
-from sublet.allocator.slo_tracker import look_ahead
+from sublet.allocator.slo_tracker import STALL_S, look_ahead
 
 MAX_RUNNING = 256
 # Left free by lower tiers, so that a short `priority` call rarely has to take anybody's KV.
@@ -33,9 +34,12 @@ class KVCacheManager:
         self._swap = swap
 
     @property
-    def is_lone(self) -> bool:
-        """Whether only one runner is in memory, and no answer is under way."""
-        return len(self._memory.pools) <= 1 and not any(r.output_tokens for r in self.running)
+    def patience_s(self) -> float:
+        """For a step beyond the usual: none with several runners, or an answer that is on time."""
+        answers = [request for request in self.running if request.output_tokens]
+        if len(self._memory.pools) > 1 or any(request.is_admitted for request in answers):
+            return 0.0
+        return STALL_S if answers else math.inf
 
     def start(self, request: Request, now_s: float) -> Obstacle | None:
         """Take all that the request needs for its known tokens, or nothing."""
