@@ -237,6 +237,8 @@ class Scheduler(BaseScheduler):
             leftover_s = leftovers.step_s(requests[0], now_s)
             if tier == "flex":
                 most_s = min(most_s, leftover_s)
+            if max(leftover_s, batch.patience_s) < math.inf:  # timely calls keep coming
+                batch.patience_s = 0.0
             ranking = ranking._replace(spare_s=min(ranking.spare_s, leftover_s))
             if builder.offer(tier, ranking, most_s):
                 shares[tier].advance(tenants)
