@@ -229,8 +229,7 @@ class Conversation:
         return resolved
 
     async def _load(self, id: str, part: Literal["reply", "items"]) -> bytes:
-        await self._database.read(responses.check_use, self._caller, id)
-        return await self._database.read(responses.load, self._caller.tenant.id, id, part)
+        return await self._database.read(responses.load_for, self._caller, id, part)
 
     def _count(self, json: bytes, param: str) -> None:
         self._room_bytes -= len(json)

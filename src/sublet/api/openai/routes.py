@@ -114,9 +114,7 @@ async def retrieve_response(
     """A stored response, as it was given."""
     if stream:
         raise unsupported("stream")
-    database = services_of(request).database
-    await database.read(responses.check_use, caller, id)
-    reply = await database.read(responses.load, caller.tenant.id, id, "reply")
+    reply = await services_of(request).database.read(responses.load_for, caller, id, "reply")
     return Response(reply, media_type="application/json")
 
 

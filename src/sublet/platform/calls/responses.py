@@ -54,6 +54,13 @@ def check_use(connection: Connection, caller: Caller, id: str) -> None:
         caller.check_use(msgspec.json.decode(reply, type=_Reply).model)
 
 
+def load_for(
+    connection: Connection, caller: Caller, id: str, part: Literal["reply", "items"]
+) -> bytes:
+    check_use(connection, caller, id)
+    return load(connection, caller.tenant.id, id, part)
+
+
 def delete(connection: Connection, tenant_id: str, id: str) -> None:
     if not _delete(connection, *_live(tenant_id, id)):
         raise _missing(id)
