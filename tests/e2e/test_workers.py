@@ -1,7 +1,7 @@
 """Two workers behind one gateway: where calls go, and what a lost worker costs them."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from decimal import Decimal
 
 import openai
@@ -72,11 +72,18 @@ def test_each_worker_has_its_cores_and_its_share_of_the_memory(pair):
 
 def test_light_traffic_keeps_to_one_worker_and_a_flood_uses_both(pair):
     tenant = pair.tenant()
-    assert len({served_by(tenant) for _ in range(4)}) == 1
-    before = {name: status["counters"].get("steps", 0) for name, status in statuses(pair).items()}
+    [first] = {served_by(tenant) for _ in range(4)}
+    worker = process_of(pair, first)
     with ThreadPoolExecutor(24) as clients:
-        assert len(set(clients.map(lambda _: answer(tenant, "tiny", 200), range(24)))) == 1
-    assert all(s["counters"]["steps"] > before[name] for name, s in statuses(pair).items())
+        worker.suspend()  # or it could answer these tiny calls as fast as they come
+        try:
+            calls = [clients.submit(answer, tenant, "tiny", 24) for _ in range(24)]
+            wait(calls, return_when=FIRST_COMPLETED)
+        finally:
+            worker.resume()
+    assert len({call.result() for call in calls}) == 1
+    records = tenant.get("/v1/usage/records")["data"]
+    assert {record["worker"] for record in records} == set(statuses(pair))
 
 
 @pytest.mark.parametrize("fault", ["one killed", "both killed", "stalled"])

@@ -77,8 +77,11 @@ def a_batch_stops_short_of_the_reserve(server, adapter):
     other.call("POST", "/v1/keys", json={"name": "still works"})
     megabyte = {"data": {"purpose": "batch"}, "files": {"file": bytes(1 << 20)}}
     assert tenant.http.post("/v1/files", **megabyte).json()["error"]["code"] == "disk_full"
+    # What the batch has left may hold a tiny adapter, but not a megabyte.
+    large = shutil.copytree(adapter, adapter.with_name("large"))
+    (large / "adapter_model.safetensors").write_bytes(bytes(1 << 20))
     with pytest.raises(SubletError, match="nearly full"):
-        tenant.deploy(adapter, "tuned")
+        tenant.deploy(large, "tuned")
     assert other.deploy(adapter, "tuned")["status"] == "ready"
     theirs = strict_client(other)
     assert wait_for(theirs, submit(theirs, jsonl([SHORT] * 4))).request_counts.completed == 4
