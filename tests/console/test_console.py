@@ -1,6 +1,7 @@
 """The console in Chromium, against a real server. The REST API says what each click really did."""
 
 import json
+import os
 import re
 import shutil
 import time
@@ -166,6 +167,20 @@ def test_a_failed_build_says_why_and_a_fine_tune_has_its_report(page, server, ti
     shown = figure(page, "KL divergence").inner_text(), figure(page, "Smaller by").inner_text()
     assert float(shown[0]) == pytest.approx(report["kl"], abs=1e-4)
     assert float(shown[1][:-1]) == pytest.approx(report["ratio"], abs=0.1)
+
+
+def test_an_onnx_export_that_is_older_than_its_weights_is_not_deployed(page, server, tmp_path):
+    tenant, folder = server.tenant(), classifiers.tiny_encoder(tmp_path)
+    classifiers.save_settings(folder, {"modules.json": classifiers.modules("Transformer")})
+    (folder / "model.onnx").write_bytes(b"of an earlier model")
+    sign_in(page, tenant.key, "deploy")
+    page.get_by_label("Name").fill("judge")
+    choose_folder(page, folder, "files.*model.onnx")
+    os.utime(folder / "model.onnx", (time.time() - 3600,) * 2)
+    choose_folder(page, folder, "older than the safetensors")
+    press(page, "Deploy")
+    expect(page.get_by_role("alert")).to_contain_text("older than the safetensors")
+    assert not tenant.get("/v1/functions")["data"]
 
 
 def test_the_playground_classifies_and_ranks(page, server, tmp_path):

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from sublet import limits
 from sublet.engine.step import Text, finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding, options
 from sublet.functions.contents import contents_of
 from sublet.functions.specs import FunctionSpec
+from sublet.functions.tasks import TYPING_FAMILIES
 from sublet.store.artifacts import FolderArtifacts
 from sublet.text import encoder_tokenizer
+from sublet.text.config import TaskConfig, TextConfig
 from sublet.text.inputs import InputEncoder, shares
 from sublet.text.prompt_tasks import EncodeInputs
 from sublet.text.tokenizer import Tokenizer
@@ -71,6 +74,33 @@ def test_a_classifier_gives_the_logits_of_transformers(build, tmp_path, family, 
         [result] = finish(embedder.run([texts]))
     ours = np.frombuffer(result.vectors, np.float32).reshape(len(texts), -1)
     np.testing.assert_allclose(ours, reference(folder, QUERIES, TEXTS), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", [*TYPING_FAMILIES, "DistilBert", "Roberta", "XLMRoberta"])
+def test_token_types_are_given_where_the_tokenizer_class_gives_them(build, tmp_path, family):
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    folder, name = tiny_encoder(tmp_path / "saved", num_labels=1), f"{family}Tokenizer"
+    kind = tokenizer_class_from_name(name)
+    (folder / "tokenizer_config.json").write_text(f'{{"tokenizer_class": "{name}Fast"}}')
+    made, _ = build(folder)
+    assert made.text.task.has_token_types == ("token_type_ids" in kind.model_input_names)
+
+
+def test_a_slow_template_is_stopped_over_all_the_texts_of_a_call(monkeypatch):
+    slow = "{% for _ in range(20000) %}{% endfor %}{{ messages[0].content }}"
+    task = TaskConfig(name="embed", message_format="flat")
+    text = TextConfig(tokenizer="", size_bytes=0, templates={"default": slow}, task=task)
+    tokenizer = Tokenizer(graphs.tokenizer().to_str().encode(), adds_space=False)
+
+    def encode(texts):
+        order = EncodeInputs(text=text, texts=texts, max_tokens=9, max_total_tokens=1 << 20)
+        return InputEncoder(tokenizer, order).encode()
+
+    assert [len(one.tokens) for one in encode(["a", "a b"])] == [1, 2]
+    monkeypatch.setattr(limits, "TEMPLATES_CPU_S", 0.05)
+    with pytest.raises(InvalidInput, match="too slow for so many texts"):
+        encode(["a"] * 10_000)
 
 
 def test_a_pair_is_cut_as_the_tokenizer_would():

@@ -60,11 +60,11 @@ def read_secret(page):
     return secret
 
 
-def choose_folder(page, folder):
+def choose_folder(page, folder, summary=r"\d+ files|no weights"):
     with page.expect_file_chooser() as chooser:
         press(page, "Choose a folder")
     chooser.value.set_files(folder)
-    expect(page.locator(".drop")).to_contain_text(re.compile(r"\d+ files|no weights"))
+    expect(page.locator(".drop")).to_contain_text(re.compile(summary))
 
 
 def say(page, message):

@@ -82,11 +82,13 @@ class InputEncoder:
     def _chat_pair(self, query: str, text: str) -> Input | None:
         """`_chat` cuts one end, so the text at the other must first keep to its share."""
         pair = [query, text]
-        if self._side and len(self._rendered(_paired(*pair)) or ()) > self._most:
-            room = self._most - len(self._rendered(_paired("", "")) or ())
-            first, second = (len(self._tokens(one) or ()) for one in pair)
-            at = int(self._side == "left")
-            pair[at] = self._beginning(pair[at], max(1, shares(first, second, room)[at]))
+        tokens = self._rendered(_paired(*pair))
+        if tokens is None or len(tokens) <= self._most:
+            return None if tokens is None else Input(tokens)
+        room = self._most - len(self._rendered(_paired("", "")) or ())
+        first, second = (len(self._tokens(one) or ()) for one in pair)
+        at = int(self._side == "left")
+        pair[at] = self._beginning(pair[at], max(1, shares(first, second, room)[at]))
         return self._chat(_paired(*pair))
 
     def _chat(self, messages: list[Message]) -> Input | None:
