@@ -124,6 +124,14 @@ def test_backlogged_tenants_share_by_weight(light, heavy, weight):
     assert device_s["b"] / device_s["a"] == pytest.approx(weight, rel=0.1)
 
 
+def test_a_tenant_that_is_never_on_time_lends_none_of_its_share():
+    hopeless = [call(prompt=256, output=32, slo=Slo(ttft_ms=100, tbt_ms=10))] * 72
+    timely = [call(prompt=64, output=16, tenant="b")] * 72
+    slow = Device(Costs(0.01, 0, 1.4e-3, 0, 6e-7, 2e-7, 0, 0), yields=1)
+    device_s = run_closed_loops(hopeless + timely, 40, {"b": 3}, slow).scheduler.shares.device_s
+    assert device_s["b"] / device_s["a"] == pytest.approx(3, rel=0.1)
+
+
 def test_a_late_request_ages_and_is_served_under_endless_better_work():
     late = call(1.0, prompt=1500, slo=Slo(deadline_ms=1))
     simulation = run_closed_loops([call(slo=Slo(deadline_ms=5000))] * 40, 20, extra=[late])

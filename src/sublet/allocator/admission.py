@@ -7,7 +7,6 @@ place in the set only while no better one needs it.
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -15,13 +14,14 @@ from sublet.allocator.fairness import CREDIT_S, DeviceShares
 from sublet.allocator.feasibility import NO_MEMORY_S, Capacity, FeasibilityCheck, victims_for
 from sublet.allocator.leftovers import Leftovers
 from sublet.allocator.policy import SHORTLIST
-from sublet.allocator.queues import Queues
+from sublet.allocator.queues import Lane, Queues
 from sublet.allocator.request import Request
 from sublet.allocator.residency.memory import Item
 from sublet.allocator.slo_tracker import SloTracker, look_ahead
 from sublet.protocol.slo import Tier
 
 REVIEW_EVERY_S = 0.05  # and whenever a request comes or goes
+LENDING_S = 10.0  # after its last timely answer, a tenant still lets the others run ahead
 PROMISED: tuple[Tier, ...] = ("priority", "default")
 
 
@@ -99,6 +99,8 @@ class AdmissionController:
         for request in list(self._admitted):
             if not request.output_tokens or now_s > request.futile_s:
                 self._file(request, False)
+            elif request.is_on_time:
+                self._queues.lanes[request.tier][request.instance.tenant].timely_s = now_s
         for tier in PROMISED:
             lanes = self._queues.lanes[tier].items()
             self._shares.tenants[tier].note_backlogs(
@@ -153,8 +155,10 @@ class AdmissionController:
         (self._admitted if is_admitted else self._hopeful)[request] = None
 
 
-def _backlog_s(lane: Iterable[Request], now_s: float) -> float:
+def _backlog_s(lane: Lane, now_s: float) -> float:
     """Of its oldest calls, those that wait and can no longer be on time."""
+    if now_s > lane.timely_s + LENDING_S:  # it would only ever lend
+        return 0.0
     oldest = islice(lane, 2 * SHORTLIST)
     return sum(r.rest_s for r in oldest if not r.output_tokens and now_s > r.futile_s)
 

@@ -1,5 +1,6 @@
 """Every unfinished request by tier and tenant, how long it may wait, and how a late one ages."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from sublet import limits
@@ -20,6 +21,7 @@ class Lane(dict[Request, None]):
     """One tenant's requests of one tier, oldest first."""
 
     next_aging_s = 0.0
+    timely_s = -math.inf  # when it last had an answer under way and on time
 
 
 class Queues:
