@@ -83,6 +83,17 @@ def test_only_what_is_too_large_for_the_engine_needs_vllm(plane, acme, tiny_llam
         assert plane.resolve(name).target.needs_vllm == (name == "large")
 
 
+@pytest.mark.parametrize("family", ["ministral3", "gemma4_text", "llama"])
+def test_with_vllm_alone_what_cannot_be_exported_is_kept(
+    plane, acme, tmp_path, monkeypatch, family
+):
+    folder = models.tiny_model(tmp_path / "saved", family)
+    for name, others in (("alone", {}), ("beside", {"cpu": 10**9})):
+        have_workers(monkeypatch, vllm=10**9, **others)
+        assert plane.admin.deploy(folder, name)["error"] is None
+        assert plane.resolve(name).target.needs_vllm == (not others and family != "llama")
+
+
 def test_its_functions_and_its_files(plane, acme, gpt2, adapter, tiny_llama, tmp_path, monkeypatch):
     have_workers(monkeypatch, cpu=10**9, vllm=10**9)
     before = plane.collect()

@@ -28,6 +28,7 @@ from sublet.models.spec import Architecture, Foreign
 from sublet.settings import Settings
 from sublet.store.artifacts import Stored
 from sublet.text.config import TextConfig
+from sublet.vllm_backend.config import export_obstacle
 
 
 def run(build: Build, spec: BackboneSpec) -> Publish:
@@ -89,10 +90,16 @@ def read_shape(settings: Settings, folder: Path) -> Architecture | Foreign:
 def _shape_to_store(
     build: Build, spec: BackboneSpec, capacities: fit.Capacities
 ) -> Architecture | Foreign:
-    """Ours, unless our engine lacks the model or the room for it. A vLLM worker that is up also
-    takes codes, which it would otherwise be given widened to 16 bits."""
+    """Ours, unless our engine lacks the model or the room for it, or no worker could run that.
+    A vLLM worker that is up also takes codes, which it would otherwise be given in 16 bits."""
     shape = read_shape(build.settings, build.folder)
     is_as_saved = spec.precision in ("auto", "exact")
+    if (
+        isinstance(shape, Architecture)
+        and not capacities.engine_bytes
+        and export_obstacle(shape, read_config(build.folder).settings)
+    ):
+        shape = passthrough.read_foreign(build.folder)
     if isinstance(shape, Architecture) and is_as_saved and spec.kv_bits == 16:
         paths, method = weight_paths(build.folder), read_config(build.folder).scheme.method
         size_bytes = sum(path.stat().st_size for path in paths if path.exists())

@@ -8,7 +8,6 @@ import msgspec
 from sublet.errors import InvalidInput
 from sublet.loader.weights import Model
 from sublet.models.families import FAMILIES
-from sublet.models.family import Family
 from sublet.models.rope import IMAGE_AXES
 from sublet.models.spec import Architecture
 
@@ -40,12 +39,8 @@ class MergedConfig:
             # Each request names its own end tokens.
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
         }
-        _check_rope(family)
-        if self.architecture.layer_input_size:
-            raise InvalidInput(
-                "This model has an embedding for each layer (hidden_size_per_layer_input), which "
-                "is not exported to vLLM. Only Sublet's own engine can run it."
-            )
+        if obstacle := export_obstacle(self.architecture, self._settings):
+            raise InvalidInput(f"{obstacle} Only Sublet's own engine can run it.")
         config |= self._settings | family.keys_for_vllm()
         for key in ("rope_scaling", "rope_parameters"):
             if config.get(key):
@@ -60,17 +55,22 @@ class MergedConfig:
         return msgspec.convert(settings, self._family).architecture()
 
 
-def _check_rope(family: Family) -> None:
-    """Releases of vLLM differ in whether they read these, and pass over them in silence."""
+def export_obstacle(architecture: Architecture, settings: dict[str, Any]) -> str | None:
+    """Why a packed model cannot be written out for vLLM, if it cannot."""
+    if architecture.layer_input_size:
+        return (
+            "This model has an embedding for each layer (hidden_size_per_layer_input), which is "
+            "not exported to vLLM."
+        )
+    # Releases of vLLM differ in whether they read these, and pass over them in silence.
+    family = msgspec.convert(settings, FAMILIES[architecture.family])
     rope = family.full_rope()
     implied = family.max_position_embeddings / rope.original_max_position_embeddings
     usual_gain = rope.usual_gain(implied if rope.rope_type == "longrope" else rope.factor)
     if rope.llama_4_scaling_beta or not math.isclose(rope.gain, usual_gain, rel_tol=1e-4):
         keys = "llama_4_scaling_beta" if rope.llama_4_scaling_beta else "attention_factor or mscale"
-        raise InvalidInput(
-            f"This model's RoPE sets {keys}, which vLLM may ignore. Only Sublet's own engine can "
-            "run it."
-        )
+        return f"This model's RoPE sets {keys}, which vLLM may ignore."
+    return None
 
 
 def _rope_for_vllm(rope: dict[str, Any]) -> dict[str, Any]:
