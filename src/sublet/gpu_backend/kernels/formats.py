@@ -42,7 +42,7 @@ def weights(address, rows, columns, bits, n, first, LAYOUT: tl.constexpr, DEPTH:
         halves = pairs[:, None, :] >> (tl.arange(0, 2) * 16)[None, :, None]
         w = halves.to(tl.uint16).reshape(DEPTH, n.shape[0]).to(tl.bfloat16, bitcast=True)
     elif LAYOUT == "dense" or LAYOUT == "sparse":
-        w = _delta(words, rows, columns, bits, n, k, LAYOUT)
+        w = _delta(words, rows, columns, bits, n, first, LAYOUT, DEPTH)
     else:
         w = _grouped(words, columns, panel, lane, inside, first, LAYOUT, DEPTH)
     return w
@@ -84,24 +84,42 @@ def _offset(codes):
 
 
 @triton.jit
-def _delta(words, rows, columns, bits, n, k, LAYOUT: tl.constexpr):
-    panels, steps, panel = (rows + 15) // 16, (columns + 31) // 32, (n // 16).to(tl.int64)[None, :]
-    inside = n[None, :] < panels * 16
-    body, present = words + (1 + panels) * 16 + (n % 16)[None, :], inside & (k < columns)
-    if LAYOUT == "dense":
-        bit = k % 32 * bits
-        word = body + ((panel * steps + k // 32) * bits + bit // 32) * 16
-        codes = tl.load(word, present, 0) >> (bit % 32)
-        # Only a code of three bits can run on into the next word.
-        rest = tl.load(word + 16, present & (bit % 32 + bits > 32), 0)
-        codes |= rest << ((32 - bit % 32) % 32)
-    else:
-        step, pair = body + (panel * steps + k // 32) * (1 + bits // 2) * 16, k % 32 // 4 * 2
-        places = tl.load(step, present, 0) >> (pair * 2)
-        is_second = ((places >> 2) & 3) == k % 4
-        codes = tl.load(step + (1 + pair * bits // 32) * 16, present, 0) >> (pair * bits % 32)
-        codes = tl.where(is_second, codes >> bits, codes)
-        present &= is_second | ((places & 3) == k % 4)
+def _delta(words, rows, columns, bits, n, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+    """It reads a word for each 8 columns, as [word, column, row]."""
+    panels, steps, n = (rows + 15) // 16, (columns + 31) // 32, n[None, None, :]
+    eighth = first // 8 + tl.arange(0, DEPTH // 8)[:, None, None]
+    inside, quarter = n < panels * 16, eighth % 4
+    body, present = words + (1 + panels) * 16 + n % 16, inside & (eighth // 4 < steps)
+    step = (n // 16).to(tl.int64) * steps + eighth // 4
     header = words.to(tl.pointer_type(tl.float32))
-    levels = tl.load(header + (codes & ((1 << bits) - 1)), present, 0.0)
-    return levels * tl.load(header + 16 + n[None, :], inside, 0.0)
+    scales, column = tl.load(header + 16 + n, inside, 0.0), tl.arange(0, 8)[None, :, None]
+    if LAYOUT == "dense":
+        bit = quarter * 8 * bits
+        word = body + (step * bits + bit // 32) * 16
+        codes = tl.load(word, present, 0) >> (bit % 32)
+        # Only codes of three bits can run on into the next word.
+        rest = tl.load(word + 16, present & (bit % 32 + 8 * bits > 32), 0)
+        codes |= rest << ((32 - bit % 32) % 32)
+        w = _levels(header, codes >> (column * bits), bits, scales)
+    else:
+        word, bit = body + step * (1 + bits // 2) * 16, quarter * 4 * bits
+        places = tl.load(word, present, 0) >> (quarter * 8) >> (column // 4 * 4)
+        codes = tl.load(word + (1 + bit // 32) * 16, present, 0) >> (bit % 32)
+        is_second = ((places >> 2) & 3) == column % 4
+        codes >>= column // 4 * 2 * bits
+        w = _levels(header, tl.where(is_second, codes >> bits, codes), bits, scales)
+        w = tl.where(is_second | ((places & 3) == column % 4), w, 0.0)
+    return w.reshape(DEPTH, n.shape[2])
+
+
+@triton.jit
+def _levels(header, codes, bits, scales):
+    """For the low bits of `codes`. Choosing among four is cheaper than loading."""
+    if bits <= 2:  # the line repeats a single bit's two levels
+        odd = (codes & 1) != 0
+        low = tl.where(odd, tl.load(header + 1) * scales, tl.load(header) * scales)
+        high = tl.where(odd, tl.load(header + 3) * scales, tl.load(header + 2) * scales)
+        w = tl.where((codes & 2) != 0, high, low)
+    else:
+        w = tl.load(header + (codes & 15)) * scales
+    return w
