@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f deploy/Dockerfile --target cpu -t sublet:0.1.0 .
+# From the repository's root:  docker build -f deploy/Dockerfile --target cpu -t sublet:0.2.0 .
 # The targets are cpu, gpu and vllm. One image runs every role.
 ARG PYTHON=python:3.11-slim-bookworm
 

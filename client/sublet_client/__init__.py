@@ -27,7 +27,7 @@ else:
         return getattr(importlib.import_module("sublet_client.api"), name)
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Client",
     "Conflict",
