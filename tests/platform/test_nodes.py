@@ -39,6 +39,25 @@ def test_a_hung_look_for_workers_takes_one_thread_and_holds_up_nothing(monkeypat
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
+def test_a_gateway_stops_just_as_it_learns_whether_a_worker_is_drained(monkeypatch):
+    monkeypatch.setattr(Leases, "live", lambda _: {"gone": "127.0.0.1:1"})
+    monkeypatch.setattr(WorkerClient, "run_session", lambda *_: asyncio.sleep(0, False))
+
+    async def main():
+        closings = asyncio.Queue()
+
+        async def is_drained(name):
+            closings.put_nowait(asyncio.create_task(gateway.close()))
+            return False
+
+        gateway = nodes.Nodes(Settings(redis_url="redis://127.0.0.1"), is_drained)
+        await gateway.start()
+        await (await closings.get())
+        assert closings.empty() and not gateway.clients
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
 def test_a_question_to_a_worker_that_is_dropped_meanwhile_finds_it_down():
     async def main():
         reached = asyncio.Queue()

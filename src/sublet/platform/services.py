@@ -91,7 +91,8 @@ class Services:
         await self.nodes.close()
         await self.ledger.stop()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.recorder.flush(), SETTLE_S)
+            async with asyncio.timeout(SETTLE_S):
+                await self.recorder.flush()
         if self.unsent:
             self.unsent.close()
         self.database.close()

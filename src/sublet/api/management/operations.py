@@ -42,7 +42,8 @@ class Workers(Page[WorkerView], kw_only=True):
 async def list_workers(request: Request) -> Response:
     services, held = services_of(request), None
     with contextlib.suppress(Unavailable, TimeoutError):
-        held = await asyncio.wait_for(services.database.look_up(drains.held_choices), HELD_WAIT_S)
+        async with asyncio.timeout(HELD_WAIT_S):
+            held = await services.database.look_up(drains.held_choices)
     statuses = (await services.nodes.statuses()).items()
     views = [WorkerView(name, status is not None, status) for name, status in statuses]
     return json_response(Workers(views, held_choices=held))

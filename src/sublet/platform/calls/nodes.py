@@ -84,7 +84,8 @@ class Nodes:
     async def _look(self) -> None:
         leased = None
         with contextlib.suppress(TimeoutError, Unavailable):
-            leased = await asyncio.wait_for(self._lookers.run("", self._registry.live), LOOK_S)
+            async with asyncio.timeout(LOOK_S):  # Python 3.11's `wait_for` can lose a cancellation
+                leased = await self._lookers.run("", self._registry.live)
         if leased is None:
             return
         self._leased = leased
@@ -103,7 +104,8 @@ class Nodes:
     async def _keep_drain(self, name: str) -> bool:
         """A restarted worker has forgotten its drain. False if it must be told, and is not up."""
         try:
-            is_drained = await asyncio.wait_for(self._is_drained(name), DRAIN_LOOK_S)
+            async with asyncio.timeout(DRAIN_LOOK_S):
+                is_drained = await self._is_drained(name)
         except (TimeoutError, Unavailable):  # running calls need a worker more than that
             return True
         try:

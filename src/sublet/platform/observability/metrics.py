@@ -77,8 +77,8 @@ async def of_cluster(services: Services) -> bytes:
     page, names = Page(), None
     up = page.gauge("database_up", "Whether the database answers")
     with contextlib.suppress(Unavailable, TimeoutError):
-        reading = services.database.read(_describe_tables, services)
-        tables, names = await asyncio.wait_for(reading, DATABASE_WAIT_S)
+        async with asyncio.timeout(DATABASE_WAIT_S):
+            tables, names = await services.database.read(_describe_tables, services)
         page.register(tables)
         up.set(1)
     turns = asyncio.Semaphore(WORKERS_AT_ONCE)
