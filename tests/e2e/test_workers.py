@@ -77,13 +77,13 @@ def test_light_traffic_keeps_to_one_worker_and_a_flood_uses_both(pair):
     with ThreadPoolExecutor(24) as clients:
         worker.suspend()  # or it could answer these tiny calls as fast as they come
         try:
-            calls = [clients.submit(answer, tenant, "tiny", 24) for _ in range(24)]
+            calls = [clients.submit(answer, tenant, "tiny", 200) for _ in range(24)]
             wait(calls, return_when=FIRST_COMPLETED)
         finally:
             worker.resume()
     assert len({call.result() for call in calls}) == 1
-    records = tenant.get("/v1/usage/records")["data"]
-    assert {record["worker"] for record in records} == set(statuses(pair))
+    flood = tenant.get("/v1/usage/records")["data"][4:]
+    assert {record["worker"] for record in flood} == set(statuses(pair))
 
 
 @pytest.mark.parametrize("fault", ["one killed", "both killed", "stalled"])
