@@ -1,10 +1,21 @@
 """Speculation on a real server: it is on, changes no answer, and bills only what is kept."""
 
-from testbed.server import wait_until
+import pytest
+
+from testbed.server import Server, wait_until
 
 PROMPT = [*range(10, 40)] * 2
 # Among few tokens, an answer often repeats itself, and as often does not.
 FEW = {str(token): 30 for token in range(70, 74)}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tiny_llama):
+    """Not the shared one, where other tests' steps may have made a row seem too dear to draft."""
+    with Server(tmp_path_factory.mktemp("speculation"), SUBLET_SPECULATION="") as running:
+        running.add_backbone("tiny", tiny_llama)
+        yield running
+    assert "Traceback" not in running.log, running.log
 
 
 def counted(server, event):
