@@ -1,6 +1,7 @@
 """Fine-tunes become deltas that give what transformers gives with the same weights."""
 
 import json
+import shutil
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -164,8 +165,10 @@ def test_presets_trade_size_for_quality_and_all_beat_the_backbone(bench, tuned):
     assert quality.kl < balanced.kl < smallest.kl < bare_kl / 5
 
 
-def test_the_same_fine_tune_gives_the_same_bytes_with_rising_progress(bench, tuned):
-    first, second = bench.compress(tuned), bench.compress(tuned)
+def test_the_same_fine_tune_gives_the_same_bytes_with_rising_progress(bench, tuned, tmp_path):
+    dated = shutil.copytree(tuned, tmp_path / "dated")
+    models.save_tokenizer(dated, template="{{ strftime_now('%S.%f') }}" + models.CHATML)
+    first, second = bench.compress(dated), bench.compress(dated)
 
     assert first.digest == second.digest
     assert first.patches["head"] == first.patches["embed"]

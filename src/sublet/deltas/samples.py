@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ HELD_OUT_EVERY, MIN_LINES_TO_SPARE = 8, 32  # of a file's conversations
 # No token is shorter than a byte, so this bound refuses only a runaway tokenizer.
 MAX_TEXT_TOKENS = 2 * limits.MAX_CALIBRATION_LINE_BYTES
 SAMPLING = Sampling(temperature=0.8, top_p=0.95)
+# For templates that print the date: the same files must give the same bytes on any day.
+DATE = datetime(2026, 1, 15, 12)
 
 
 class Sample(NamedTuple):
@@ -156,7 +159,8 @@ class Sampler:
             *messages, last = messages
             answer = self._tokens(last["content"], framed=False, plain=True)
         if self._text.templates:
-            tokens, layout = self._encoder.encode_chat(Chat(messages), self._text, MAX_TEXT_TOKENS)
+            chat = Chat(messages, now=DATE)
+            tokens, layout = self._encoder.encode_chat(chat, self._text, MAX_TEXT_TOKENS)
             prompt = self._checked(tokens)
             self._end_tokens.update(layout.end_tokens)
         else:

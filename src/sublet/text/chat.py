@@ -1,5 +1,6 @@
 """A conversation with its tools."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
@@ -61,6 +62,7 @@ class Chat(msgspec.Struct, frozen=True):
     reasoning_effort: str | None = None
     template_kwargs: dict[str, Any] = {}  # more variables for the template
     ending: Ending = "next_turn"
+    now: datetime | None = None  # what the template is told, in place of the clock
 
     @property
     def involves_tools(self) -> bool:

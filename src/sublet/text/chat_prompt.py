@@ -44,7 +44,7 @@ def render(chat: Chat, text: TextConfig, tokenizer: Tokenizer) -> tuple[str, Lay
     if tools:
         variables.setdefault("xml_tools", tools)  # SmolLM3's name for them
     variables["add_generation_prompt"] = chat.ending == "next_turn"
-    prompt = templates.render(template, messages, variables)
+    prompt = templates.render(template, messages, variables, chat.now)
     prompt = _before_cut(prompt) if is_open else prompt
 
     begun = plain(chat.messages[-1]["content"]) if is_open else ""

@@ -7,8 +7,8 @@ a format of enormous width, or nesting that overflows the stack. Those end the p
 import json
 import math
 import re
-import time
 from collections.abc import Iterable, Sized
+from datetime import datetime
 from typing import Any, NoReturn
 
 import minijinja
@@ -22,7 +22,9 @@ from sublet.text.chat import Message, template_failed
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
-def render(source: str, messages: list[Message], variables: dict[str, Any]) -> str:
+def render(
+    source: str, messages: list[Message], variables: dict[str, Any], now: datetime | None = None
+) -> str:
     """The prompt that asks for the assistant's next message, unless `variables` say otherwise."""
     defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
     variables = defaults | variables | {"messages": messages}
@@ -33,12 +35,13 @@ def render(source: str, messages: list[Message], variables: dict[str, Any]) -> s
         with confined.within(
             cpu_s + limits.TEMPLATE_CPU_S_PER_PAIR * pairs, limits.TEMPLATE_MEMORY_BYTES
         ):
-            return _render(source, variables, fuel + limits.TEMPLATE_FUEL_PER_PAIR * pairs)
+            fuel += limits.TEMPLATE_FUEL_PER_PAIR * pairs
+            return _render(source, variables, fuel, now or datetime.now())
     except Exception as error:
         raise template_failed(child.cause_of(error)) from None
 
 
-def _render(source: str, variables: dict[str, Any], fuel: int) -> str:
+def _render(source: str, variables: dict[str, Any], fuel: int, now: datetime) -> str:
     """With the settings and the functions that transformers gives Jinja."""
     environment = minijinja.Environment(
         fuel=fuel,
@@ -51,7 +54,7 @@ def _render(source: str, variables: dict[str, Any], fuel: int) -> str:
             "iterable": lambda value: isinstance(value, Iterable),
             "sequence": lambda value: isinstance(value, Sized),
         },
-        globals={"raise_exception": _raise, "strftime_now": lambda format: time.strftime(format)},
+        globals={"raise_exception": _raise, "strftime_now": now.strftime},
     )
     source = GENERATION_TAG.sub(r"\1with\2", re.sub(r"\r\n?", "\n", source))
     text = environment.render_str(source, "template", **variables)
