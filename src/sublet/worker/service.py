@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import msgspec
@@ -32,6 +32,7 @@ from sublet.protocol.control import (
 from sublet.settings import Settings
 from sublet.store.artifacts import Store
 from sublet.store.opening import open_artifacts
+from sublet.worker import tracing
 from sublet.worker.devices import open_device
 from sublet.worker.loop import WorkerLoop
 from sublet.worker.native_engine import NativeEngine
@@ -46,7 +47,7 @@ RESERVE_POLL_S = 0.1
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, beat: Callable[[], None], scheduler: type[Scheduler]) -> None:
+def serve(settings: Settings, beat: Callable[[], None], scheduler: type[Scheduler]) -> NoReturn:
     """Serve until SIGTERM, and then drain. `beat` is called as long as the loop makes progress."""
     server = grpc.server(
         ThreadPoolExecutor(MAX_CALLS, "grpc"),
@@ -71,8 +72,10 @@ def serve(settings: Settings, beat: Callable[[], None], scheduler: type[Schedule
             servicer.close_sessions()
     except BaseException:
         log.exception("The worker's loop failed.")
-        os._exit(1)  # an orderly exit would wait for threads that wait for the loop
+        os._exit(1)
     server.stop(STOP_GRACE_S).wait()
+    tracing.flush()
+    os._exit(0)  # an orderly exit would wait for the calls' threads, which may wait for the loop
 
 
 def _open_engine(settings: Settings, artifacts: Store, scheduler: type[Scheduler]) -> EngineCore:
