@@ -136,6 +136,8 @@ def test_versions_stand_side_by_side(acme, two_adapters):
     assert (new["traffic_percent"], new["calls"], new["ttft_p50_ms"]) == (100, 0, None)
     slow = acme.ok("GET", "calls?model=f@1&min_ttft_ms=800&slo_met=false&failed_over=false")["data"]
     assert sorted(call["ttft_ms"] for call in slow) == sorted(ms for ms in times if ms >= 800)
+    dear = [acme.ok("GET", f"calls?min_cost={usd}")["data"] for usd in ("0.01", "0.010001")]
+    assert (sorted(call["ttft_ms"] for call in dear[0]), dear[1]) == (sorted(times[:3]), [])
     assert acme.ok("GET", f"calls?since={time.time() + 1}")["data"] == []
 
 

@@ -49,6 +49,7 @@ def list_all(
     min_total_ms: Slow = None,
     slo_met: Annotated[bool | None, Option("--slo-met/--slo-missed", help="Only those.")] = None,
     failed_over: Annotated[bool, Option("--failed-over", help="Their worker was lost.")] = False,
+    min_cost: Annotated[str | None, Option(metavar="USD", help="Only those this dear.")] = None,
     refunded: Annotated[bool, Option("--refunded", help="Wholly or in part.")] = False,
     limit: Newest = 100,
     everyone: Everyone = False,
@@ -59,7 +60,7 @@ def list_all(
     query = given(model=model, key=key, user=user, outcome=outcome, status=status, tier=tier)
     query |= given(error_code=error_code, finish_reason=finish_reason, worker=worker, tenant=tenant)
     query |= given(since=past_s(since), until=past_s(until), slo_met=slo_met)
-    query |= given(min_ttft_ms=min_ttft_ms, min_total_ms=min_total_ms)
+    query |= given(min_ttft_ms=min_ttft_ms, min_total_ms=min_total_ms, min_cost=min_cost)
     query |= given(failed_over=failed_over or None, refunded=refunded or None)
     server, path = _calls(everyone or tenant is not None)
     rows = list(itertools.islice(server.items(path, "id", **query), limit))

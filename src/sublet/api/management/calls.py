@@ -14,7 +14,7 @@ from sublet.api.management import shapes
 from sublet.api.management.keys import LAST_TIME
 from sublet.api.management.shapes import AfterId, Limit, Page
 from sublet.billing import usage
-from sublet.billing.money import format_usd
+from sublet.billing.money import format_usd, parse_usd
 from sublet.errors import InvalidInput, NotFound
 from sublet.functions import releases
 from sublet.functions.routing import REFERENCE
@@ -94,6 +94,7 @@ async def _selection(
     slo_met: bool | None = None,
     failed_over: bool | None = None,
     refunded: bool | None = None,
+    min_cost: Annotated[str, Query(description="In USD")] = "0",
 ) -> Selection:
     equal: dict[str, object] = {"key_id": key, "user": user, "outcome": outcome, "status": status}
     equal |= {"error_code": error_code, "finish_reason": finish_reason, "tier": tier}
@@ -102,7 +103,16 @@ async def _selection(
         if not (named := REFERENCE.fullmatch(model)):
             raise InvalidInput("model must be a name, or name@version.", param="model")
         equal |= {"model": named[1], "version": int(named[2]) if named[2] else None}
-    return Selection(equal, None, since, until, min_ttft_ms, min_total_ms, failed_over, refunded)
+    return Selection(
+        equal,
+        since=since,
+        until=until,
+        min_ttft_ms=min_ttft_ms,
+        min_total_ms=min_total_ms,
+        failed_over=failed_over,
+        refunded=refunded,
+        min_cost_picousd=parse_usd(min_cost, "min_cost"),
+    )
 
 
 Selected = Annotated[Selection, Depends(_selection)]
@@ -118,7 +128,8 @@ async def list_own_calls(
 ) -> Response:
     """Calls that have ended, however they did, newest first."""
     equal = chosen.equal | {"tenant_id": caller.tenant.id}
-    return await _page(request, replace(chosen, equal=equal, models=caller.functions), after, limit)
+    chosen = replace(chosen, equal=equal, models=caller.functions, own_key_id=caller.key_id)
+    return await _page(request, chosen, after, limit)
 
 
 @operator_router.get("/calls", openapi_extra=describe(reply=Page[CallView]))

@@ -45,12 +45,14 @@ Call = dict[str, Any]  # columns of `calls`, its `tenant`'s name, and its charge
 class Selection(msgspec.Struct, frozen=True):
     equal: dict[str, object]  # by column of `calls`
     models: Collection[str] | None = None
+    own_key_id: str | None = None  # its calls count beside those of `models`
     since: float | None = None
     until: float | None = None
     min_ttft_ms: float | None = None
     min_total_ms: float | None = None
     failed_over: bool | None = None
     refunded: bool | None = None
+    min_cost_picousd: int | None = None
 
 
 class VersionFigures(msgspec.Struct, kw_only=True):
@@ -161,7 +163,7 @@ def _delete_some(connection: Connection, key: Any, which: ColumnElement[bool]) -
 def _conditions(chosen: Selection) -> list[ColumnElement[bool]]:
     found = [calls.c[name] == value for name, value in chosen.equal.items() if value is not None]
     if chosen.models is not None:
-        found.append(calls.c.model.in_(chosen.models))
+        found.append(calls.c.model.in_(chosen.models) | (calls.c.key_id == chosen.own_key_id))
     if chosen.since is not None:
         found.append(calls.c.id >= first_id("req", chosen.since))
     if chosen.until is not None:
@@ -174,6 +176,8 @@ def _conditions(chosen: Selection) -> list[ColumnElement[bool]]:
         found.append((calls.c.failovers > 0) == chosen.failed_over)
     if chosen.refunded is not None:
         found.append(calls.c.id.in_(transfers.REFUNDED_IDS) == chosen.refunded)
+    if chosen.min_cost_picousd:
+        found.append(usage_records.c.cost_picousd >= chosen.min_cost_picousd)
     return found
 
 

@@ -3,15 +3,22 @@
 import { get, path } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration, money, picousd, usd, when } from "./format.js";
-import { form, input, select } from "./forms.js";
+import { USD, form, input, select } from "./forms.js";
 import { transfer } from "./transfers.js";
 import { back, badge, button, card, empty, facts, heading, pager, table } from "./ui.js";
 
 const OUTCOMES = [["", "Any"], "completed", "cancelled", "refused", "failed"];
+const FLAGS = [
+  ["", "Any"],
+  ["true", "Yes"],
+  ["false", "No"],
+];
 const modelOf = ({ model, version }) => model && (version ? `${model}@${version}` : model);
 
 export async function calls(page) {
-  const found = await get(`${page.root}/calls`, Object.fromEntries(page.query));
+  const query = Object.fromEntries(page.query);
+  for (const name of ["since", "until"]) query[name] &&= new Date(query[name]) / 1000;
+  const found = await get(`${page.root}/calls`, query);
   const rows = table(found.data, {
     Time: ({ id, created_at }) =>
       h("a.name", { href: path`#/calls/${id}` }, when(created_at, "medium")),
@@ -41,6 +48,7 @@ export async function calls(page) {
 
 function filters(page) {
   const field = (label, name, more) => input(label, name, { value: page.query.get(name), ...more });
+  const flag = (label, name) => select(label, name, FLAGS, { value: page.query.get(name) });
   const fields = h(
     "div.fields.tight",
     input("Request or reply id", "id"),
@@ -51,7 +59,13 @@ function filters(page) {
     select("Outcome", "outcome", OUTCOMES, { value: page.query.get("outcome") }),
     field("Status", "status", { type: "number", min: 100, max: 599 }),
     field("Error code", "error_code"),
+    field("Finish reason", "finish_reason"),
     field("Slower than, in ms", "min_total_ms", { type: "number", min: 0 }),
+    field("Costing at least, in USD", "min_cost", USD),
+    field("From", "since", { type: "datetime-local" }),
+    field("Before", "until", { type: "datetime-local" }),
+    flag("Failed over", "failed_over"),
+    flag("Refunded", "refunded"),
   );
   return form(fields, h("button.primary", "Find"), async ({ id, ...query }) => {
     const address = id ? path`#/calls/${id}` : `#/calls?${new URLSearchParams(query)}`;
