@@ -193,7 +193,7 @@ def test_apply_makes_what_a_file_says_and_then_nothing(server, tmp_path):
         split = {"split": {"1": 20, "2": 80}}
         server.admin.call("POST", f"{path}/functions/support/split", json=split)
         file.write_text(changed.replace("care", "sales"))
-        assert apply() == [("deploy", "function", "labels")] and apply() == []
+        assert apply() == [("update", "function", "labels")] and apply() == []
         assert server.admin.get(f"{path}/functions/support")["split"] == split["split"]
         before = last_action()
         file.write_text(MANIFEST.replace("ttft_ms", "ttft"))

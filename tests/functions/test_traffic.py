@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 from sublet.errors import NotFound
-from sublet.functions import routing
+from sublet.functions import releases, routing
 from sublet.platform.tenants import tenants
+from testbed.classifiers import tiny_encoder
 from tests.support.control import Account
 
 USERS = [f"user-{number}" for number in range(500)]
@@ -31,7 +32,10 @@ def refusal(account, method, path, **body):
     return response.status_code, response.json()["error"]["message"]
 
 
-def test_a_candidate_is_tried_on_a_share_of_users_and_then_promoted(acme, two_adapters):
+def test_a_candidate_is_tried_on_a_share_of_users_and_then_promoted(
+    acme, two_adapters, monkeypatch
+):
+    monkeypatch.setattr(releases, "new_id", lambda kind: f"{kind}_1")  # it seeds the users' places
     first = acme.deploy(two_adapters[0], "f", promote=False)
     assert (first["version"], first["live"], acme.plane.resolve("f@1").version) == (1, False, 1)
     with pytest.raises(NotFound):
@@ -73,6 +77,28 @@ def test_a_rollback_ends_an_older_candidates_trial_and_keeps_a_later_fix(acme, t
     acme.ok("POST", "functions/f/split", json={"split": {3: 90, 2: 10}})
     acme.ok("POST", "functions/f/rollback", json={})
     assert shares(acme) == {1: 0, 2: 0, 3: 100}
+
+
+def test_classes_in_another_order_need_force_and_share_no_traffic(acme, tmp_path):
+    first, second = (
+        tiny_encoder(tmp_path / order[0], id2label=dict(enumerate(order)))
+        for order in (["bad", "good"], ["good", "bad"])
+    )
+    acme.deploy(first, "f", promote=False)
+    assert acme.deploy(second, "f", promote=False)["error"]["code"] == "task_changed"
+    acme.deploy(second, "f", promote=False, force=True)
+    assert "classes differ" in refusal(acme, "POST", "functions/f/split", split={1: 50, 2: 50})[1]
+    acme.deploy(second, "f", promote=False)
+    acme.ok("POST", "functions/f/split", json={"split": {2: 50, 3: 50}})
+    assert shares(acme) == {1: 0, 2: 50, 3: 50}
+
+
+def test_labels_change_on_the_live_version_and_nothing_else_does(acme, two_adapters):
+    acme.deploy(two_adapters[0], "f", labels={"team": "care", "old": "x"}, keep_versions=2)
+    acme.deploy(two_adapters[1], "f", labels={"team": "trial"}, promote=False)
+    shown = acme.ok("PATCH", "functions/f", json={"labels": {"team": "sales"}})
+    assert [one["labels"] for one in shown["versions"]] == [{"team": "sales"}, {"team": "trial"}]
+    assert shown["keep_versions"] == 2
 
 
 def test_a_version_says_where_it_came_from_and_is_not_made_twice(acme, two_adapters, tmp_path):
@@ -143,7 +169,8 @@ def test_a_key_for_one_function_reaches_no_other(acme, two_adapters):
         ("DELETE", "functions/secret", {}),
     ):
         assert refusal(limited, method, path, **body) == (403, "This key is limited to: f."), path
-    assert limited.ok("GET", "calls")["data"] == []
+    own = [(call["key_id"], call["status"]) for call in limited.ok("GET", "calls")["data"]]
+    assert own == [(made["id"], 403)] * 3
 
     assert limited.ok("POST", "keys")["functions"] == ["f"]
     assert refusal(limited, "POST", "keys", functions=["f", "secret"])[0] == 403

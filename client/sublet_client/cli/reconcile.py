@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,8 +125,8 @@ def _function(function: Function) -> Iterator[Change]:
     path, title = f"{root}/functions", f"{tenant}/{name}" if tenant else name
     now = _find(server, f"{path}/{name}")
 
-    def deploy(**more: object) -> Table:
-        body = fields | more | {"name": name} | ({} if calibration else {"calibration": None})
+    def deploy() -> Table:
+        body = fields | {"name": name} | ({} if calibration else {"calibration": None})
         token = os.environ.get("SUBLET_HF_TOKEN")
         with progress(title) as show:
             built = builds.build(server, path, source, body, show, token, calibration)
@@ -136,17 +135,17 @@ def _function(function: Function) -> Iterator[Change]:
     if not (now and now["live"]):
         yield Change("deploy", "function", title, [], deploy)
     elif differing := _differing_version(function, now):
-        # New labels make no new version, so a split goes on.
-        make = partial(deploy, promote=False) if differing == ["labels"] else deploy
-        yield Change("deploy", "function", title, differing, make)
-    elif (kept := fields.get("keep_versions", now["keep_versions"])) != now["keep_versions"]:
-        change = _send(server, "PATCH", f"{path}/{name}", {"keep_versions": kept})
-        yield Change("update", "function", title, ["keep_versions"], change)
+        yield Change("deploy", "function", title, differing, deploy)
+    else:
+        own = {k: v for k, v in fields.items() if k in ("labels", "keep_versions")}
+        if differing := _differing(own, now):
+            change = _send(server, "PATCH", f"{path}/{name}", own)
+            yield Change("update", "function", title, differing, change)
 
 
 def _differing_version(function: Function, live: Table) -> list[str]:
     fields, options = function.fields, live["options"]
-    wanted = {name: value for name, value in fields.items() if name in (*options, "labels")}
+    wanted = {name: value for name, value in fields.items() if name in options}
     wanted["calibration"] = function.calibration is not None
     if wanted.get("slo"):  # each of its fields carries over
         slo = options["slo"] | wanted["slo"]

@@ -225,6 +225,14 @@ def delete_version(connection: Connection, tenant_id: str, name: str, number: in
     return str(row.id)
 
 
+def label(connection: Connection, tenant_id: str, name: str, labels: dict[str, str]) -> None:
+    """Of the live version, or else the newest."""
+    function = lock(connection, tenant_id, name)
+    number = connection.scalar(select(_SHOWN).where(functions.c.id == function.id))
+    shown = versions.update().filter_by(function_id=function.id, number=number)
+    connection.execute(shown.values(labels=labels))
+
+
 def keep(connection: Connection, tenant_id: str, name: str, count: int | None) -> None:
     """Have `prune` leave this many versions, or all."""
     function = lock(connection, tenant_id, name)

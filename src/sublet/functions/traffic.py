@@ -3,12 +3,14 @@
 import hashlib
 import itertools
 
+import msgspec
 from sqlalchemy import Connection, select
 
 from sublet.errors import Conflict, InvalidInput
 from sublet.functions import releases
 from sublet.functions.releases import Function
 from sublet.store.tables.functions import functions, versions
+from sublet.text.config import TextConfig
 
 
 def promote(connection: Connection, tenant_id: str, name: str, number: int) -> None:
@@ -43,13 +45,11 @@ def split(connection: Connection, tenant_id: str, name: str, percents: dict[int,
     if (total := sum(percents.values())) != 100:
         raise InvalidInput(f"The shares must add up to 100, not to {total}.", param="split")
     function = releases.lock(connection, tenant_id, name)
-    own = select(*versions.c["number", "dimensions"]).filter_by(function_id=function.id)
-    dimensions = {row.number: row.dimensions for row in connection.execute(own)}
-    if unknown := percents.keys() - dimensions.keys():
+    if unknown := percents.keys() - _predecessors(connection, function).keys():
         raise releases.no_version(name, min(unknown))
     shares = {number: percent for number, percent in sorted(percents.items()) if percent}
-    if len({dimensions[number] for number in shares}) > 1:
-        message = "These versions cannot take the same calls: their tasks or dimensions differ."
+    if len({_outputs(connection, function, number) for number in shares}) > 1:
+        message = "These versions answer unlike: their tasks, dimensions or classes differ."
         raise InvalidInput(message, param="split", code="task_changed")
     if len(shares) == 1 or function.live_version is None:
         promote(connection, tenant_id, name, min(shares))
@@ -63,6 +63,16 @@ def choose(shares: dict[str, int], function_id: str, user: str) -> int:
     numbers = sorted(shares, key=int)
     ends = itertools.accumulate(shares[number] for number in numbers)
     return next(int(number) for number, end in zip(numbers, ends, strict=True) if place < end)
+
+
+def _outputs(
+    connection: Connection, function: Function, number: int
+) -> tuple[int | None, tuple[str, ...]]:
+    """Its dimensions, and its classes in their order. They also tell the tasks apart."""
+    query = select(*versions.c["dimensions", "text"])
+    row = connection.execute(query.filter_by(function_id=function.id, number=number)).one()
+    task = msgspec.json.decode(row.text, type=TextConfig).task
+    return row.dimensions, tuple(task.labels if task else ())
 
 
 def _predecessors(connection: Connection, function: Function) -> dict[int, int | None]:

@@ -62,19 +62,20 @@ class Packed(NamedTuple):
 def run(build: Build, spec: FunctionSpec) -> Publish:
     with build.database.reading() as connection:
         live = releases.live_version(connection, spec.tenant_id, spec.name)
+        earlier = live or releases.newest_version(connection, spec.tenant_id, spec.name)
     resolved = succession.resolve(spec, contents_of(build.folder), live, build.artifacts)
     kind, options = resolved.kind, resolved.options
     sent = {path.name: path for path in build.folder.iterdir()}
     digest = files_digest(sent, build.calibration if options.calibration else None)
     if not spec.force:
-        succession.check_task(live, resolved.task)
+        succession.check_task(earlier, resolved.task)
     packers = {"lora": _adapter, "delta": _delta, "model": _whole_model}
     with resolved.explaining():
         packed = packers.get(kind, _graph)(build, spec, resolved)
         _check_fit(build, spec, resolved, packed)
     backbone, text, dimensions = packed.backbone, packed.text, packed.dimensions
     if not spec.force:
-        succession.check_calls(live, text, dimensions)
+        succession.check_calls(earlier, text, dimensions)
     hints = [packed.hint]
     if backbone and kind != "model" and resolved.task == "generate":
         hints.append(_check_effect(build, spec, packed.weights, backbone))

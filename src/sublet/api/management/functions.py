@@ -103,7 +103,8 @@ class Split(Fields, frozen=True):
 
 
 class FunctionChanges(Fields, frozen=True):
-    keep_versions: Number | None  # null for all
+    keep_versions: Number | UnsetType | None = UNSET  # null for all
+    labels: Labels | UnsetType = UNSET
 
 
 class VersionView(msgspec.Struct, kw_only=True):
@@ -215,14 +216,17 @@ async def show_function(request: Request, caller: Authenticated, name: Allowed) 
 
 @router.patch("/functions/{name}", openapi_extra=describe(FunctionChanges, FunctionView))
 async def change_function(request: Request, caller: Authenticated, name: Allowed) -> Response:
-    """Keep the newest `keep_versions` and any that takes traffic, now and after each deploy."""
-    services, count = (
-        services_of(request),
-        (await read_json(request, FunctionChanges)).keep_versions,
-    )
+    """Keep the newest `keep_versions` and any that takes traffic, now and after each deploy.
+
+    `labels` replace those of the live version, or else of the newest.
+    """
+    services, changes = services_of(request), await read_json(request, FunctionChanges)
 
     def change(connection: Connection) -> dict[int, str]:
-        releases.keep(connection, caller.tenant.id, name, count)
+        if changes.labels is not UNSET:
+            releases.label(connection, caller.tenant.id, name, changes.labels)
+        if changes.keep_versions is not UNSET:
+            releases.keep(connection, caller.tenant.id, name, changes.keep_versions)
         return releases.prune(connection, caller.tenant.id, name)
 
     removed = await services.database.write(change)
