@@ -36,16 +36,18 @@ export function path(texts, ...values) {
 /** The response, once it is known to be a success. */
 export async function request(method, url, { body, query = {}, headers, signal } = {}) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  const secret = key.get();
+  if (!secret) throw new Error("You have signed out.");
   const response = await fetch(search.size ? `${url}?${search}` : url, {
     method,
     signal,
     cache: "no-store",
     body: body && JSON.stringify(body),
-    headers: { ...authorization(), "content-type": "application/json", ...headers },
+    headers: { authorization: `Bearer ${secret}`, "content-type": "application/json", ...headers },
   }).catch((error) => {
     throw signal?.aborted ? error : unreachable();
   });
-  if (!response.ok) throw refusal(response.status, await response.text());
+  if (!response.ok) throw refusal(response.status, await response.text(), secret);
   return response;
 }
 
@@ -71,15 +73,15 @@ export async function all(url, cursor, query) {
 /** Posts a form. `fetch` would not say how much of it has been sent. */
 export function upload(url, form, onProgress, signal) {
   return new Promise((resolve, reject) => {
-    const xhr = new XMLHttpRequest();
+    const [xhr, secret] = [new XMLHttpRequest(), key.get()];
     xhr.open("POST", url);
-    xhr.setRequestHeader("authorization", authorization().authorization);
+    xhr.setRequestHeader("authorization", `Bearer ${secret}`);
     xhr.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     xhr.onerror = () => reject(unreachable());
     xhr.onabort = () => reject(new Error("The upload was cancelled."));
     xhr.onload = () => {
       if (xhr.status === 202) resolve(JSON.parse(xhr.response));
-      else reject(refusal(xhr.status, xhr.response));
+      else reject(refusal(xhr.status, xhr.response, secret));
     };
     signal.onabort = () => xhr.abort();
     xhr.send(form);
@@ -113,15 +115,11 @@ export async function download(url, query, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-function authorization() {
-  return { authorization: `Bearer ${key.get()}` };
-}
-
 function unreachable() {
   return new ApiError({ message: "The server cannot be reached.", code: "unanswered" });
 }
 
-function refusal(status, text) {
+function refusal(status, text, secret) {
   let error;
   try {
     error = new ApiError(JSON.parse(text).error, status);
@@ -129,6 +127,8 @@ function refusal(status, text) {
     const message = `The server, or a proxy, answered ${status}.`;
     error = new ApiError({ message, code: status >= 500 ? "unanswered" : null }, status);
   }
-  if (status === 401) dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
+  // A late refusal of an earlier key must not sign out whoever came since.
+  if (status === 401 && secret === key.get())
+    dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
   return error;
 }

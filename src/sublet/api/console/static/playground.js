@@ -162,6 +162,7 @@ function pane(label, models, tasks, own, save) {
       patch(answer, answerOf(turn));
       if (isAtEnd) log.scrollTop = log.scrollHeight;
     };
+    const sentMs = performance.now();
     [answer.ariaBusy, log.scrollTop] = ["true", log.scrollHeight];
     try {
       const task = tasks.get(own.model) ?? (await get(path`v1/models/${own.model}`)).task;
@@ -175,7 +176,8 @@ function pane(label, models, tasks, own, save) {
     answer.ariaBusy = null;
     save();
     show();
-    if (turn.id) await settle(turn, user);
+    if (turn.id) await settle(turn, user, () => get(path`v1/calls/${turn.id}`));
+    else if (signal.aborted) await settle(turn, user, () => unanswered(own, user, sentMs));
     save();
     show();
     return Boolean(turn.text);
@@ -233,21 +235,32 @@ async function stream(model, given, earlier, turn, signal, show) {
 }
 
 /** Adds the charge, which for a stopped answer comes a moment later. */
-async function settle(turn, user) {
+async function settle(turn, user, find) {
   if (user.scopes.every((scope) => scope === "infer")) {
     turn.isCostHidden = true;
     return;
   }
   for (let tries = 0; tries < SETTLE_TRIES && key.get(); tries++) {
-    const call = await get(path`v1/calls/${turn.id}`).catch(() => null);
+    const call = await find().catch(() => null);
     if (call && call.outcome !== "running") {
-      turn.cost = call.cost;
+      [turn.id, turn.cost] = [call.id, call.cost];
       if (call.input_tokens)
         turn.tokens = [call.input_tokens, call.cached_tokens, call.output_tokens];
       return;
     }
     await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
   }
+}
+
+/** A call that was stopped before any reply has told no id. Unless one alone fits, none is taken. */
+async function unanswered({ model, turns }, user, sentMs) {
+  const query = { model, key: user.key.id, status: 499, limit: 2 };
+  const response = await request("GET", "v1/calls", { query });
+  const serverMs = Date.parse(response.headers.get("date")); // this machine's clock may be wrong
+  const since = (serverMs - (performance.now() - sentMs)) / 1000;
+  const isNew = (call) => call.created_at >= since && !turns.some(({ id }) => id === call.id);
+  const found = (await response.json()).data.filter(isNew);
+  return found.length === 1 ? found[0] : null;
 }
 
 function answerOf(turn) {
