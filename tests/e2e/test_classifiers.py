@@ -336,7 +336,7 @@ def test_a_deploy_that_would_answer_wrongly_is_refused(server, tenant, triage, r
         server.add_backbone("other", ranker)
 
 
-def test_the_real_reranker_gives_the_scores_of_sentence_transformers(tenant):
+def test_the_real_reranker_gives_its_logits_as_scores(tenant):
     """Its config asks for no activation, where transformers' pipeline would take a sigmoid."""
     folder = classifiers.real_folder(classifiers.RERANKER)
     tenant.deploy(folder, "marco", keep_alive_s=0)

@@ -14,6 +14,7 @@ from openai.types import CreateEmbeddingResponse
 from sublet import limits
 from sublet.errors import SubletError
 from testbed import batches, graphs
+from testbed.classifiers import real_folder
 from testbed.graphs import DIMENSIONS, POSITIONS, expected, save_graph
 from testbed.server import is_gone, wait_until
 
@@ -168,12 +169,14 @@ def test_it_survives_a_crash_and_scales_to_zero(server, tmp_path):
     wait_until(lambda: is_gone(process))
 
 
-def test_the_real_model_agrees_with_its_reference(tenant, client):
+@pytest.mark.parametrize("form", ["onnx", "safetensors"])
+def test_the_real_model_agrees_with_its_reference(tenant, client, form):
     import torch
     from transformers import AutoModel, AutoTokenizer
 
     texts = [*TEXTS, "The [SEP] is spelled out.", " ".join(["Serverless functions."] * 90)]
-    tenant.deploy(graphs.minilm_folder(), "minilm", keep_alive_s=0)
+    folder = graphs.minilm_folder() if form == "onnx" else real_folder(graphs.MINILM_REFERENCE)
+    tenant.deploy(folder, "minilm", keep_alive_s=0)
     reply = embed(client, texts, "minilm")
     tokenizer = AutoTokenizer.from_pretrained(graphs.MINILM_REFERENCE)
     model = AutoModel.from_pretrained(graphs.MINILM_REFERENCE)

@@ -41,7 +41,8 @@ from tests.support.workers import OneChoice, native_loop, received
 CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
 TIMEOUT_S = 60
-CACHE_KINDS = ["llama", "gemma3_text", "lfm2", "qwen3_5_text"]  # paged, windowed and recurrent
+# Paged, windowed, shared between layers, and recurrent.
+CACHE_KINDS = ["llama", "gemma3_text", "gemma4_text", "lfm2", "qwen3_5_text"]
 LONGROPE = "phi3"  # the longest calls outgrow its short context
 # Among few tokens, an answer often repeats itself, and as often does not.
 FEW_TOKENS = dict.fromkeys(range(70, 73), 30.0)
