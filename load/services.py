@@ -9,6 +9,7 @@ Each keeps its data in a temporary folder. Both go at the end of the block, or w
 dies, however it dies.
 """
 
+import itertools
 import os
 import pwd
 import secrets
@@ -31,6 +32,9 @@ from load.programs import find
 HOST = "127.0.0.1"
 PATIENCE_S = 60
 POLL_S = 0.02
+# Below those that the kernel hands out, and apart from those of processes started beside this one.
+PORT_COUNT = 320
+PORTS = itertools.cycle(range(first := 10_240 + os.getpid() % 64 * PORT_COUNT, first + PORT_COUNT))
 # Its input ends when the process that started it does.
 WATCHDOG = 'read _; kill -s "$0" -- "-$1"; sleep 1; rm -rf "$2"'
 
@@ -256,5 +260,8 @@ class Nginx(Service):
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays free until it is used, and between a kill and a start."""
+    for port in itertools.islice(PORTS, PORT_COUNT):
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return port
+    raise OSError("No port is free.")

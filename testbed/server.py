@@ -29,7 +29,7 @@ from sublet_client.local import holder_url
 from sublet_client.rest import RestClient, given
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
-TIMEOUT_S = 120
+TIMEOUT_S = 300  # a compression runs only on cores that nothing else wants
 
 
 def wait_until(condition, timeout_s=90):

@@ -237,6 +237,8 @@ def test_the_console_releases_from_s3_and_a_gated_hub_and_finds_the_other_gatewa
 
         assert (reached := versions(other)) == versions(tenant) and {*reached} == {1, 2}
         refused = other.http.post("/v1/completions", json={"model": "f@3", "prompt": "a"})
-        page.goto(f"console#/calls/{refused.headers['x-request-id']}")
+        path = f"calls/{refused.headers['x-request-id']}"
+        wait_until(lambda: tenant.http.get(f"/v1/{path}").is_success)
+        page.goto(f"console#/{path}")
         expect(figure(page, "Error code")).to_have_text("model_not_found")
     assert sum(row["calls"] for row in tenant.get("/v1/functions/f/stats")["data"]) == 40

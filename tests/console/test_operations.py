@@ -15,6 +15,7 @@ from testbed.server import wait_until
 from tests.billing import books
 from tests.support.console import (
     MARKUP,
+    PATIENCE_MS,
     assert_no_markup,
     choose_folder,
     confirm,
@@ -25,6 +26,7 @@ from tests.support.console import (
     say,
     sign_in,
 )
+from tests.support.processes import suspend_between_writes
 
 LOST = "net::ERR_FAILED"
 # What sticks out of the window or of its table, and numbers that are on two lines.
@@ -53,8 +55,8 @@ def lose_the_reply(route):
 
 
 @contextlib.contextmanager
-def frozen(process):
-    process.suspend()
+def frozen(server, role):
+    suspend_between_writes(server, [process := server.child(role)])
     try:
         yield
     finally:
@@ -184,7 +186,7 @@ def test_a_build_is_shown_as_it_is_whatever_becomes_of_the_page(page, server, ad
 
     page.clock.install()
     sign_in(page, tenant.key, "deploy")
-    with frozen(server.child("jobs")):
+    with frozen(server, "jobs"):
         start("unheard")
         page.route("**/builds/*", lambda route: route.abort())
         expect(page.get_by_text("The build goes on")).to_be_visible()
@@ -193,7 +195,7 @@ def test_a_build_is_shown_as_it_is_whatever_becomes_of_the_page(page, server, ad
     page.unroute("**/builds/*")
     expect(page.get_by_text("unheard@1 is live")).to_be_visible()
 
-    with frozen(server.child("jobs")):
+    with frozen(server, "jobs"):
         page.reload()
         start("unwanted")
         page.goto("console#/functions")
@@ -276,6 +278,7 @@ def test_money_moves_once_on_a_bad_link_and_a_debt_outlives_its_tenant(page, ser
     for _ in range(3):
         page.keyboard.press("Escape")
     expect(dialog).to_be_visible()
+    wait_until(lambda: page.wait_for_timeout(0) or held)  # which lets Playwright run the route
     lose_the_reply(held.pop())
     expect(dialog.get_by_role("alert")).to_contain_text("may have happened")
     expect(figure(page, "Balance")).to_have_text("$5.00")
@@ -342,7 +345,7 @@ def test_the_playground_keeps_its_conversation_and_shows_what_each_answer_cost(
     expect(answers).to_have_count(2)
 
     def prolong(route):
-        longer = {"ignore_eos": True, "max_tokens": 1500, "n": 8}
+        longer = {"ignore_eos": True, "max_tokens": 1500, "n": 128}
         route.continue_(post_data=route.request.post_data_json | longer)
 
     page.route("**/v1/completions", prolong)
@@ -351,6 +354,32 @@ def test_the_playground_keeps_its_conversation_and_shows_what_each_answer_cost(
     expect(answers.nth(2)).to_contain_text(re.compile("Cost.*Stopped"))
     [stopped] = tenant.get("/v1/calls", outcome="cancelled")["data"]
     expect(answers.nth(2).locator(".money")).to_have_text(f"${stopped['cost']}")
+
+    follow(page, "Calls")
+    page.get_by_label("Costing at least").fill(stopped["cost"])
+    page.get_by_label("Finish reason").fill("cancelled")
+    page.get_by_label("From").fill("2020-01-01T00:00")
+    page.get_by_label("Refunded").select_option("No")
+    press(page, "Find")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.get_by_label("Before").fill("2021-01-01T00:00")
+    press(page, "Find")
+    expect(page.get_by_text("No such calls")).to_be_visible()
+
+
+def test_an_answer_that_is_stopped_before_any_reply_shows_its_cost(browser, server):
+    tenant = server.tenant()
+    # The proxy would see that the browser has left only when it had something to pass on.
+    with browser.new_context(base_url=f"{server.url}/") as context:
+        context.set_default_timeout(PATIENCE_MS)
+        sign_in(page := context.new_page(), tenant.key, "playground")
+        with frozen(server, "worker"):
+            say(page, "Hello")
+            wait_until(lambda: tenant.usage()["held"] != "0.00")
+            press(page, "Stop")
+        expect(page.locator(".answer")).to_contain_text(re.compile("Cost.*Stopped"))
+        [call] = tenant.get("/v1/calls", status=499)["data"]
+        expect(page.locator(".answer .money")).to_have_text(f"${call['cost']}")
 
 
 def test_long_names_and_amounts_stay_in_sight_and_whole(page, server, adapter):

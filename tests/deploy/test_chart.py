@@ -7,6 +7,7 @@ import re
 import pytest
 
 from sublet.settings import KEYS, Settings
+from testbed.server import wait_until
 from tests.support import kubernetes
 from tests.support.kubernetes import CHART, EVERYTHING, LEAST, NAMESPACE, one, pods, render
 from tests.support.services import required
@@ -44,7 +45,9 @@ def api():
         metadata = {"name": NAMESPACE, "labels": labels}
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
         running.kubectl("create", "-f-", objects=[namespace, *(definition(*k) for k in FOREIGN)])
-        running.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        # `kubectl wait` fails at once on a definition that has no conditions yet.
+        established = "-ojsonpath={.items[*].status.conditions[?(@.type=='Established')].status}"
+        wait_until(lambda: running.kubectl("get", "crd", established).count("True") == len(FOREIGN))
         yield running
 
 

@@ -220,8 +220,8 @@ def test_results_that_fill_the_quota_end_the_batch(server):
 def test_a_batch_leaves_its_tenant_room_in_the_queue_and_credit(server):
     tenant = server.tenant(credit="0.002")  # 64 of these lines would hold more
     client = strict_client(tenant)
-    running = submit(client, jsonl([SHORT | {"n": 16, "max_tokens": 200}] * 200))
-    wait_until(lambda: Decimal(tenant.usage()["held"]))
+    running = submit(client, jsonl([SHORT | {"n": 16, "max_tokens": 200}] * 20_000))
+    assert wait_until(lambda: Decimal(tenant.usage()["held"])) <= Decimal("0.001")
     for _ in range(10):
         assert client.completions.create(model="tiny", prompt="Hi", max_tokens=2).choices
     assert client.batches.cancel(running.id).status == "cancelling"

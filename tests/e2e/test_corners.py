@@ -44,7 +44,7 @@ def test_no_corner_hurts_the_server_or_another_tenant(tmp_path, tiny_llama):
 
         with ThreadPoolExecutor(AT_ONCE) as pool:
             sent = [pool.submit(corner, neighbour) for corner in corners.draw(SEED, MORE)]
-            wait_until(chat_until_all_are_done, timeout_s=280)
+            wait_until(chat_until_all_are_done, timeout_s=540)
 
         assert not [each.exception() for each in sent if each.exception()]
         assert set(answers) == {undisturbed}

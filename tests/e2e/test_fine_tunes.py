@@ -23,6 +23,7 @@ from testbed import folders, models
 from testbed.hub import MockHub
 from testbed.models import VOCAB_SIZE
 from testbed.server import Server, is_gone, wait_until
+from tests.support.streams import braked, let_cool, with_brake
 
 PROMPT = list(range(10, 50))
 TEMPLATE = "{% for m in messages %}<ask>{{ m['content'] }}{% endfor %}<answer>"
@@ -80,7 +81,9 @@ def hub(tuned, adapter):
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, tiny_llama, hub):
     folder = tmp_path_factory.mktemp("own")
-    with Server(folder, HF_ENDPOINT=hub.url, SUBLET_PRELOAD="false") as running:
+    with Server(
+        folder, HF_ENDPOINT=hub.url, SUBLET_PRELOAD="false", **with_brake(folder)
+    ) as running:
         running.add_backbone("tiny", tiny_llama, price_input="1", price_output="3")
         yield running
 
@@ -151,18 +154,21 @@ def test_a_delta_matches_transformers_in_a_mixed_batch_and_isolated_and_scales_t
     own, tiny_llama, tuned, adapter, tmp_path
 ):
     tenant = own.tenant()
-    built = tenant.deploy(tuned, "shared", keep_alive_s=1, **LOOSE)
+    built = tenant.deploy(tuned, "shared", **LOOSE)
     report = built["report"]
     assert (built["kind"], report["preset"]) == ("delta", "balanced")
     assert report == tenant.function("shared")["report"] and report["calibration"] == "generated"
     assert built["size_bytes"] == report["size_bytes"] < report["original_bytes"] / 2
     restored = decompress(own, built["size_bytes"], tiny_llama, tuned, tmp_path / "restored")
-    tenant.deploy(tuned, "alone", keep_alive_s=1, isolated=True, **LOOSE)
-    tenant.deploy(adapter, "lora", keep_alive_s=1)
+    tenant.deploy(tuned, "alone", isolated=True, **LOOSE)
+    tenant.deploy(adapter, "lora")
 
     before, names = own.worker_status()["counters"], ["shared", "lora", "tiny"]
     with ThreadPoolExecutor() as pool:
-        delta, lora, bare = pool.map(lambda name: scored(tenant, name, max_tokens=1000), names)
+        with braked(own):
+            answers = pool.map(lambda name: scored(tenant, name, max_tokens=1000), names)
+            wait_until(lambda: own.worker_status()["running"] == 3)
+        delta, lora, bare = answers
     after = own.worker_status()["counters"]
     steps, slices = (after[name] - before.get(name, 0) for name in ("steps", "slices"))
     assert slices > 2 * steps  # so some steps ran all three
@@ -173,6 +179,7 @@ def test_a_delta_matches_transformers_in_a_mixed_batch_and_isolated_and_scales_t
 
     [pid] = [one["pid"] for one in own.worker_status()["instances"] if one["pid"]]
     process = psutil.Process(pid)
+    let_cool(own, tenant, "shared", "alone", "lora")
     wait_until(lambda: {f["state"] for f in tenant.items("/v1/functions")} == {"cold"})
     wait_until(lambda: is_gone(process))
     assert tenant.openai.completions.create(model="shared", prompt=PROMPT).sublet["load_ms"] > 0

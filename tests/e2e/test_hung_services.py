@@ -86,7 +86,7 @@ def test_a_warm_adapters_damaged_copy_is_fetched_again(own, tiny_llama, tmp_path
 def test_a_hung_collector_does_not_keep_a_process_from_ending():
     script = (
         "from opentelemetry import trace; from sublet.worker import tracing; "
-        "tracing.FLUSH_S = 0.5; tracing.start('worker'); trace.get_tracer('').start_span('').end()"
+        "tracing.FLUSH_S = 5; tracing.start('worker'); trace.get_tracer('').start_span('').end()"
     )
     with socket.create_server(("127.0.0.1", 0)) as collector:
         environment = os.environ | {

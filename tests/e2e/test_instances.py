@@ -10,6 +10,7 @@ import pytest
 
 from testbed import models
 from testbed.server import Server, is_gone, wait_until
+from tests.support.streams import let_cool
 
 PROMPT = list(range(10, 50))
 
@@ -57,7 +58,7 @@ def instance_process(server):
 
 def test_fifty_calls_load_once_and_idleness_releases_everything(own, adapters):
     tenant = own.tenant()
-    tenant.deploy(adapters[0], "f", keep_alive_s=1)
+    tenant.deploy(adapters[0], "f")
     tenant.openai.models.list()
     assert tenant.function("f")["state"] == "cold"
     wait_until(lambda: not mapped_artifacts(own))
@@ -71,6 +72,7 @@ def test_fifty_calls_load_once_and_idleness_releases_everything(own, adapters):
     counters = own.worker_status()["counters"]
     assert (counters["model_loads"], counters["variant_loads"]) == (model_loads + 1, 1)
 
+    let_cool(own, tenant, "f")
     wait_until(lambda: tenant.function("f")["state"] == "cold")
     wait_until(lambda: not mapped_artifacts(own))
     assert own.worker_status()["kv_bytes"] == 0
@@ -86,7 +88,7 @@ def test_fifty_calls_load_once_and_idleness_releases_everything(own, adapters):
 def test_an_isolated_function_is_confined_and_gives_the_same_tokens(own, adapters):
     tenant = own.tenant()
     tenant.deploy(adapters[1], "shared")
-    tenant.deploy(adapters[1], "alone", isolated=True, keep_alive_s=2)
+    tenant.deploy(adapters[1], "alone", isolated=True)
     assert text(tenant, "alone") == text(tenant, "shared") != text(tenant, "tiny")
     process = instance_process(own)
     assert process.pid != own.child("worker").pid
@@ -96,13 +98,13 @@ def test_an_isolated_function_is_confined_and_gives_the_same_tokens(own, adapter
     assert process.uids().real != 0
     maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
     assert [line.split()[1] for line in maps if "/artifacts/" in line] == ["r--s"] * 2
+    let_cool(own, tenant, "alone")
     wait_until(lambda: is_gone(process))
 
 
 def test_an_isolated_crash_touches_nobody_else_and_its_stream_goes_on(own, adapters):
     tenant, neighbour = own.tenant(), own.tenant()
-    tenant.deploy(adapters[2], "alone", isolated=True, keep_alive_s=2)
-    # In this order, or its keep-alive could end during the neighbour's call.
+    tenant.deploy(adapters[2], "alone", isolated=True)
     bystander, expected = text(neighbour, "tiny", 2000), text(tenant, "alone", 2000)
     process, worker = instance_process(own), own.child("worker")
     streams = call(tenant, "alone", 2000, stream=True), call(neighbour, "tiny", 2000, stream=True)

@@ -14,7 +14,7 @@ from sublet_client import builds
 from testbed import models
 from testbed.hub import MockHub
 from testbed.server import Server, is_gone, wait_until
-from tests.support.streams import LONG_TOKENS, answer, frozen_stream
+from tests.support.streams import LONG_TOKENS, answer, frozen_stream, with_brake
 
 OPERATORS_TOKEN, TENANTS_TOKEN = "hf_of_the_operator", "hf_of_the_tenant"
 
@@ -41,7 +41,8 @@ def hub():
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, tiny_llama, hub):
     folder = tmp_path_factory.mktemp("releases")
-    with Server(folder, HF_ENDPOINT=hub.url, HF_TOKEN=OPERATORS_TOKEN) as running:
+    environment = with_brake(folder) | {"HF_ENDPOINT": hub.url, "HF_TOKEN": OPERATORS_TOKEN}
+    with Server(folder, **environment) as running:
         running.add_backbone("tiny", tiny_llama)
         yield running
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from testbed import models
-from testbed.server import Server
+from testbed.server import Server, wait_until
 
 KV_BYTES_PER_TOKEN = 8 * 2 * 2 * 32 * 2
 KV_TOKENS = 4000
@@ -155,7 +155,7 @@ def test_preempted_requests_give_the_same_tokens_and_the_same_bill(roomy, backbo
     def answers(server):
         tenant = server.tenant()
         # With a stop string their lengths are unknown, so more are admitted than will fit.
-        ask = partial(call, tenant, max_tokens=500, stop="never written")
+        ask = partial(call, tenant, max_tokens=600, stop="never written")
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(ask, prompts)), tenant.usage()["cost"]
 
@@ -182,7 +182,8 @@ def test_a_next_turn_restores_its_kv_and_saves_only_what_is_new(roomy, backbone,
         assert blocks > 3 * counter(tight, "swap_copies")
         assert call(stranger, chats[0], 1)[1]["prompt_tokens_details"]["cached_tokens"] == 0
 
-        # A failing tier: the file loses what it held.
+        # A failing tier: the file loses what it held, once the last save is in it.
+        wait_until(lambda: tight.worker_status()["swap_bytes"] == 7 * 1696 * KV_BYTES_PER_TOKEN)
         for path in Path(f"/proc/{tight.child('worker').pid}/fd").iterdir():
             if path.readlink().parent == tight.data:
                 path.write_bytes(b"")

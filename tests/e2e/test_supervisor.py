@@ -12,7 +12,7 @@ import pytest
 
 from testbed import models
 from testbed.server import Server, is_gone, wait_until
-from tests.support.streams import LONG_TOKENS, answer, frozen_stream
+from tests.support.streams import LONG_TOKENS, answer, frozen_stream, with_brake
 
 SECRETS = {"HF_TOKEN": "hf_operators_secret", "AWS_SECRET_ACCESS_KEY": "operators-cloud-secret"}
 
@@ -21,7 +21,7 @@ SECRETS = {"HF_TOKEN": "hf_operators_secret", "AWS_SECRET_ACCESS_KEY": "operator
 def module_server(tmp_path_factory, tiny_llama):
     # Deeper than the path of a Unix socket may be.
     folder = tmp_path_factory.mktemp("supervisor") / ("deep " * 30).strip()
-    with Server(folder, **SECRETS) as running:
+    with Server(folder, **SECRETS, **with_brake(folder)) as running:
         running.add_backbone("tiny", tiny_llama)
         yield running
 
@@ -40,6 +40,7 @@ def refuses_connections(server):
 
 
 def test_it_listens_on_loopback_alone_and_says_where(own):
+    wait_until(lambda: not own.child("jobs").children())  # the backbone's build
     processes = [psutil.Process(own.pid), *psutil.Process(own.pid).children(recursive=True)]
     connections = [each for process in processes for each in process.net_connections()]
     listening = {tuple(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN}

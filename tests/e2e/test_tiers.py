@@ -11,6 +11,7 @@ from sublet import limits
 from sublet.errors import SubletError
 from testbed import models
 from testbed.server import Server, wait_until
+from tests.support.streams import braked, with_brake
 
 AMPLE = {"ttft_ms": 60_000, "tbt_ms": 10_000}
 SUSPENDED_S = 1.0
@@ -19,7 +20,8 @@ MILLIONTH = Decimal("0.000001")
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, tiny_llama):
-    with Server(tmp_path_factory.mktemp("own"), SUBLET_FLEX_MULTIPLIER="0.35") as running:
+    folder = tmp_path_factory.mktemp("own")
+    with Server(folder, SUBLET_FLEX_MULTIPLIER="0.35", **with_brake(folder)) as running:
         running.add_backbone("tiny", tiny_llama, price_input="1", price_output="3")
         yield running
 
@@ -91,8 +93,9 @@ def test_replies_records_and_metrics_say_whether_the_slo_was_met(own):
 
     tight = {"service_tier": "priority", "slo": {"deadline_ms": 500}}
     worker = own.child("worker")
-    stream = complete(tenant, tight, max_tokens=2000, stream=True)
-    worker.suspend()
+    with braked(own):
+        stream = complete(tenant, tight, max_tokens=2000, stream=True)
+        worker.suspend()
     try:
         with pytest.raises(TimeoutError):
             wait_until(lambda: tenant.usage()["held"] == "0.00", timeout_s=SUSPENDED_S)

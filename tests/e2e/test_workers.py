@@ -10,7 +10,7 @@ import pytest
 
 from testbed import models
 from testbed.server import Server, is_gone, wait_until
-from tests.support.streams import LONG_TOKENS, Stream, answer
+from tests.support.streams import LONG_TOKENS, Stream, answer, braked, with_brake
 
 POISON = [7, 7, 7, 7, 7]
 # Stands in for a fault in a kernel: the worker dies whenever a pass holds that prompt.
@@ -25,15 +25,21 @@ if sys.orig_argv[-2:-1] == ["worker"]:
         return run(self, slices)
     ModelRunner.run = crashing
 """
+# A worker that stops is held up for long enough that its gateway connects again.
+SLOW_STOP = """
+if sys.orig_argv[-2:-1] == ["worker"]:
+    from sublet.worker.rpc.servicer import WorkerServicer
+    close = WorkerServicer.close_sessions
+    WorkerServicer.close_sessions = lambda self: close(self) or time.sleep(0.5)
+"""
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory, tiny_llama):
     folder = tmp_path_factory.mktemp("workers")
-    (folder / "sitecustomize.py").write_text(FAULT)
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = with_brake(folder, FAULT + SLOW_STOP)
     flags = ["--worker", f"cpu:{min(os.sched_getaffinity(0))}", "--worker", "cpu"]
-    with Server(folder, *flags, PYTHONPATH=path, SUBLET_STALL_SECONDS="4") as running:
+    with Server(folder, *flags, **environment, SUBLET_STALL_SECONDS="4") as running:
         running.add_backbone("tiny", tiny_llama)
         yield running
     assert "Traceback" not in running.log, running.log
@@ -77,11 +83,11 @@ def test_light_traffic_keeps_to_one_worker_and_a_flood_uses_both(pair):
     with ThreadPoolExecutor(24) as clients:
         worker.suspend()  # or it could answer these tiny calls as fast as they come
         try:
-            calls = [clients.submit(answer, tenant, "tiny", 200) for _ in range(24)]
+            calls = [clients.submit(Stream, tenant, "tiny", 200) for _ in range(24)]
             wait(calls, return_when=FIRST_COMPLETED)
         finally:
             worker.resume()
-    assert len({call.result() for call in calls}) == 1
+    assert len({call.result().finish() for call in calls}) == 1
     flood = tenant.get("/v1/usage/records")["data"][4:]
     assert {record["worker"] for record in flood} == set(statuses(pair))
 
@@ -91,9 +97,11 @@ def test_a_stream_outlives_its_worker_with_no_token_lost_repeated_or_billed_twic
     tenant, witness = pair.tenant(), pair.tenant()
     whole = answer(witness, "tiny", LONG_TOKENS)
     processes = {name: process_of(pair, name) for name in statuses(pair)}
-    stream = Stream(tenant, "tiny", LONG_TOKENS)
-    busy = processes[busy_worker(pair)]
-    busy.suspend()
+    stalls = pair.log.count("made no progress")
+    with braked(pair):
+        stream = Stream(tenant, "tiny", LONG_TOKENS)
+        busy = processes[busy_worker(pair)]
+        busy.suspend()
     assert Decimal(tenant.usage()["held"]) > 0, "The stream ended too soon."
     for victim in {"one killed": [busy], "both killed": processes.values(), "stalled": []}[fault]:
         victim.kill()
@@ -102,7 +110,14 @@ def test_a_stream_outlives_its_worker_with_no_token_lost_repeated_or_billed_twic
     [call] = tenant.get("/v1/calls", failed_over=True)["data"]
     assert call["outcome"] == "completed" and call["failovers"] >= 1
     wait_until(lambda: is_gone(busy))
-    assert ("made no progress" in pair.log) == (fault == "stalled")
+    assert (pair.log.count("made no progress") > stalls) == (fault == "stalled")
+
+
+def test_a_worker_stops_though_its_gateway_has_connected_again(pair):
+    worker, exits = process_of(pair, "cpu-0"), pair.log.count("status 0")
+    worker.terminate()
+    wait_until(lambda: is_gone(worker))
+    wait_until(lambda: pair.log.count("status 0") == exits + 1, timeout_s=20)
 
 
 def test_a_request_that_crashes_workers_is_found_out_and_the_others_go_on(
@@ -125,8 +140,10 @@ def test_a_request_that_crashes_workers_is_found_out_and_the_others_go_on(
 
 def test_a_drained_worker_finishes_its_calls_and_gets_no_new_one(pair):
     tenant = pair.tenant()
-    stream = Stream(tenant, "tiny", LONG_TOKENS)
-    name = busy_worker(pair)
+    with braked(pair):
+        stream = Stream(tenant, "tiny", LONG_TOKENS)
+        name = busy_worker(pair)
+        pair.admin.call("POST", f"/admin/workers/{name}/drain")
     assert pair.cli_json("drain", name)["status"]["is_draining"]
     assert stream.finish().output_tokens == LONG_TOKENS
     assert name not in {served_by(tenant) for _ in range(3)}

@@ -178,6 +178,7 @@ def test_one_tenants_endless_reads_are_stopped_and_hold_nobody_else_up(counting,
         module.tenant_id.set("noisy")
         reads = asyncio.gather(*(counting.read(heavy) for _ in range(8)), return_exceptions=True)
         await asyncio.sleep(0)
+        monkeypatch.undo()  # only those eight have so little time
         try:
             found = [await counting.look_up(count)]  # its own calls go on too
             module.tenant_id.set("quiet")

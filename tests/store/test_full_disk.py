@@ -16,6 +16,7 @@ from sublet.store.disk import SPARE_BYTES
 from testbed import models
 from testbed.batches import check_accounted, jsonl, strict_client, submit, wait_for
 from testbed.server import Server, wait_until
+from tests.support.processes import suspend_between_writes
 
 PRIVATELY = ["unshare", "--map-root-user", "--mount"]
 ROOMY = "size=2g"  # more than the reserve. Only what is written takes memory
@@ -57,12 +58,6 @@ def blob_bytes(server):
         return sum(path.stat().st_size for path in server.data.glob("blobs/files/*"))
 
 
-def has_stopped(process):
-    """Its threads run on until one of them has taken the signal."""
-    threads = Path(f"/proc/{process.pid}/task").glob("*/status")
-    return all("(stopped)" in (text := one.read_text()) or "(zombie)" in text for one in threads)
-
-
 def a_batch_stops_short_of_the_reserve(server, adapter):
     tenant, other = server.tenant(), server.tenant()
     client = strict_client(tenant)
@@ -96,11 +91,7 @@ def a_batch_is_cancelled_on_a_full_disk(server):
     batch = submit(client, jsonl([SHORT] * 4 + [SHORT | {"max_tokens": 200}] * 500))
     wait_for(client, batch, lambda batch: batch.request_counts.completed)
     attempts = server.child("jobs").children()
-    with contextlib.closing(sqlite3.connect(server.data / "sublet.db", 30)) as plain:
-        plain.execute("BEGIN IMMEDIATE")  # so that none is stopped in mid-write
-        for attempt in attempts:
-            attempt.suspend()  # or it would end the batch by itself
-        wait_until(lambda: all(map(has_stopped, attempts)))
+    suspend_between_writes(server, attempts)  # or they would end the batch by themselves
     with filled(server.data):
         assert client.batches.cancel(batch.id).status == "cancelling"
         for attempt in attempts:

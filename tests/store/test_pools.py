@@ -15,8 +15,8 @@ def answers():
     event.set()
 
 
-def pool(threads, share, wait_s=60):
-    return Pool("The store", threads=threads, share=share, wait_s=wait_s, code="down")
+def pool(threads, share):
+    return Pool("The store", threads=threads, share=share, wait_s=60, code="down")
 
 
 def test_one_tenants_hung_work_takes_only_its_share(answers):
@@ -39,11 +39,12 @@ def test_tenants_take_turns(answers):
 
 
 def test_work_that_waits_too_long_or_is_cancelled_never_starts(answers):
-    store, done, begun = pool(threads=1, share=1, wait_s=0.2), [], threading.Event()
+    store, done, begun = pool(threads=1, share=1), [], threading.Event()
 
     async def main():
         hung = asyncio.create_task(store.run("acme", lambda: begun.set() or answers.wait()))
         await asyncio.to_thread(begun.wait, 60)
+        store.wait_s = 0.2
         with pytest.raises(Unavailable, match="The store") as refusal:
             await store.run("bolt", done.append, "late")
         assert refusal.value.code == "down"

@@ -256,12 +256,18 @@ def test_a_lower_tier_is_served_under_endless_priority_work(start, monkeypatch, 
     assert worker.tokens(endless) == greedy(PROMPT, 100)
 
 
+def end_the_turn(worker):
+    """Of the server that is awake. The next one has a whole turn, however slow it is."""
+    for host in worker.loop.engine._hosts.values():
+        host.since_s -= hosts.TURN_S
+
+
 def test_a_call_for_another_server_is_served_before_its_wait_ends(start, monkeypatch):
     """Its tier is owed nothing, since another call of that tier runs beside the `priority` one."""
-    monkeypatch.setattr(hosts, "TURN_S", 0.5)
     monkeypatch.setattr(hosts, "STARVING_SHARE", 0.5 / limits.MAX_WAIT_S)
     worker = start(memory=str(setup.PROCESS_BYTES))
     endless = [worker.held(tier=tier, max_tokens=100) for tier in ("priority", "default")]
+    end_the_turn(worker)
     assert worker.tokens(worker.send("dora", "b", max_tokens=2)) == greedy(PROMPT, 2)
     worker.vllm.switch("hold", False)
     assert [worker.tokens(id) for id in endless] == [greedy(PROMPT, 100)] * 2
@@ -361,9 +367,9 @@ def test_servers_take_turns(start, monkeypatch, gpus):
     """The stand-in needs no GPU, so this shows only what vLLM is asked to do on them."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     monkeypatch.setattr("sublet.system.driver_gpus", lambda: [("", 24 << 30)] * 2 * bool(gpus))
-    monkeypatch.setattr(hosts, "TURN_S", 0.1)
     worker = start(memory="64GiB" if gpus else str(setup.PROCESS_BYTES))
     busy = worker.held(max_tokens=20)
+    end_the_turn(worker)
     assert worker.finish(worker.send("dora", "b", max_tokens=2)).reason == "length"
     worker.vllm.switch("hold", False)
     assert worker.tokens(busy) == greedy(PROMPT, 20)
