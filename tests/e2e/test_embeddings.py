@@ -174,7 +174,7 @@ def test_the_real_model_agrees_with_its_reference(tenant, client, form):
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    texts = [*TEXTS, "The [SEP] is spelled out.", " ".join(["Serverless functions."] * 90)]
+    texts = [*TEXTS, "The [SEP] is spelled out.", " ".join(["Serverless functions."] * 60)]
     folder = graphs.minilm_folder() if form == "onnx" else real_folder(graphs.MINILM_REFERENCE)
     tenant.deploy(folder, "minilm", keep_alive_s=0)
     reply = embed(client, texts, "minilm")

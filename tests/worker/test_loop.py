@@ -40,9 +40,10 @@ from tests.support.workers import OneChoice, native_loop, received
 
 CALLS, MOST_IN_FLIGHT = 80, 12
 TIGHT_BYTES, PROCESS_BYTES = 800_000, 20_000
+LAYER_EMBEDDINGS_BYTES = 450_000
 TIMEOUT_S = 60
-# Paged, windowed, shared between layers, and recurrent.
-CACHE_KINDS = ["llama", "gemma3_text", "gemma4_text", "lfm2", "qwen3_5_text"]
+# Paged, windowed, recurrent, and shared between layers.
+CACHE_KINDS = ["llama", "gemma3_text", "lfm2", "qwen3_5_text", "gemma4_text"]
 LONGROPE = "phi3"  # the longest calls outgrow its short context
 # Among few tokens, an answer often repeats itself, and as often does not.
 FEW_TOKENS = dict.fromkeys(range(70, 73), 30.0)
@@ -185,13 +186,14 @@ def answer_of(outputs):
     ("seed", "family"), list(enumerate([*CACHE_KINDS, LONGROPE])), indirect=["family"]
 )
 def test_disturbed_requests_end_once_with_the_same_tokens_and_counts(
-    seed, artifacts, targets, tmp_path
+    seed, family, artifacts, targets, tmp_path
 ):
     rng = random.Random(seed)
     calls = list(random_calls(rng, targets))
     plain = [replace(c, slo=Slo(), target=replace(c.target, isolated=False)) for c in calls]
     alone = Gateway(artifacts, plain, 1, data=str(tmp_path), memory="64MB", speculation="off").run()
-    settings = {"data": str(tmp_path), "memory": str(TIGHT_BYTES), "swap": "1MB"}
+    memory_bytes = TIGHT_BYTES + LAYER_EMBEDDINGS_BYTES * (family == "gemma4_text")
+    settings = {"data": str(tmp_path), "memory": str(memory_bytes), "swap": "1MB"}
     gateway = Gateway(artifacts, calls, MOST_IN_FLIGHT, **settings)
     disturbed = gateway.run(lambda: disturb(gateway, rng, targets))
 
