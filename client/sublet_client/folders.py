@@ -110,19 +110,19 @@ def wanted_paths(paths: Iterable[str]) -> dict[str, str]:
     beside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
     beside = {name: path for name, path in beside.items() if "/" not in name}
     # An exporter saves the settings beside the graph, and those at the top come first.
-    found = {name: path for name, path in beside.items() if is_wanted(name)} | top
-    return {name: path for name, path in found.items() if not WEIGHTS.fullmatch(name)}
+    found = {name: path for name, path in beside.items() if is_wanted(name)}
+    return {name: path for name, path in found.items() if not WEIGHTS.fullmatch(name)} | top
 
 
 def check_listing(names: Iterable[str]) -> None:
     """Refuse a folder that has nothing to serve. `names` may include subfolders and their files."""
     names = sorted(names)
-    if _graph_prefix(names) is not None:
-        return
     wanted = wanted_paths(names)
+    _check_one_model(wanted)
+    if GRAPH in wanted:
+        return
     if not any(map(WEIGHTS.fullmatch, wanted)):
         raise InvalidInput(_why_no_weights(names))
-    _check_one_model(wanted)
     needed = ADAPTER_CONFIG if names_an_adapter(wanted) else MODEL_CONFIG
     if needed not in wanted:
         raise InvalidInput(f"The folder has weights but no {needed}, which was saved beside them.")

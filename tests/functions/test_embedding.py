@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shutil
 
 import numpy as np
 import psutil
@@ -13,13 +14,25 @@ from sublet import limits
 from sublet.engine.step import Text, finish
 from sublet.errors import InvalidInput
 from sublet.functions import embedding
+from sublet.functions.contents import check_model
 from sublet.functions.options import Declared, Options, Resolved
 from sublet.loader import hub
 from sublet.platform.calls.embeddings import pack
 from sublet.store.artifacts import FolderArtifacts
 from sublet.worker.embedding.embedder import Embedder
+from sublet_client.builds import local_files
 from sublet_client.folders import check_listing, wanted_paths
-from testbed.graphs import DIMENSIONS, INPUTS, OUTPUTS, PLAIN, expected, modules, save_graph
+from testbed.classifiers import reference, save_settings, tiny_encoder
+from testbed.graphs import (
+    DIMENSIONS,
+    INPUTS,
+    OUTPUTS,
+    PLAIN,
+    expected,
+    modules,
+    save_graph,
+    tokenizer,
+)
 from testbed.hub import MockHub
 
 TEXTS = [Text([2, 9, 3]), Text([2, *range(4, 20), 3]), Text([2, 30, 31, 3])]
@@ -149,13 +162,47 @@ def test_external_data_is_not_read_from_a_path_that_exists(build, tmp_path):
         build(data=tmp_path / "weights.bin")
 
 
+@pytest.mark.parametrize("is_upload", [True, False])
+@pytest.mark.parametrize("positions", ["absolute", "alibi"])
+def test_an_export_is_served_only_if_the_safetensors_beside_it_cannot_be(
+    tmp_path, monkeypatch, positions, is_upload
+):
+    recipe = {
+        "modules.json": modules("Pooling", "Normalize"),
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+    }
+    saved, files = save_graph(tmp_path / "saved", settings=recipe), tmp_path / "files"
+    tiny_encoder(saved, auto="AutoModel")  # as a fine-tune that is saved over an earlier model
+    [states] = reference(saved, ["hello"], auto="AutoModel", field="last_hidden_state")
+    save_settings(saved, {"config.json": {"position_embedding_type": positions}})
+    if is_upload:
+        files.mkdir()
+        for name, path in local_files(str(saved)).items():
+            shutil.copy(path, files / name)
+    else:
+        with MockHub() as served:
+            monkeypatch.setenv("HF_ENDPOINT", served.url)
+            served.add("acme/tiny", saved)
+            hub.fetch("acme/tiny", files, None, lambda _: None, check_model)
+        assert (files / "model.onnx").exists() != (files / "model.safetensors").exists()
+    artifacts = FolderArtifacts(tmp_path / "artifacts")
+    resolved = Resolved("embedding", "embed", Options(), frozenset(), Declared())
+    made = embedding.build(files, resolved, 1, artifacts)
+    with contextlib.closing(Embedder(artifacts.path(made.weights.digest), 1)) as embedder:
+        [result] = finish(embedder.run([[Text(tokenizer().encode("hello").ids)]]))
+    tuned = states.mean(0) / np.linalg.norm(states.mean(0))
+    wanted = tuned if positions == "absolute" else expected("hello")
+    np.testing.assert_allclose(np.frombuffer(result.vectors, np.float32), wanted, atol=1e-4)
+
+
 def test_only_the_one_graph_is_wanted():
     exported = ["config.json", "onnx/model.onnx", "onnx/model_q4.onnx", "onnx/model_q4.onnx_data"]
     graph = {"config.json": "config.json", "model.onnx": "onnx/model.onnx"}
     assert wanted_paths(exported) == graph
     language_model = [*exported, "model.safetensors"]
     assert [*wanted_paths(language_model)] == ["config.json", "model.safetensors"]
-    assert {*wanted_paths([*language_model, "modules.json"])} == {*graph, "modules.json"}
+    both = ["model.safetensors", "modules.json"]
+    assert {*wanted_paths([*exported, "onnx/model.safetensors", *both])} == {*graph, *both}
     with pytest.raises(InvalidInput, match=r"must be model\.onnx.*model_q4"):
         check_listing(exported[2:])
 

@@ -6,10 +6,10 @@ from typing import Any
 from sublet.deltas import lora, lora_config
 from sublet.functions.options import Contents
 from sublet.functions.specs import TaskName
-from sublet.loader import encoders, files, recipes
+from sublet.loader import encoders, files, recipes, selection
 from sublet.loader.config import WRAPPED, read_architecture
 from sublet.models.families import FAMILIES
-from sublet_client.folders import GRAPH, MODEL_CONFIG, MODULES, POOLING_CONFIG, wanted_paths
+from sublet_client.folders import MODEL_CONFIG, MODULES, POOLING_CONFIG
 
 ADAPTER_TASKS: dict[str, TaskName] = {
     lora_config.GENERATES: "generate",
@@ -19,7 +19,7 @@ ADAPTER_TASKS: dict[str, TaskName] = {
 
 
 def contents_of(folder: Path) -> Contents:
-    is_export = GRAPH in wanted_paths(path.name for path in folder.iterdir())
+    is_export = selection.is_export(folder)
     scores = recipes.read_model_settings(folder).model_type == "CrossEncoder"
     if not is_export and lora.is_adapter(folder):
         task = ADAPTER_TASKS[lora_config.read_config(folder).task_type]

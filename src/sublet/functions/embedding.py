@@ -24,12 +24,13 @@ from sublet.loader.graphs import STATES, VECTOR, Graph, Readout
 from sublet.loader.heads import Head
 from sublet.loader.matrix import Floats
 from sublet.loader.recipes import Recipe
+from sublet.loader.selection import is_export
 from sublet.models.encoders import Bert, ModernBert
 from sublet.store.artifacts import Artifacts, Stored
 from sublet.text import encoder_tokenizer, tokenizer_build
 from sublet.text.config import TextConfig
 from sublet.worker.embedding.graph_process import GraphFailed, GraphLost, GraphProcess, Run
-from sublet_client.folders import GRAPH, SENTENCE_CONFIG
+from sublet_client.folders import SENTENCE_CONFIG
 
 SHORT_TOKENS = (12, 7, 3)
 USUAL_TOKENS = 512  # the longest input, where no file names one
@@ -50,7 +51,7 @@ def build(folder: Path, resolved: Resolved, threads: int, artifacts: Artifacts) 
     recipe = recipes.read_recipe(folder)
     if recipe.message:
         raise InvalidInput(f"{SENTENCE_CONFIG} asks for a chat template: only decoders' are read.")
-    config = None if (folder / GRAPH).exists() else encoders.read_encoder(folder)
+    config = None if is_export(folder) else encoders.read_encoder(folder)
     with pipeline.tokenizer_limits():
         tokenizer = encoder_tokenizer.read(folder, recipe.lowercases)
         vocab_size = max(tokenizer.get_vocab().values(), default=0) + 1

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from sublet import limits
 from sublet.errors import InvalidInput
+from sublet.loader import files
 from sublet.loader.codes import Codes
 from sublet.loader.config import read_config
 from sublet.loader.quantised import Quantised, gathered, mxfp4
 from sublet.loader.saved import Saved, saved_tensors
 from sublet.loader.schemes import PLAIN, Scheme
-from sublet.loader.selection import shard_names
 from sublet.models.tensor_names import (
     INTERLEAVED_SIGN,
     LAYER_TABLES_NORM,
@@ -24,7 +25,14 @@ from sublet.models.tensor_names import (
     parts,
     text_prefix,
 )
-from sublet_client.folders import CONVERT_QUANTISED, MODEL_WEIGHTS, adapter_weights, quoted
+from sublet_client.folders import (
+    CONVERT_QUANTISED,
+    MODEL_INDEX,
+    MODEL_WEIGHTS,
+    adapter_weights,
+    check_name,
+    quoted,
+)
 
 MAX_TENSORS = 4 * limits.MAX_EXPERTS  # three for each expert, and room for all the others
 MAPPED_VALUES = 1 << 23  # a larger tensor stays in its file; a mapping holds a descriptor
@@ -130,6 +138,18 @@ class Checkpoint:
             raise InvalidInput(f"The weights hold more than {MAX_TENSORS:,} tensors.")
         self._sources[part.name] = (source, part)
         self.shapes[part.name] = part.shape
+
+
+class ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def shard_names(folder: Path) -> list[str]:
+    index = files.parse(MODEL_INDEX, files.read_json(folder / MODEL_INDEX), ShardIndex)
+    shards = sorted(set(index.weight_map.values()))
+    for shard in shards:
+        check_name(shard)
+    return shards
 
 
 def weight_paths(folder: Path) -> list[Path]:

@@ -13,8 +13,8 @@ from sublet.loader.checkpoint import Checkpoint
 from sublet.loader.encoders import Tensors
 from sublet.loader.heads import ACTIVATIONS, Activation, Layer
 from sublet.loader.packed import Dimension
+from sublet.loader.selection import is_export
 from sublet_client.folders import (
-    GRAPH,
     MODEL_CONFIG,
     MODEL_WEIGHTS,
     MODULES,
@@ -177,10 +177,8 @@ def torch_activation(path: str) -> Activation | None:
 
 
 def _obstacle(folder: Path, modules: list[Module], modes: list[str] | None) -> str | None:
-    is_export = (folder / GRAPH).exists()
-    own = [
-        one.type for one in modules[is_export:] if not one.type.startswith("sentence_transformers.")
-    ]
+    run = modules[1:] if is_export(folder) else modules
+    own = [one.type for one in run if not one.type.startswith("sentence_transformers.")]
     if own:
         return f"{MODULES} lists {quoted(own)}, and Sublet runs no model's own code"
     if modules and not ORDER.fullmatch(" ".join(module.kind for module in modules)):

@@ -1,35 +1,28 @@
 """Which of a folder's files hold the weights that will be read. It opens none of those."""
 
+import contextlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-import msgspec
-
 from sublet.errors import InvalidInput
-from sublet.loader import files
+from sublet.loader import encoders
+from sublet.loader.checkpoint import shard_names
 from sublet_client.folders import (
     ADAPTER_CONFIG,
     GRAPH,
-    MODEL_INDEX,
     MODEL_WEIGHTS,
     MODULE_FILE,
+    WEIGHTS,
     adapter_weights,
-    check_name,
     examples,
     is_graph_part,
+    wanted_paths,
 )
 
 
-class ShardIndex(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def shard_names(folder: Path) -> list[str]:
-    index = files.parse(MODEL_INDEX, files.read_json(folder / MODEL_INDEX), ShardIndex)
-    shards = sorted(set(index.weight_map.values()))
-    for shard in shards:
-        check_name(shard)
-    return shards
+def is_export(folder: Path) -> bool:
+    """Whether an ONNX graph is what this folder serves."""
+    return _takes_export([path.name for path in folder.iterdir()], folder)
 
 
 def weight_names(
@@ -45,7 +38,7 @@ def _own_weights(
 ) -> list[str]:
     if adapter := adapter_weights(offered):
         return [adapter]
-    if GRAPH in offered:
+    if _takes_export(offered, folder):
         return sorted(filter(is_graph_part, offered))
     if ADAPTER_CONFIG not in offered:  # or else the weights may yet be an adapter's
         check(folder)
@@ -55,3 +48,14 @@ def _own_weights(
     if absent := [name for name in shards if name not in offered]:
         raise InvalidInput(f"{source} lacks the shards {examples(absent)}.")
     return shards
+
+
+def _takes_export(names: Collection[str], folder: Path) -> bool:
+    """Not beside safetensors that can be read: it may be of the model before a fine-tune."""
+    if GRAPH not in wanted_paths(names):
+        return False
+    if any(map(WEIGHTS.fullmatch, names)) and encoders.is_encoder(folder):
+        with contextlib.suppress(InvalidInput):
+            encoders.read_encoder(folder)
+            return False
+    return True

@@ -59,7 +59,7 @@ export function wanted(paths) {
     return Object.fromEntries(hasWeights() ? [...found, ...modules] : []);
   }
   const graph = within(prefix, (name) => SETTINGS.has(name) || GRAPH_PART.test(name));
-  return Object.fromEntries([...graph, ...settings, ...modules]);
+  return Object.fromEntries([...graph, ...settings, ...weights, ...modules]);
 }
 
 /** The subfolder of the one adapter, where the top has no model of its own. */
