@@ -10,14 +10,15 @@ import pytest
 
 from testbed import finetunes, graphs, models
 from testbed.server import Server, wait_until
-from tests.support.streams import LONG_TOKENS, answer, frozen_stream
+from tests.support.streams import LONG_TOKENS, answer, frozen_stream, with_brake
 
 PROMPT = "The user wants to know " * 4  # long enough for the prefix cache
 
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory, tiny_llama):
-    with Server(tmp_path_factory.mktemp("damaged")) as running:
+    folder = tmp_path_factory.mktemp("damaged")
+    with Server(folder, **with_brake(folder)) as running:
         running.add_backbone("tiny", tiny_llama)
         running.backbone_files = sorted(artifacts(running), key=lambda path: path.stat().st_size)
         yield running
