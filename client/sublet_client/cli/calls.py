@@ -49,7 +49,9 @@ def list_all(
     min_total_ms: Slow = None,
     slo_met: Annotated[bool | None, Option("--slo-met/--slo-missed", help="Only those.")] = None,
     failed_over: Annotated[bool, Option("--failed-over", help="Their worker was lost.")] = False,
-    min_cost: Annotated[str | None, Option(metavar="USD", help="Only those this dear.")] = None,
+    min_cost: Annotated[
+        str | None, Option(metavar="USD", help="Only those from this cost.")
+    ] = None,
     refunded: Annotated[bool, Option("--refunded", help="Wholly or in part.")] = False,
     limit: Newest = 100,
     everyone: Everyone = False,

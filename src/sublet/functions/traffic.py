@@ -49,7 +49,7 @@ def split(connection: Connection, tenant_id: str, name: str, percents: dict[int,
         raise releases.no_version(name, min(unknown))
     shares = {number: percent for number, percent in sorted(percents.items()) if percent}
     if len({_outputs(connection, function, number) for number in shares}) > 1:
-        message = "These versions answer unlike: their tasks, dimensions or classes differ."
+        message = "These versions cannot share calls: their tasks, dimensions or classes differ."
         raise InvalidInput(message, param="split", code="task_changed")
     if len(shares) == 1 or function.live_version is None:
         promote(connection, tenant_id, name, min(shares))
