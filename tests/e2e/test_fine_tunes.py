@@ -321,10 +321,9 @@ def test_a_compression_holds_up_only_its_tenants_next_and_ends_when_deleted(own,
         for name in ("first", "second")
     )
     [process] = wait_until(lambda: compressions(own))
-    wait_until(lambda: os.sched_getscheduler(process.pid) == os.SCHED_IDLE)
+    wait_until(lambda: {os.sched_getscheduler(t.id) for t in process.threads()} == {os.SCHED_IDLE})
     process.suspend()
     try:
-        assert {os.sched_getscheduler(thread.id) for thread in process.threads()} == {os.SCHED_IDLE}
         assert tenant.deploy(adapter, "uploaded")["kind"] == "lora"
         assert tenant.deploy("acme/adapter", "fetched")["kind"] == "lora"
         assert scored(tenant, "uploaded")
